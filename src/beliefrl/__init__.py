@@ -1,0 +1,55 @@
+"""Agents that work out which task they are in while they act."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from beliefrl.envs.compiled.base import CompiledEnv
+    from beliefrl.errors import BeliefRLError, TrainingError, UsageError
+    from beliefrl.reporting.page import report
+    from beliefrl.runs.agent import Agent, load
+    from beliefrl.runs.evaluation import Evaluation, evaluate
+    from beliefrl.runs.folder import Run
+    from beliefrl.runs.training import resume, train
+    from beliefrl.workflows.demo import demo
+
+__all__ = [
+    "Agent",
+    "BeliefRLError",
+    "CompiledEnv",
+    "Evaluation",
+    "Run",
+    "TrainingError",
+    "UsageError",
+    "demo",
+    "evaluate",
+    "load",
+    "report",
+    "resume",
+    "train",
+]
+
+# Imported on first use, so that `beliefrl --help` does not wait for JAX.
+_HOMES = {
+    "envs.compiled.base": ["CompiledEnv"],
+    "errors": ["BeliefRLError", "TrainingError", "UsageError"],
+    "reporting.page": ["report"],
+    "runs.agent": ["Agent", "load"],
+    "runs.evaluation": ["Evaluation", "evaluate"],
+    "runs.folder": ["Run"],
+    "runs.training": ["resume", "train"],
+    "workflows.demo": ["demo"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("beliefrl")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"beliefrl.{module}"), name)
+    raise AttributeError(f"module 'beliefrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

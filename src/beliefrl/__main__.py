@@ -1,0 +1,3 @@
+from beliefrl.cli.main import main
+
+main()

@@ -1,0 +1,45 @@
+"""Choosing the command, and turning errors into one message and an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+
+from beliefrl.errors import BeliefRLError, UsageError, unknown_name
+
+COMMANDS = {
+    "demo": "train, evaluate and report on the gridworld",
+    "list": "show the methods, environments and presets",
+    "train": "train an agent",
+    "resume": "go on with a run, exactly where it stopped",
+    "evaluate": "measure a run's returns",
+    "report": "write one HTML page about one or more runs",
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except BeliefRLError as error:
+        print(f"beliefrl: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone; keep Python from flushing into the pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        print("usage: beliefrl COMMAND [options]\n")
+        print("Agents that work out which task they are in while they act.\n")
+        print(*(f"  {command:<10} {summary}" for command, summary in COMMANDS.items()), sep="\n")
+        print("\n`beliefrl COMMAND --help` shows a command's options.")
+    elif name == "--version":
+        print(importlib.import_module("beliefrl").__version__)
+    elif name in COMMANDS:
+        importlib.import_module(f"beliefrl.cli.{name.replace('-', '_')}").main(arguments[1:])
+    else:
+        raise unknown_name("command", name, COMMANDS)

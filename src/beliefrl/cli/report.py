@@ -1,0 +1,19 @@
+from pathlib import Path
+
+import beliefrl
+from beliefrl.cli.parsing import run_command
+
+
+def report(runs: list[Path], /, *, out: Path | None = None, method: str | None = None) -> None:
+    """Write one self-contained HTML page about one or more runs, and print its path.
+
+    Args:
+        runs: The runs' folders.
+        out: The page; by default report.html in the first run's folder.
+        method: The method again, for runs whose method is not built in.
+    """
+    print(beliefrl.report(*runs, out=out, method=method))
+
+
+def main(arguments: list[str]) -> None:
+    run_command(report, "report", arguments)

@@ -1,0 +1,37 @@
+"""Compiling JAX programs quickly, and only once on each machine."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+
+def compile_program(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
+    """`jax.jit`, with the options that suit many small operations, and a persistent cache."""
+    _use_persistent_cache()
+    options: dict[str, Any] = {}
+    if jax.default_backend() == "cpu":
+        # Halves compile time and costs no speed: the matrix products are library calls anyway.
+        options["xla_backend_optimization_level"] = 1
+        options["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
+    return jax.jit(function, compiler_options=options, **jit_options)
+
+
+@cache
+def _use_persistent_cache() -> None:
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "beliefrl"
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    except (OSError, RuntimeError):
+        return
+    if os.access(folder, os.W_OK):
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()

@@ -1,0 +1,1 @@
+"""Trials, and the ways to collect and keep them."""

@@ -1,0 +1,100 @@
+"""Collecting trials from a compiled environment, a whole batch in one call."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
+
+from beliefrl.compiling import compile_program
+from beliefrl.data.acting import Percept, Policy, Request
+from beliefrl.data.trials import Transition, Trials, zero_padding
+from beliefrl.envs.compiled import describe
+from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.compiled.episodes import advance, start_trial
+from beliefrl.envs.spaces import task_to_vector
+from beliefrl.envs.spec import References, Split
+
+
+class CompiledCollector:
+    """One program serves training and evaluation on either split, so it compiles only once."""
+
+    def __init__(self, env: CompiledEnv, task_counts: dict[Split, int | None]) -> None:
+        describe.check(env)
+        self._env = env
+        self._task_lists = describe.list_tasks(env, task_counts)
+        self._program = compile_program(self._play_batch)
+        self.spec = describe.describe(env, self._task_lists)
+
+    def collect(self, policy: Policy, request: Request) -> Trials:
+        testing = request.split == "test"
+        return self._program(policy, request.key, testing, request.task_ids, request.deterministic)
+
+    def references(self) -> References:
+        return describe.references(self._env)
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+    def _play_batch(
+        self,
+        policy: Policy,
+        key_data: UInt32[Array, "2"],
+        testing: Bool[Array, ""],
+        task_ids: Int[Array, " trial"],
+        deterministic: Bool[Array, ""],
+    ) -> Trials:
+        count, length = len(task_ids), self.spec.trial_steps
+        # Drawn for all steps at once: inside the scan, the generator would be most of the work.
+        keys = jax.random.split(jax.random.wrap_key_data(key_data), 1 + count * (2 + 2 * length))
+        noise = jnp.where(deterministic, 0, policy.noise(keys[0], (count, length)))
+        keys = keys[1:].reshape(count, 1 + length, 2)
+        tasks = jax.vmap(self._task, (None, 0, 0))(testing, task_ids, keys[:, 0, 0])
+        vectors = jax.vmap(lambda task: task_to_vector(task, jnp))(tasks)
+        play = jax.vmap(self._play, (None, 0, 0, 0, 0))
+        valid, played = play(policy, tasks, vectors, keys, noise)
+        steps, info, extras = zero_padding(valid, played)
+        return Trials(steps, valid, vectors, task_ids, info, extras)
+
+    def _task(self, testing: Array, task_id: Array, key: PRNGKeyArray) -> PyTree:
+        train, test = (
+            self._env.sample_task(key)
+            if listed is None
+            else jax.tree.map(lambda leaf: jnp.asarray(leaf)[task_id], listed)
+            for listed in (self._task_lists["train"], self._task_lists["test"])
+        )
+        return jax.tree.map(lambda a, b: jnp.where(testing, a, b), test, train)
+
+    def _play(
+        self,
+        policy: Policy,
+        task: PyTree,
+        task_vector: Float[Array, " task"],
+        keys: PRNGKeyArray,
+        noise: Float[Array, "time noise"],
+    ) -> tuple[Bool[Array, " time"], PyTree]:
+        env = self._env
+        shown_task = task_vector if "task" in policy.privileges else None
+
+        def step(carry: Any, drawn: Any) -> tuple[Any, Any]:
+            (position, memory, exact_belief), (step_keys, step_noise) = carry, drawn
+            percept = Percept(position.observation, shown_task, exact_belief)
+            action, extras = policy.act(memory, percept, step_noise)
+            following, outcome = advance(env, task, position, action, step_keys, exact_belief)
+            transition = Transition(
+                position.observation,
+                action,
+                outcome.reward,
+                outcome.observation,
+                outcome.terminated,
+                outcome.truncated,
+            )
+            info = dict(outcome.info)
+            if outcome.exact_belief is not None:
+                info |= {"exact_belief": exact_belief, "next_exact_belief": outcome.exact_belief}
+            carry = (following, policy.observe(memory, transition), outcome.exact_belief)
+            return carry, (outcome.valid, (transition, info, extras))
+
+        prior = env.prior() if "exact_belief" in policy.privileges else None
+        first = (start_trial(env, task, keys[0, 1]), policy.start(), prior)
+        return jax.lax.scan(step, first, (keys[1:], noise))[1]

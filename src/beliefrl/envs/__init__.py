@@ -1,0 +1,1 @@
+"""Task families, and descriptions of them that outlive their code."""

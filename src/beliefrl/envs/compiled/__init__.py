@@ -1,0 +1,1 @@
+"""Environments written in JAX, which compile together with the policy."""

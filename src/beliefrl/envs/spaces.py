@@ -1,0 +1,106 @@
+"""Observations and actions as flat float vectors, and back. Needs only NumPy.
+
+A space is described by plain JSON, so that a stored agent can use it without Gymnasium. In vector
+form a discrete entry is its index from zero, and a bounded action lies in [-1, 1].
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+Space = dict[str, Any]
+
+
+def categories(space: Space) -> tuple[int, ...]:
+    """For each entry of the vector, how many values it takes, or 0 if it is a real number."""
+    if space["kind"] in ("dict", "tuple"):
+        return tuple(count for _, part in space["parts"] for count in categories(part))
+    if space["kind"] == "discrete":
+        return tuple(space["counts"])
+    return (0,) * math.prod(space["shape"])
+
+
+def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "observation") -> Any:
+    """`xp` is NumPy or a module like it. Raises ValueError where the structure is wrong."""
+    if space["kind"] in ("dict", "tuple"):
+        vectors = []
+        for key, part in space["parts"]:
+            try:
+                entry = value[key]
+            except (KeyError, IndexError, TypeError):
+                raise ValueError(f"The {name} has no entry {key!r}.") from None
+            vectors.append(observation_to_vector(part, entry, xp, f"{name}[{key!r}]"))
+        return xp.concatenate(vectors)
+    try:
+        array = xp.asarray(value, dtype=xp.float32)
+    except (TypeError, ValueError):
+        raise ValueError(f"The {name} must be numbers, got {type(value).__name__}.") from None
+    shape = tuple(space["shape"])
+    if array.shape != shape and not array.size == math.prod(shape) == 1:
+        raise ValueError(f"The {name} has shape {array.shape}, but its space has shape {shape}.")
+    vector = array.reshape(-1)
+    return vector - xp.asarray(space["start"], xp.float32) if "start" in space else vector
+
+
+def task_to_vector(task: Any, xp: Any = np) -> Any:
+    """The numbers in a task, taking the entries of a dict in the order of their names."""
+    if isinstance(task, dict):
+        task = [task[name] for name in sorted(task)]
+    if isinstance(task, list | tuple):
+        return xp.concatenate([xp.zeros(0, xp.float32), *(task_to_vector(x, xp) for x in task)])
+    return xp.asarray(task, dtype=xp.float32).reshape(-1)
+
+
+def action_scaling(space: Space) -> tuple[Any, Any, Any, Any]:
+    """(centre, radius, low, high): an action is clip(centre + radius * vector, low, high)."""
+    if space["kind"] == "discrete":
+        start = np.array(space["start"], float)
+        return start, np.ones_like(start), start, start + np.array(space["counts"]) - 1
+    low = np.array([-np.inf if bound is None else bound for bound in space["low"]], float)
+    high = np.array([np.inf if bound is None else bound for bound in space["high"]], float)
+    bounded = np.isfinite(low) & np.isfinite(high)
+    near = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
+    far = np.where(bounded, high, near + 2)
+    return (near + far) / 2, np.where(far > near, (far - near) / 2, 1), low, high
+
+
+def vector_to_action(space: Space, vector: Any, xp: Any = np) -> Any:
+    """A legal action, in the space's own shape and type."""
+    centre, radius, low, high = action_scaling(space)
+    action = xp.clip(centre + radius * vector, low, high)
+    dtype: Any = np.dtype(space["dtype"])
+    if dtype.kind != "f":
+        action = xp.round(action)
+    if xp is not np:
+        dtype = np.dtype(np.float32 if dtype.kind == "f" else np.int32)
+    return action.astype(dtype).reshape(space["shape"])[()]
+
+
+def action_to_vector(space: Space, action: Any) -> Any:
+    vector = observation_to_vector(space, action, name="action")
+    if space["kind"] == "discrete":
+        return vector
+    centre, radius, _, _ = action_scaling(space)
+    return ((vector - centre) / radius).astype(np.float32)
+
+
+def checked(space: Space, vector: Any, name: str) -> Any:
+    """`vector`, unless it is not finite or one of its discrete entries is not a legal value."""
+    if not np.isfinite(vector).all():
+        raise ValueError(f"The {name} is not finite.")
+    if space["kind"] != "box":
+        counts = np.array(categories(space))
+        if ((counts > 0) & ((vector < 0) | (vector >= counts) | (vector % 1 != 0))).any():
+            raise ValueError(f"The {name} is outside its discrete space.")
+    return vector
+
+
+def finite_numbers(name: str, value: Any, size: int) -> Any:
+    try:
+        vector = task_to_vector(value)
+    except (TypeError, ValueError):
+        vector = None
+    if vector is None or vector.size != size or not np.isfinite(vector).all():
+        raise ValueError(f"{name} must be {size} finite number{'s' * (size != 1)}, got {value!r}.")
+    return vector

@@ -1,0 +1,88 @@
+"""All that a method may know about a family, as data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from beliefrl.envs.spaces import Space, categories
+from beliefrl.errors import UsageError
+
+Split = Literal["train", "test"]
+References = dict[str, list[float]]
+"""The mean return in each episode of a trial, by the name of a reference policy."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Spec:
+    observation_space: Space
+    action_space: Space
+    episodes_per_trial: int
+    max_episode_steps: int
+    task_size: int
+    """Length of the vector that describes a task."""
+    train_tasks: int | None = None
+    """How many training tasks there are; None where every trial draws a new one."""
+    test_tasks: int | None = None
+    holds_out_tasks: bool = False
+    """Whether the test tasks are others than the training tasks."""
+    exact_belief_size: int = 0
+    reward_values: list[float] | None = None
+    """Every reward that can occur, in rising order, where they are few."""
+    task_is_goal: bool = False
+    """Whether a task is a place in observation space, which pictures can mark."""
+
+    @property
+    def trial_steps(self) -> int:
+        return self.episodes_per_trial * self.max_episode_steps
+
+    @cached_property
+    def observation_categories(self) -> tuple[int, ...]:
+        return categories(self.observation_space)
+
+    @cached_property
+    def action_categories(self) -> tuple[int, ...]:
+        return categories(self.action_space)
+
+    def task_count(self, split: Split) -> int | None:
+        return self.train_tasks if split == "train" else self.test_tasks
+
+
+def describe_observations(space: Any) -> Space:
+    if isinstance(space, spaces.Dict):
+        parts: list[Any] = [[key, describe_observations(part)] for key, part in space.items()]
+        return {"kind": "dict", "parts": parts}
+    if isinstance(space, spaces.Tuple):
+        parts = [[index, describe_observations(part)] for index, part in enumerate(space)]
+        return {"kind": "tuple", "parts": parts}
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return {"kind": "box", "shape": list(space.shape), "dtype": str(space.dtype)}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return {
+            "kind": "discrete",
+            "shape": list(np.shape(counts)),
+            "dtype": str(space.dtype),
+            "counts": np.ravel(counts).tolist(),
+            "start": np.ravel(space.start).tolist(),
+        }
+    raise UsageError(
+        f"Cannot observe {space!r}. Use Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, "
+        "or a Dict or Tuple of those."
+    )
+
+
+def describe_actions(space: Any) -> Space:
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete):
+        raise UsageError(
+            f"No method can act in the action space {space!r}. "
+            "Use Gymnasium's Box, Discrete or MultiDiscrete."
+        )
+    description = describe_observations(space)
+    if isinstance(space, spaces.Box):
+        for side, bounds in (("low", space.low), ("high", space.high)):
+            # Some environments write "unbounded" as the largest float.
+            description[side] = [float(b) if abs(float(b)) < 1e30 else None for b in bounds.flat]
+    return description

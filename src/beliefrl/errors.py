@@ -1,0 +1,29 @@
+"""Errors whose message is meant for the user; the command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BeliefRLError(Exception):
+    """Base of every error that beliefrl raises on purpose."""
+
+
+class UsageError(BeliefRLError, ValueError):
+    """A wrong name, setting, file or call."""
+
+
+class TrainingError(BeliefRLError, RuntimeError):
+    """Work that was correctly asked for could not go on."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = list(known)
+    nearest = [other for other in names if other.endswith(f".{name}")]
+    nearest = nearest or difflib.get_close_matches(name.lower(), names, n=1)
+    message = f"Unknown {kind} {name!r}."
+    if nearest:
+        message += f" Did you mean {' or '.join(map(repr, nearest))}?"
+    if names and (len(names) <= 16 or not nearest):
+        message += f" Choose from: {', '.join(names)}."
+    return UsageError(message)

@@ -1,0 +1,61 @@
+"""Finding the user's own objects from `file.py:name` and `module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from beliefrl.errors import UsageError, unknown_name
+
+
+def absolute_reference(reference: str) -> str:
+    """The same reference in a form that works from any working directory."""
+    source, _, name = reference.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else reference
+
+
+def import_object(reference: str) -> Any:
+    source, _, name = absolute_reference(reference).rpartition(":")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise UsageError(f"Cannot import {reference}: there is no file {source}.")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    except Exception as error:
+        raise UsageError(f"Importing {source} failed: {describe_failure(error)}") from error
+    if not hasattr(module, name):
+        public = [other for other in vars(module) if not other.startswith("_")]
+        raise unknown_name(f"name in {source}:", name, public)
+    return getattr(module, name)
+
+
+def describe_failure(error: BaseException) -> str:
+    """An exception in one line, with the innermost place in the user's own code."""
+    text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    ours = str(Path(__file__).parent)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        in_library = frame.filename.startswith((ours, "<", sys.base_prefix, sys.prefix))
+        if not in_library:
+            return f"{text} ({frame.filename}, line {frame.lineno})"
+    return text
+
+
+def _import_module(name: str) -> ModuleType:
+    # Console scripts, unlike `python -m`, leave the working directory off the path.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"_beliefrl_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module

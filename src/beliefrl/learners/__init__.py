@@ -1,0 +1,1 @@
+"""Update rules: PPO and the belief model."""

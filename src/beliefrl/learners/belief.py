@@ -1,0 +1,145 @@
+"""Training the belief model: encoder and decoders as a sequential VAE (Zintgraf et al., 2020)."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from beliefrl.data.trials import Trials
+from beliefrl.learners.decoding import DecoderConfig, Decoders
+from beliefrl.learners.descent import AdamState, Metrics, descend
+from beliefrl.losses.elbo import Terms, belief_kl, choose_terms
+from beliefrl.nets.encoder import Encoder
+from beliefrl.nets.features import Features
+from beliefrl.nets.moments import Moments
+from beliefrl.settings.values import Count, Fraction, Natural, NonNegative, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class BeliefConfig:
+    learning_rate: Positive = 2e-3
+    """Adam's step size at the start."""
+    final_rate: Fraction = 0.0
+    """The step size falls linearly to this fraction of its start; 1 keeps it constant."""
+    updates: Count = 2
+    """Steps in each iteration."""
+    batch_trials: Count = 16
+    """Trials in each step."""
+    buffer_trials: Count = 2048
+    """How many recent trials the steps draw from."""
+    max_grad_norm: Positive | None = 1.0
+    """Longer gradients of the encoder, and of the decoders, are shortened to this."""
+    kl_weight: NonNegative = 0.1
+    """Beta: the weight on the KL term."""
+    prior: Literal["previous", "fixed"] = "previous"
+    """Take each belief's KL to the belief before it, or to N(0, I)."""
+    latent: Literal["stochastic", "deterministic"] = "stochastic"
+    """`deterministic` decodes from the mean and log variance themselves, with no KL term."""
+    decode: Literal["all", "past"] = "all"
+    """Whether a belief must predict the whole trial, or only the steps that it has seen."""
+    beliefs: Count | None = 12
+    """Beliefs drawn from each trial for the loss; none takes all."""
+    transitions: Count | None = 24
+    """Steps drawn from each trial for those beliefs to decode; none takes all."""
+    reduction: Literal["mean", "sum"] = "mean"
+    """How the terms of a trial combine. With `mean`, kl_weight suits any trial length."""
+    pretrain_frames: Natural = 0
+    """Frames during which only the belief model learns."""
+    policy_gradient: bool = False
+    """Let the policy's loss train the encoder too."""
+
+
+class Draw(NamedTuple):
+    """The randomness of one evaluation of the loss."""
+
+    beliefs: Terms
+    transitions: Terms
+    noise: Float[Array, "trial belief latent"]
+
+
+def draw_terms(config: BeliefConfig, trials: Trials, latent_size: int, key: PRNGKeyArray) -> Draw:
+    keys = jax.random.split(key, 3)
+    lengths, time = trials.valid.sum(axis=1), trials.valid.shape[1]
+    beliefs = choose_terms(keys[0], lengths + 1, time + 1, config.beliefs)
+    transitions = choose_terms(keys[1], lengths, time, config.transitions)
+    return Draw(
+        beliefs, transitions, jax.random.normal(keys[2], (*beliefs.position.shape, latent_size))
+    )
+
+
+def decoder_input(config: BeliefConfig, mean: Array, log_std: Array, noise: Array) -> Array:
+    if config.latent == "deterministic":
+        return jnp.concatenate([mean, 2 * log_std], axis=-1)
+    return mean + jnp.exp(log_std) * noise
+
+
+def belief_losses(
+    config: BeliefConfig,
+    encoder: Encoder,
+    decoders: Decoders,
+    features: Features,
+    trials: Trials,
+    draw: Draw,
+) -> Metrics:
+    """The unweighted terms of
+
+    mean over trials of  sum_t [ sum_j loss(step j | z_t) + loss(task | z_t) + KL_t ],  z_t ~ q_t,
+
+    for t = 0..T and j = 1..T. Under `reduction = mean`, both sums are means.
+    """
+    hidden = encoder.unroll(features.of_step(*trials.steps[:4]), trials.steps.episode_end)
+    mean, log_std = encoder.belief(hidden)
+    beliefs, transitions = draw.beliefs, draw.transitions
+    latent = decoder_input(config, beliefs.take(mean), beliefs.take(log_std), draw.noise)
+    steps = jax.tree.map(transitions.take, trials.steps)
+    weights = transitions.weights(config.reduction)[:, None]
+    if config.decode == "past":
+        weights = weights * (transitions.position[:, None] < beliefs.position[..., None])
+    terms = {}
+    if decoders.reward is not None:
+        terms["loss/reward"] = decoders.reward.loss(latent, steps, features, weights)
+    if decoders.state is not None:
+        terms["loss/state"] = decoders.state.loss(latent, steps, features, weights)
+    if decoders.task is not None:
+        terms["loss/task"] = decoders.task.loss(latent, trials.task, trials.task_id)
+    share = beliefs.weights(config.reduction)
+    losses = {name: (share * term).sum(axis=1).mean() for name, term in terms.items()}
+    if config.latent == "stochastic":
+        # A few steps carry most of the KL, and it is cheap: so all are summed, then scaled to the
+        # weight that the drawn beliefs have.
+        reached = jnp.pad(trials.valid, ((0, 0), (1, 0)), constant_values=True)
+        kl = jnp.mean(belief_kl(mean, log_std, config.prior), axis=1, where=reached)
+        losses["loss/kl"] = (share.sum(axis=1) * kl).mean()
+    return losses
+
+
+def train_belief(
+    config: BeliefConfig,
+    weights: DecoderConfig,
+    parts: dict[str, Any],
+    adam: AdamState,
+    scales: tuple[Features, Moments],
+    batches: Trials,
+    progress: Float[Array, ""],
+    key: PRNGKeyArray,
+) -> tuple[dict[str, Any], AdamState, Metrics]:
+    """One step of `parts` (the encoder and the decoder) for each of the stacked `batches`."""
+    features, task_moments = scales
+    factors = {
+        "loss/reward": weights.reward_weight,
+        "loss/state": weights.state_weight,
+        "loss/task": weights.task_weight,
+        "loss/kl": config.kl_weight,
+    }
+
+    def loss(parts: dict[str, Any], batch: tuple[Trials, PRNGKeyArray]) -> tuple[Array, Metrics]:
+        trials = batch[0]._replace(task=task_moments.standardise(batch[0].task))
+        draw = draw_terms(config, trials, parts["encoder"].latent_size, batch[1])
+        losses = belief_losses(config, parts["encoder"], parts["decoder"], features, trials, draw)
+        return jnp.stack([factors[name] * term for name, term in losses.items()]).sum(), losses
+
+    learning_rate = config.learning_rate * (1 - progress * (1 - config.final_rate))
+    keys = jax.random.split(key, len(batches.valid))
+    return descend(loss, parts, adam, (batches, keys), learning_rate, config.max_grad_norm)

@@ -1,0 +1,63 @@
+"""Adam over a sequence of batches, on all of a model's parameters as one vector.
+
+One vector compiles much faster, and runs faster, than an update for each array.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from beliefrl.nets.layers import parameter
+
+Metrics = dict[str, Float[Array, ""]]
+Parts = TypeVar("Parts", bound=dict[str, Any])
+AdamState: TypeAlias = optax.ScaleByAdamState
+
+
+def adam_state(parts: dict[str, Any]) -> AdamState:
+    zeros = np.zeros(sum(leaf.size for leaf in jax.tree.leaves(parts)))
+    return AdamState(jax.device_put(np.int32(0)), parameter(zeros), parameter(zeros))
+
+
+def descend(
+    loss: Callable[[Parts, PyTree], tuple[Float[Array, ""], Metrics]],
+    parts: Parts,
+    state: AdamState,
+    batches: PyTree,
+    learning_rate: ArrayLike,
+    max_grad_norm: float | None,
+) -> tuple[Parts, AdamState, Metrics]:
+    """One step for each entry along the first axis of `batches`.
+
+    The gradient of each named part is clipped, and reported, on its own.
+    """
+    vector, unravel = ravel_pytree(parts)
+    names = sorted(parts)
+    borders = np.cumsum([sum(x.size for x in jax.tree.leaves(parts[name])) for name in names])[:-1]
+
+    def step(carry: Any, batch: PyTree) -> tuple[Any, Array]:
+        vector, state = carry
+        gradient, metrics = jax.grad(lambda v: loss(unravel(v), batch), has_aux=True)(vector)
+        pieces = []
+        for name, piece in zip(names, jnp.split(gradient, borders), strict=True):
+            norm = metrics[f"gradient/{name}"] = jnp.linalg.norm(piece)
+            pieces.append(piece / jnp.maximum(1, norm / max_grad_norm) if max_grad_norm else piece)
+        direction, state = optax.scale_by_adam().update(jnp.concatenate(pieces), state)
+        keys.extend(metrics)
+        return (vector - learning_rate * direction, state), jnp.stack(list(metrics.values()))
+
+    keys: list[str] = []
+    (vector, state), table = jax.lax.scan(step, (vector, state), batches)
+    # After one bad step every term is NaN, so report that step alone: it shows the cause.
+    bad = ~jnp.isfinite(table).all(axis=1)
+    summary = jnp.where(bad.any(), table[bad.argmax()], table.mean(axis=0))
+    metrics = dict(zip(keys, summary, strict=False))
+    for name, piece in zip(names, jnp.split(vector, borders), strict=True):
+        metrics[f"weights/{name}"] = jnp.linalg.norm(piece)
+    return unravel(vector), state, metrics

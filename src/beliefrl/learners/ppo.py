@@ -1,0 +1,147 @@
+"""Proximal policy optimisation on whole trials (Schulman et al., 2017)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from beliefrl.data.trials import Trials
+from beliefrl.learners.descent import AdamState, Metrics, Parts, descend
+from beliefrl.losses import policy_gradient
+from beliefrl.losses.policy_gradient import Steps, masked_mean, masked_variance
+from beliefrl.nets.distributions import Categorical, Gaussian
+from beliefrl.nets.moments import CLIP, Moments
+from beliefrl.settings.values import Count, Fraction, NonNegative, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig:
+    learning_rate: Positive = 1e-3
+    """Adam's step size at the start."""
+    final_rate: Fraction = 0.0
+    """The step size falls linearly to this fraction of its start; 1 keeps it constant."""
+    epochs: Count = 2
+    """Passes over each batch."""
+    minibatches: Count = 8
+    """Steps in each pass."""
+    clip: Positive = 0.2
+    """How far the probability ratio may move from 1."""
+    discount: Fraction = 0.99
+    """Gamma."""
+    gae_lambda: Fraction = 0.95
+    """Lambda of the advantage estimate."""
+    entropy_weight: NonNegative = 0.01
+    """Bonus on the entropy of the actions at the start."""
+    final_entropy: Fraction = 1.0
+    """The entropy bonus falls linearly to this fraction of its start."""
+    value_weight: NonNegative = 0.5
+    """Weight on the critic's loss."""
+    value_loss: Literal["squared", "clipped_huber"] = "squared"
+    """The critic's loss."""
+    max_grad_norm: Positive | None = 0.5
+    """Longer gradients are shortened to this; none leaves them."""
+    normalise_rewards: bool = True
+    """Divide rewards by the running spread of the discounted return."""
+    credit: Literal["trial", "episode"] = "trial"
+    """Whether value carries across the episodes of a trial, or ends with each."""
+    time_limit: Literal["auto", "bootstrap", "terminal"] = "auto"
+    """What a time limit at the end of credit means. `auto` bootstraps unless the policy reads
+    the clock, in which case the limit is part of its state."""
+
+
+class Batch(NamedTuple):
+    """What PPO learns from. The first axis is the one that minibatches divide."""
+
+    inputs: PyTree
+    action: Float[Array, "*batch action"]
+    log_prob: Float[Array, "*batch"]
+    value: Float[Array, "*batch"]
+    advantage: Float[Array, "*batch"]
+    target: Float[Array, "*batch"]
+    valid: Bool[Array, "*batch"]
+
+
+def credit_ends(config: PPOConfig, trials: Trials) -> Bool[Array, "trial time"]:
+    ends = trials.trial_end if config.credit == "trial" else trials.steps.episode_end
+    return ends | ~trials.valid
+
+
+def track_returns(config: PPOConfig, moments: Moments, trials: Trials) -> Moments:
+    """Moments of G_t = gamma G_{t-1} + r_t, which restarts wherever credit ends."""
+    restarts = jnp.roll(credit_ends(config, trials), 1, axis=1)
+    decay = jnp.where(restarts, 0, config.discount)
+    returns = policy_gradient.discounted_sums(trials.steps.reward, decay, reverse=False)
+    return moments.update(returns[..., None], trials.valid)
+
+
+def estimate(
+    config: PPOConfig, trials: Trials, returns: Moments, value: Steps, final_value: Steps | None
+) -> tuple[Steps, Steps]:
+    """(standardised advantages, value targets).
+
+    `final_value` is the value of each true next state. Without it, time limits are terminal.
+    """
+    reward = trials.steps.reward
+    if config.normalise_rewards:
+        reward = jnp.clip(reward / returns.std[0], -CLIP, CLIP)
+    final = jnp.where(trials.steps.truncated, 0.0 if final_value is None else final_value, 0)
+    advantage = policy_gradient.advantages(
+        reward, value, credit_ends(config, trials), final, config.discount, config.gae_lambda
+    )
+    centred = advantage - masked_mean(advantage, trials.valid)
+    return centred / jnp.sqrt(masked_variance(advantage, trials.valid) + 1e-12), advantage + value
+
+
+def improve(
+    config: PPOConfig,
+    evaluate: Callable[[Parts, PyTree], tuple[Categorical | Gaussian, Array]],
+    parts: Parts,
+    adam: AdamState,
+    batch: Batch,
+    progress: Float[Array, ""],
+    key: PRNGKeyArray,
+) -> tuple[Parts, AdamState, Metrics]:
+    """All epochs on one batch. `progress` runs from 0 to 1 over the run."""
+    learning_rate = config.learning_rate * (1 - progress * (1 - config.final_rate))
+    entropy_weight = config.entropy_weight * (1 - progress * (1 - config.final_entropy))
+
+    def loss(parts: Parts, rows: Any) -> tuple[Float[Array, ""], Metrics]:
+        mini: Batch = jax.tree.map(lambda leaf: leaf[rows], batch)
+        distribution, value = evaluate(parts, mini.inputs)
+        log_ratio = jnp.where(mini.valid, distribution.log_prob(mini.action) - mini.log_prob, 0)
+        if config.value_loss == "squared":
+            value_error = (value - mini.target) ** 2 / 2
+        else:
+            value_error = policy_gradient.clipped_huber(value, mini.value, mini.target, config.clip)
+        terms = {
+            "loss/policy": policy_gradient.clipped_surrogate(
+                log_ratio, mini.advantage, config.clip
+            ),
+            "loss/value": value_error,
+            "policy/entropy": distribution.entropy(),
+            "policy/step_kl": jnp.expm1(log_ratio) - log_ratio,
+            "policy/clipped": 1.0 * (jnp.abs(jnp.expm1(log_ratio)) > config.clip),
+        }
+        means = {name: masked_mean(term, mini.valid) for name, term in terms.items()}
+        total = means["loss/policy"] + config.value_weight * means["loss/value"]
+        return total - entropy_weight * means["policy/entropy"], means
+
+    rows = _minibatch_rows(key, len(batch.valid), config.epochs, config.minibatches)
+    parts, adam, metrics = descend(loss, parts, adam, rows, learning_rate, config.max_grad_norm)
+    missed = masked_variance(batch.target - batch.value, batch.valid)
+    explained = 1 - missed / (masked_variance(batch.target, batch.valid) + 1e-12)
+    return parts, adam, metrics | {"policy/explained_variance": explained}
+
+
+def _minibatch_rows(key: PRNGKeyArray, count: int, epochs: int, minibatches: int) -> Array:
+    """Each epoch deals every run of `minibatches` neighbouring rows out to different minibatches.
+
+    That spreads each minibatch over all trials and times, and needs no sort, which is slow in XLA.
+    """
+    size = count // minibatches
+    turn = (jax.random.uniform(key, (epochs, 1, size)) * minibatches).astype(int)
+    within = (jnp.arange(minibatches)[None, :, None] + turn) % minibatches
+    return (jnp.arange(size)[None, None] * minibatches + within).reshape(-1, size)

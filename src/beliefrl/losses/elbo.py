@@ -1,0 +1,104 @@
+"""The terms of VariBAD's evidence lower bound (Zintgraf et al., 2020)."""
+
+import math
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+RewardLikelihood = Literal["squared", "bernoulli", "categorical"]
+
+
+def belief_kl(
+    mean: Float[Array, "trial time latent"],
+    log_std: Float[Array, "trial time latent"],
+    prior: Literal["previous", "fixed"] = "previous",
+) -> Float[Array, "trial time"]:
+    """Cost of each belief update.
+
+    KL(q_t || p) = sum_i log(s'/s) + (s^2 + (m - m')^2) / (2 s'^2) - 1/2
+
+    for q_t = N(m, diag s^2) and p = N(m', diag s'^2), which is q_{t-1} or N(0, I).
+    q_{-1} = N(0, I).
+    """
+    if prior == "previous":
+        old_mean, old_log_std = (
+            jnp.pad(x[:, :-1], ((0, 0), (1, 0), (0, 0))) for x in (mean, log_std)
+        )
+    else:
+        old_mean = old_log_std = jnp.zeros_like(mean)
+    log_ratio = log_std - old_log_std
+    shift = (mean - old_mean) * jnp.exp(-old_log_std)
+    return jnp.sum((jnp.expm1(2 * log_ratio) + shift**2) / 2 - log_ratio, axis=-1)
+
+
+def reward_statistics(
+    likelihood: RewardLikelihood,
+    standardised: Float[Array, "*batch"],
+    reward_class: Int[Array, "*batch"],
+    classes: int,
+) -> Float[Array, "*batch statistic"]:
+    """A reward's loss is `reward_statistics` . `reward_coefficients`.
+
+    Being linear in the statistics, it can be summed over many steps before decoding.
+    """
+    if likelihood == "squared":
+        return jnp.stack([jnp.ones_like(standardised), standardised, standardised**2], axis=-1)
+    return jax.nn.one_hot(reward_class, classes)
+
+
+def reward_coefficients(
+    likelihood: RewardLikelihood, output: Float[Array, "*batch output"]
+) -> Float[Array, "*batch statistic"]:
+    """(p^2, -2 p, 1) for the squared error of a prediction p; else -log P of each class."""
+    if likelihood == "squared":
+        return jnp.concatenate([output**2, -2 * output, jnp.ones_like(output)], axis=-1)
+    if likelihood == "bernoulli":
+        miss = jax.nn.softplus(output)
+        return jnp.concatenate([miss, miss - output], axis=-1)
+    return -jax.nn.log_softmax(output)
+
+
+def gaussian_nll(
+    output: Float[Array, "*batch twice_size"], target: Float[Array, "*#batch size"]
+) -> Float[Array, "*batch"]:
+    """-log N(target; mean, std^2), averaged over dimensions, for output = (mean, raw std).
+
+    std = 0.05 + softplus(raw): without the floor, deterministic dynamics would have no optimum.
+    """
+    mean, raw = jnp.split(output, 2, axis=-1)
+    std = 0.05 + jax.nn.softplus(raw)
+    return (((target - mean) / std) ** 2 / 2 + jnp.log(std)).mean(-1) + math.log(2 * math.pi) / 2
+
+
+class Terms(NamedTuple):
+    """Which of the terms of a sum are computed."""
+
+    position: Int[Array, "trial term"]
+    counted: Bool[Array, "trial term"]
+    subsampled: bool
+
+    def take(self, values: Float[Array, "trial time ..."]) -> Float[Array, "trial term ..."]:
+        if not self.subsampled:
+            return values
+        return jax.vmap(lambda row, index: row[index])(values, self.position)
+
+    def weights(self, reduction: Literal["mean", "sum"]) -> Float[Array, "trial term"]:
+        weights = self.counted.astype(jnp.float32)
+        return weights / weights.sum(axis=1, keepdims=True) if reduction == "mean" else weights
+
+
+def choose_terms(
+    key: PRNGKeyArray, lengths: Int[Array, " trial"], padded_length: int, count: int | None
+) -> Terms:
+    """All terms below each trial's own length, or `count` of them.
+
+    One is drawn from each of `count` equal slices: as unbiased as independent draws, and steadier.
+    """
+    shape, limit = (len(lengths), count or padded_length), lengths[:, None]
+    slot = jax.lax.broadcasted_iota(jnp.int32, shape, 1)
+    if count is None:
+        return Terms(slot, slot < limit, subsampled=False)
+    index = ((slot + jax.random.uniform(key, shape)) * limit / count).astype(int)
+    return Terms(jnp.minimum(index, limit - 1), jnp.ones(shape, bool), subsampled=True)

@@ -1,0 +1,1 @@
+"""Published methods: their settings, assembly and presets."""

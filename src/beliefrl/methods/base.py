@@ -1,0 +1,75 @@
+"""What the training loop needs from a method."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
+
+from beliefrl.data.acting import Policy
+from beliefrl.data.trials import Trials
+from beliefrl.envs.spec import Spec
+from beliefrl.learners.descent import Metrics
+from beliefrl.settings.values import Count, Positive, Range
+
+Settings = Mapping[str, Any]
+Update = Callable[[PyTree, Trials, PRNGKeyArray], tuple[PyTree, Metrics]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    frames: Count = 5_000_000
+    """Environment steps to train for."""
+    trials_per_iteration: Count = 64
+    """Trials collected for each update."""
+    train_tasks: Count | None = None
+    """Train on this many fixed tasks; none draws a new one for every trial."""
+    test_tasks: Count | None = None
+    """Evaluate on this many fixed, held-out tasks; none draws fresh ones."""
+    evaluations: Count = 20
+    """Evaluations over the run. The agent is kept at each."""
+    evaluation_trials: Annotated[int, Range(2)] = 256
+    """Trials in each of those evaluations."""
+    checkpoint_seconds: Positive = 60.0
+    """Longest time between checkpoints; one is also written at each evaluation."""
+    keep_checkpoints: Count = 2
+    """How many of the latest checkpoints to keep."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodConfig:
+    """A method's settings derive from this, with one field for each of its parts."""
+
+    run: RunConfig = field(default_factory=RunConfig)
+
+
+class Phase(NamedTuple):
+    """A stretch of training with one pure update. It lasts until the run has `until_frames`."""
+
+    name: str
+    update: Update
+    until_frames: float = math.inf
+
+
+class Learner(Protocol):
+    """The loop never looks inside the state, which holds all that affects the next update."""
+
+    @property
+    def phases(self) -> tuple[Phase, ...]: ...
+
+    def init(self, rng: np.random.Generator) -> PyTree: ...
+
+    def policy(self, state: PyTree) -> Policy: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    summary: str
+    defaults: Callable[[Spec], MethodConfig]
+    """The settings for a family that has no preset."""
+    build: Callable[[Any, Spec], Learner]
+    """Raises UsageError where the settings do not fit each other or the family."""
+    presets: Mapping[str, Mapping[str, Settings]] = field(default_factory=dict)
+    """Changes to the defaults, by preset and then by built-in environment."""

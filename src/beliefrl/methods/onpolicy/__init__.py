@@ -1,0 +1,1 @@
+"""The parts that VariBAD, RL² and the baselines are assembled from."""

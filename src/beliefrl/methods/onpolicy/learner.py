@@ -1,0 +1,190 @@
+"""One iteration of an on-policy agent: PPO, then the running scales, then the belief model."""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from beliefrl.data.acting import Percept
+from beliefrl.data.buffer import TrialBuffer
+from beliefrl.data.trials import Trials
+from beliefrl.envs.spec import Spec
+from beliefrl.learners import ppo
+from beliefrl.learners.belief import train_belief
+from beliefrl.learners.descent import AdamState, Metrics, adam_state
+from beliefrl.methods.base import Phase
+from beliefrl.methods.onpolicy.config import Assembly, OnPolicyConfig
+from beliefrl.methods.onpolicy.policy import ContextPolicy, Inputs
+from beliefrl.nets.layers import parameter
+from beliefrl.nets.moments import Moments
+
+
+class BeliefState(NamedTuple):
+    adam: AdamState
+    buffer: TrialBuffer
+    task_moments: Moments
+
+
+class State(NamedTuple):
+    policy: ContextPolicy
+    adam: AdamState
+    return_moments: Moments
+    belief: BeliefState | None
+    frames: Float[Array, ""]
+    """Only for annealing; the loop keeps the exact count."""
+
+
+class OnPolicyLearner:
+    def __init__(self, config: OnPolicyConfig, spec: Spec) -> None:
+        self.assembly, self.spec = Assembly(**vars(config)), spec
+        self.assembly.check(spec)
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        belief = self.assembly.belief
+        return (
+            # No network learns from the first batch: nothing is known of the scales until then.
+            Phase("measure", self.measure, until_frames=1),
+            Phase("pretrain", self.pretrain, until_frames=belief.pretrain_frames if belief else 0),
+            Phase("train", self.update),
+        )
+
+    def init(self, rng: np.random.Generator) -> State:
+        policy, belief = ContextPolicy(rng, self.assembly, self.spec), None
+        if self.assembly.belief is not None:
+            batch = self.assembly.run.trials_per_iteration
+            capacity = batch * math.ceil(self.assembly.belief.buffer_trials / batch)
+            belief = BeliefState(
+                adam_state({"encoder": policy.encoder, "decoder": policy.decoders}),
+                TrialBuffer.empty(self.spec, capacity),
+                Moments.unit(self.spec.task_size),
+            )
+        adam = adam_state(self._ppo_parts(policy))
+        return State(policy, adam, Moments.unit(1), belief, parameter(np.zeros(())))
+
+    def policy(self, state: State) -> ContextPolicy:
+        return state.policy
+
+    def measure(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        """Take the batch into the running scales and the buffer."""
+        policy, steps, valid = state.policy, trials.steps, trials.valid
+        inputs = _inputs_when_acting(policy, trials)
+        scales = (
+            policy.features.update(steps.observation, steps.reward, steps.next_observation, valid),
+            {name: m.update(inputs[name], valid) for name, m in policy.input_moments.items()},
+        )
+        policy = eqx.tree_at(lambda p: (p.features, p.input_moments), policy, scales)
+        belief = state.belief
+        if belief is not None:
+            task_moments = belief.task_moments.update(trials.task, valid[:, 0])
+            belief = BeliefState(belief.adam, belief.buffer.add(trials), task_moments)
+        return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum()), {}
+
+    def pretrain(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        return self._train_belief(self.measure(state, trials, key)[0], key)
+
+    def update(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        policy_key, belief_key = jax.random.split(key)
+        # PPO uses the scales that the batch was collected with, so its ratios start at exactly 1.
+        returns = ppo.track_returns(self.assembly.ppo, state.return_moments, trials)
+        parts, adam, metrics = self._train_policy(state, trials, returns, policy_key)
+        state, _ = self.measure(state, trials, key)
+        state = state._replace(policy=_with(state.policy, parts), adam=adam, return_moments=returns)
+        state, belief_metrics = self._train_belief(state, belief_key)
+        return state, metrics | belief_metrics
+
+    def targets(self, policy: ContextPolicy, trials: Trials, returns: Moments) -> ppo.Batch:
+        """The batch for PPO, with axes (trial, time)."""
+        inputs = policy.scaled(_inputs_when_acting(policy, trials))
+        _, value = policy.actor_critic(inputs)
+        final_value = None
+        if self.assembly.bootstraps:
+            memory = policy.observe(trials.extras.memory, trials.steps)
+            percept = _percept(policy, trials, after=True)
+            final_inputs = policy.inputs(memory, percept, trials.extras.noise)
+            _, final_value = policy.actor_critic(policy.scaled(final_inputs))
+        advantage, target = ppo.estimate(self.assembly.ppo, trials, returns, value, final_value)
+        action, log_prob = trials.extras.sampled_action, trials.extras.log_prob
+        return ppo.Batch(inputs, action, log_prob, value, advantage, target, trials.valid)
+
+    def _train_policy(
+        self, state: State, trials: Trials, returns: Moments, key: PRNGKeyArray
+    ) -> tuple[dict[str, Any], AdamState, Metrics]:
+        batch = self.targets(state.policy, trials, returns)
+
+        def from_inputs(parts: dict[str, Any], inputs: Inputs) -> Any:
+            return parts["policy"](inputs)
+
+        def from_history(parts: dict[str, Any], trials: Trials) -> Any:
+            policy, notes = _with(state.policy, parts), trials.extras
+            assert policy.encoder is not None
+            step_inputs = policy.features.of_step(*trials.steps[:4])
+            hidden = policy.encoder.unroll(step_inputs, trials.steps.episode_end)[:, :-1]
+            memory = notes.memory._replace(hidden=hidden)
+            inputs = policy.inputs(memory, _percept(policy, trials), notes.noise)
+            return policy.actor_critic(policy.scaled(inputs))
+
+        if self.assembly.policy_trains_encoder:
+            evaluate, batch = from_history, batch._replace(inputs=trials)
+        else:
+            evaluate = from_inputs  # type: ignore[assignment]
+            batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), batch)
+        parts, progress = self._ppo_parts(state.policy), self._progress(state)
+        return ppo.improve(self.assembly.ppo, evaluate, parts, state.adam, batch, progress, key)
+
+    def _train_belief(self, state: State, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        config, decoder, belief = self.assembly.belief, self.assembly.decoder, state.belief
+        if config is None or decoder is None or belief is None:
+            return state, {}
+        sample_key, loss_key = jax.random.split(key)
+        parts, adam, metrics = train_belief(
+            config,
+            decoder,
+            {"encoder": state.policy.encoder, "decoder": state.policy.decoders},
+            belief.adam,
+            (state.policy.features, belief.task_moments),
+            belief.buffer.sample(sample_key, (config.updates, config.batch_trials)),
+            self._progress(state),
+            loss_key,
+        )
+        policy = _with(state.policy, parts)
+        return state._replace(policy=policy, belief=belief._replace(adam=adam)), metrics
+
+    def _ppo_parts(self, policy: ContextPolicy) -> dict[str, Any]:
+        if self.assembly.policy_trains_encoder:
+            return {"policy": policy.actor_critic, "memory": policy.encoder}
+        return {"policy": policy.actor_critic}
+
+    def _progress(self, state: State) -> Float[Array, ""]:
+        return jnp.minimum(state.frames / float(self.assembly.run.frames), 1)
+
+
+# The encoder is "memory" where PPO trains it, so that its two gradients are reported apart.
+_FIELDS = {
+    "policy": "actor_critic",
+    "memory": "encoder",
+    "encoder": "encoder",
+    "decoder": "decoders",
+}
+
+
+def _with(policy: ContextPolicy, parts: dict[str, Any]) -> ContextPolicy:
+    return eqx.tree_at(lambda p: [getattr(p, _FIELDS[x]) for x in parts], policy, [*parts.values()])
+
+
+def _percept(policy: ContextPolicy, trials: Trials, *, after: bool = False) -> Percept:
+    """What the policy was shown at each step, or would be in the true state after it."""
+    task = None
+    if "task" in policy.privileges:
+        task = jnp.broadcast_to(trials.task[:, None], (*trials.valid.shape, trials.task.shape[1]))
+    if after:
+        return Percept(trials.steps.next_observation, task, trials.info.get("next_exact_belief"))
+    return Percept(trials.steps.observation, task, trials.info.get("exact_belief"))
+
+
+def _inputs_when_acting(policy: ContextPolicy, trials: Trials) -> Inputs:
+    return policy.inputs(trials.extras.memory, _percept(policy, trials), trials.extras.noise)

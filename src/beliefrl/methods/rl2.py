@@ -1,0 +1,26 @@
+"""RL² (Duan et al., 2016; Wang et al., 2016): a recurrent policy trained by reward alone."""
+
+from dataclasses import dataclass, field
+
+from beliefrl.envs.spec import Spec
+from beliefrl.methods.base import Method
+from beliefrl.methods.onpolicy.config import OnPolicyConfig
+from beliefrl.methods.onpolicy.learner import OnPolicyLearner
+from beliefrl.nets.actor_critic import PolicyConfig
+from beliefrl.nets.encoder import EncoderConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RL2Config(OnPolicyConfig):
+    encoder: EncoderConfig = field(default_factory=EncoderConfig)
+
+
+def defaults(spec: Spec) -> RL2Config:
+    return RL2Config(policy=PolicyConfig(inputs=("state", "clock", "memory")))
+
+
+RL2 = Method(
+    summary="a recurrent policy whose memory is trained by reward alone",
+    defaults=defaults,
+    build=OnPolicyLearner,
+)

@@ -1,0 +1,1 @@
+"""Networks. They are initialised in NumPy, so that starting a run compiles nothing."""

@@ -1,0 +1,43 @@
+"""Networks that predict rewards, next states or the task from a value of the latent."""
+
+from collections.abc import Mapping, Sequence
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float
+
+from beliefrl.nets.layers import MLP, RELU_GAIN, Embedding, Linear, relu
+
+
+class StepDecoder(eqx.Module):
+    """A ReLU network of (latent, step), applied to every pair of the two.
+
+    The first layer is a sum of two parts, so each latent and each step passes through it once.
+    """
+
+    embedding: Embedding
+    from_step: Linear
+    from_latent: Linear
+    rest: MLP
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        latent_size: int,
+        sizes: Mapping[str, int],
+        embedding_size: int,
+        layers: Sequence[int],
+        outputs: int,
+    ) -> None:
+        self.embedding = Embedding(rng, sizes, dict.fromkeys(sizes, embedding_size), relu)
+        self.from_step = Linear(rng, self.embedding.size, layers[0], RELU_GAIN)
+        self.from_latent = Linear(rng, latent_size, layers[0], 0.5)
+        self.rest = MLP(rng, [*layers, outputs], relu, output_gain=0.1)
+
+    def __call__(
+        self,
+        latent: Float[Array, "*batch belief latent"],
+        steps: Mapping[str, Float[Array, "*batch step _"]],
+    ) -> Float[Array, "*batch belief step outputs"]:
+        by_step = self.from_step(self.embedding(steps))[..., None, :, :]
+        return self.rest(relu(self.from_latent(latent)[..., None, :] + by_step))

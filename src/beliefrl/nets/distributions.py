@@ -1,0 +1,55 @@
+"""Action distributions. Each turns given noise into an action; zero noise gives its mode."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Action = Float[Array, "*batch action"]
+
+
+class Categorical(NamedTuple):
+    """Independent choices among `counts[i]` options each. Noise is Gumbel."""
+
+    logits: Float[Array, "*batch options"]
+    counts: tuple[int, ...]
+
+    def sample(self, noise: Float[Array, "*batch options"]) -> Action:
+        choices = [part.argmax(axis=-1) for part in self._split(self.logits + noise)]
+        return jnp.stack(choices, axis=-1).astype(jnp.float32)
+
+    def log_prob(self, action: Action) -> Float[Array, "*batch"]:
+        terms = [
+            (jax.nn.log_softmax(part) * jax.nn.one_hot(action[..., i].astype(int), count)).sum(-1)
+            for i, (part, count) in enumerate(
+                zip(self._split(self.logits), self.counts, strict=True)
+            )
+        ]
+        return sum(terms[1:], terms[0])
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        log_p = jnp.concatenate([jax.nn.log_softmax(p) for p in self._split(self.logits)], axis=-1)
+        return -(jnp.exp(log_p) * log_p).sum(axis=-1)
+
+    def _split(self, values: Array) -> list[Array]:
+        return jnp.split(values, np.cumsum(self.counts)[:-1], axis=-1)
+
+
+class Gaussian(NamedTuple):
+    """Diagonal and unsquashed: samples are clipped to their bounds afterwards."""
+
+    mean: Action
+    log_std: Action
+
+    def sample(self, noise: Action) -> Action:
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def log_prob(self, action: Action) -> Float[Array, "*batch"]:
+        noise = (action - self.mean) * jnp.exp(-self.log_std)
+        return -(noise**2 / 2 + self.log_std + math.log(2 * math.pi) / 2).sum(axis=-1)
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(axis=-1)

@@ -1,0 +1,87 @@
+"""The recurrent encoder that turns a history into a belief (Zintgraf et al., 2020)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from beliefrl.nets.gru import GRU, Hidden
+from beliefrl.nets.layers import Embedding, Linear, relu
+from beliefrl.settings.values import Count, OptionalWidth, Positive, Width
+
+Inputs = Mapping[str, Float[Array, "*batch _"]]
+Latent = Float[Array, "*batch latent"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    hidden_size: Width = 64
+    """Width of the GRU."""
+    latent_size: Width = 8
+    """Dimensions of the task variable."""
+    state_embedding: OptionalWidth = 32
+    """Width given to the next observation; 0 leaves it out."""
+    action_embedding: OptionalWidth = 16
+    """Width given to the action; 0 leaves it out."""
+    reward_embedding: OptionalWidth = 16
+    """Width given to the reward; 0 leaves it out."""
+    change_embedding: OptionalWidth = 16
+    """Width given to the change in the observation, which shows dynamics; 0 leaves it out."""
+    long_memory: bool = True
+    """Start the GRU with time constants up to the trial's length, in place of zero biases."""
+    initial_std: Positive = 1.0
+    """Spread of the untrained belief. A narrow one lets the decoders use the latent sooner."""
+    backprop_steps: Count | None = None
+    """Cut the gradient through time after this many steps; none never cuts it."""
+
+    @property
+    def widths(self) -> dict[str, int]:
+        widths = {
+            "next_state": self.state_embedding,
+            "action": self.action_embedding,
+            "reward": self.reward_embedding,
+            "change": self.change_embedding,
+        }
+        return {name: width for name, width in widths.items() if width}
+
+
+class Encoder(eqx.Module):
+    embedding: Embedding
+    gru: GRU
+    heads: Linear
+    backprop_steps: int | None = eqx.field(static=True)
+
+    def __init__(
+        self, rng: np.random.Generator, config: EncoderConfig, sizes: Mapping[str, int], steps: int
+    ) -> None:
+        sizes = {name: sizes[name] for name in config.widths} | {"episode_end": 1}
+        self.embedding = Embedding(rng, sizes, config.widths | {"episode_end": 0}, relu)
+        horizon = steps if config.long_memory else 1
+        self.gru = GRU(rng, self.embedding.size, config.hidden_size, horizon)
+        bias = np.repeat([0, 2 * np.log(config.initial_std)], config.latent_size)
+        self.heads = Linear(rng, config.hidden_size, 2 * config.latent_size, 0.5, bias)
+        self.backprop_steps = config.backprop_steps
+
+    @property
+    def latent_size(self) -> int:
+        return len(self.heads.bias) // 2
+
+    def step(self, hidden: Hidden, inputs: Inputs, episode_end: Bool[Array, "*batch"]) -> Hidden:
+        return self.gru.step(hidden, self._embed(inputs, episode_end))
+
+    def unroll(
+        self, inputs: Inputs, episode_end: Bool[Array, "trial time"]
+    ) -> Float[Array, "trial time_plus_1 hidden"]:
+        """State t has read the first t transitions."""
+        return self.gru.unroll(self._embed(inputs, episode_end), self.backprop_steps)
+
+    def belief(self, hidden: Hidden) -> tuple[Latent, Latent]:
+        """(mean, log standard deviation)"""
+        mean, log_variance = jnp.split(self.heads(hidden), 2, axis=-1)
+        return mean, log_variance / 2
+
+    def _embed(self, inputs: Inputs, episode_end: Bool[Array, "*batch"]) -> Array:
+        return self.embedding({**inputs, "episode_end": episode_end[..., None].astype(jnp.float32)})

@@ -1,0 +1,90 @@
+"""Figures of returns and training metrics."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from beliefrl.reporting.drawing import WIDTH, Picture, colour
+from beliefrl.reporting.source import RunData
+from beliefrl.runs.scoring import reference_name
+
+_DASHES = {"oracle": ":", "random": "-."}
+_POINTS = 150
+
+
+def returns(runs: Sequence[RunData]) -> Picture:
+    """For runs on one environment."""
+    figure = Figure(figsize=(WIDTH, 3.9), layout="constrained")
+    curve, by_episode = figure.subplots(1, 2, width_ratios=(3, 2))
+    references = runs[0].record.references
+    episodes = np.arange(1, runs[0].record.spec.episodes_per_trial + 1)
+    handles, labels = [], []
+    for index, run in enumerate(runs):
+        _learning_curve(curve, run, colour(index))
+        means = np.array(run.evaluation.episode_returns)
+        margins = means - np.array(run.evaluation.episode_intervals)[:, 0]
+        by_episode.errorbar(episodes, means, margins, fmt="o-", ms=4, color=colour(index))
+        handles.append(Line2D([], [], color=colour(index), marker="o", ms=3))
+        labels.append(run.name)
+    for name, values in sorted(references.items(), key=lambda item: -sum(item[1])):
+        look = {"color": "0.3", "linestyle": _DASHES.get(name, "--"), "linewidth": 1}
+        handles.append(curve.axhline(sum(values), **look))
+        edges = np.arange(len(values) + 1) + 0.5
+        by_episode.stairs(values, edges, baseline=None, **look)
+        labels.append(f"{reference_name(name)} {sum(values):.4g}")
+    curve.set(xlabel="frames", ylabel="trial return", title="Learning curve")
+    curve.xaxis.set_major_formatter(EngFormatter(sep=""))
+    by_episode.set(xlabel="episode of the trial", ylabel="return", title="Return by episode")
+    by_episode.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    columns = 2 if max(map(len, labels)) > 30 else 4
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+    caption = (
+        "Dots are evaluations with deterministic actions, with 95% intervals. The faint line is "
+        "the return in training, with exploration noise. An agent that adapts earns more in later "
+        "episodes."
+    )
+    return Picture(f"Returns on {runs[0].record.env_label}", caption, figure)
+
+
+def metrics(run: RunData, title: str, caption: str, prefixes: tuple[str, ...]) -> Picture | None:
+    names = [name for prefix in prefixes for name in run.metrics if name.startswith(prefix)]
+    if not names:
+        return None
+    columns = len(names) if len(names) <= 5 else 4
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(WIDTH, 1.9 * rows))
+    # Fixed margins: an automatic layout would take most of the report's time.
+    figure.subplots_adjust(0.06, 0.14 / rows, 0.98, 1 - 0.14 / rows, wspace=0.38, hspace=0.5)
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(rows, columns, index + 1, title=name)
+        axes.plot(*_smoothed(run, name), color=colour(0), linewidth=1.2)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.locator_params(nbins=3)
+    return Picture(title, caption, figure)
+
+
+def _learning_curve(axes: Axes, run: RunData, shade: str) -> None:
+    if "eval/return" not in run.metrics:
+        return
+    axes.plot(*_smoothed(run, "train/return"), color=shade, alpha=0.3, linewidth=1)
+    rows = np.isfinite(run.metrics["eval/return"])
+    frames, mean, low, high = (
+        run.metrics[name][rows] for name in ("frames", "eval/return", "eval/low", "eval/high")
+    )
+    axes.plot(frames, mean, "o-", ms=3, color=shade)
+    axes.fill_between(frames, low, high, color=shade, alpha=0.2, linewidth=0)
+
+
+def _smoothed(run: RunData, name: str) -> Float[np.ndarray, "2 point"]:
+    """Frames and values, averaged over equal stretches."""
+    points = np.stack([run.metrics["frames"], run.metrics[name]])
+    points = points[:, np.isfinite(points[1])]
+    if points.shape[1] <= _POINTS:
+        return points
+    return np.stack([part.mean(axis=1) for part in np.array_split(points, _POINTS, axis=1)], axis=1)

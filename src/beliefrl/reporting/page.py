@@ -1,0 +1,120 @@
+"""One self-contained HTML page about one or more runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from importlib import resources
+from pathlib import Path
+
+from beliefrl.errors import UsageError
+from beliefrl.reporting import beliefs, curves
+from beliefrl.reporting.drawing import Picture, data_url, style
+from beliefrl.reporting.replay import replay
+from beliefrl.reporting.source import RunData
+from beliefrl.runs.folder import PathLike
+from beliefrl.runs.scoring import EXAMPLES, reference_name
+from beliefrl.runs.storage import write_atomically
+
+
+def report(*runs: PathLike, out: PathLike | None = None, method: str | None = None) -> Path:
+    """Write the page and return its path. Needs only the runs' folders.
+
+    Args:
+        runs: The runs, or their folders. Those on the same environment share their curves.
+        out: An `.html` file; by default `report.html` in the first run's folder.
+        method: The method again, for runs whose method is not built in.
+    """
+    if not runs:
+        raise UsageError("Give at least one run to report on.")
+    path = (Path(runs[0], "report.html") if out is None else Path(out)).expanduser()
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"A report is one HTML file, so its name must end in .html, not {path}.")
+    data = [RunData.read(run, method) for run in runs]
+    by_env = defaultdict(list)
+    for run in data:
+        by_env[run.record.env_label, str(run.record.env_settings)].append(run)
+    with style():
+        body = [_summary(data), *(_picture(curves.returns(group)) for group in by_env.values())]
+        body += [part for run in data for part in _run_section(run, folded=len(data) > 1)]
+    title = ", ".join(dict.fromkeys(f"{r.record.method} on {r.record.env_label}" for r in data))
+    css = resources.files("beliefrl.reporting").joinpath("page.css").read_text()
+    page = (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{css}</style></head>'
+        f"<body><h1>{escape(title)}</h1>\n" + "\n".join(body) + "\n</body></html>\n"
+    )
+    write_atomically(path, page.encode(errors="replace"))
+    return path
+
+
+def _summary(runs: Sequence[RunData]) -> str:
+    header = (
+        "Run",
+        "Method",
+        "Seed",
+        "Frames",
+        "Time",
+        "Trial return",
+        "95% interval",
+        "References",
+    )
+    rows = [
+        (
+            run.name,
+            run.record.method,
+            run.record.seed,
+            f"{run.frames:,}",
+            f"{run.seconds:,.0f} s",
+            f"{run.evaluation.trial_return:.5g}",
+            "{:.5g} to {:.5g}".format(*run.evaluation.interval),
+            ", ".join(f"{reference_name(k)} {v:.5g}" for k, v in run.evaluation.references.items()),
+        )
+        for run in runs
+    ]
+    protocols = dict.fromkeys(f"{r.record.env_label}: {r.evaluation.protocol}." for r in runs)
+    notes = "".join(f'<p class="note">Latest evaluation on {escape(x)}</p>' for x in protocols)
+    return _table(header, rows) + notes
+
+
+def _run_section(run: RunData, folded: bool) -> Iterator[str]:
+    if folded:
+        yield f'<details class="run"><summary>{escape(run.name)}</summary>'
+    trial = replay(run.policy, run.examples, EXAMPLES.index("typical"))
+    if trial is None:
+        yield '<p class="note">This method has no explicit belief to show.</p>'
+    else:
+        yield _picture(beliefs.reward_map(run, trial))
+        yield _picture(beliefs.latent(trial))
+        total = trial.steps.reward.sum()
+        yield f'<p class="note">Shown on a trial with a typical return, {total:.4g}.</p>'
+    caption = "Each term before its weight, against frames."
+    yield _picture(curves.metrics(run, "Loss terms", caption, ("loss/",)))
+    caption = "The policy's health, and the norms of each part's gradient and weights."
+    yield _picture(
+        curves.metrics(run, "Diagnostics", caption, ("policy/", "gradient/", "weights/"))
+    )
+    record = run.record
+    settings = {"preset": record.preset} | record.settings | record.env_settings | record.versions
+    table = _table(("Setting", "Value"), settings.items())
+    yield f"<details><summary>Settings and versions</summary>{table}</details>"
+    if folded:
+        yield "</details>"
+
+
+def _picture(picture: Picture | None) -> str:
+    if picture is None:
+        return ""
+    title = escape(picture.title)
+    return (
+        f'<h2>{title}</h2><figure><img alt="{title}" src="{data_url(picture.figure)}">'
+        f"<figcaption>{escape(picture.caption)}</figcaption></figure>"
+    )
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    lines = [row("th", header), *(row("td", cells) for cells in rows)]
+    return '<div class="table"><table>' + "".join(lines) + "</table></div>"

@@ -1,0 +1,57 @@
+"""Playing a stored trial back through a policy, to see what it believed."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from beliefrl.compiling import compile_program
+from beliefrl.data.acting import Belief, Policy
+from beliefrl.data.trials import Transition, Trials
+
+_SAMPLES = 50
+
+
+class Replay(NamedTuple):
+    """One trial without its padding. Belief t has seen the first t steps."""
+
+    steps: Transition
+    task: Float[np.ndarray, " task"]
+    beliefs: Belief
+
+    @property
+    def episode_starts(self) -> list[int]:
+        return [0, *(np.flatnonzero(self.steps.episode_end)[:-1] + 1).tolist()]
+
+
+def replay(policy: Policy, trials: Trials, row: int) -> Replay | None:
+    """None if the policy has no belief."""
+
+    def beliefs_along(policy: Policy, steps: Transition) -> Any:
+        def step(memory: Any, transition: Transition) -> Any:
+            return policy.observe(memory, transition), policy.belief(memory)
+
+        last, beliefs = jax.lax.scan(step, policy.start(), steps)
+        return beliefs, policy.belief(last)
+
+    length = int(trials.valid[row].sum())
+    steps = jax.tree.map(lambda leaf: leaf[row, :length], trials.steps)
+    before, last = jax.device_get(compile_program(beliefs_along)(policy, steps))
+    if last is None:
+        return None
+    beliefs = jax.tree.map(lambda *parts: np.vstack(parts), before, last)
+    return Replay(steps, np.asarray(trials.task[row]), beliefs)
+
+
+def decoded_rewards(
+    policy: Policy, trial: Replay, times: list[int], queries: Transition
+) -> Float[np.ndarray, "time query"] | None:
+    """Rewards are averaged over samples of each belief; decoding its mean would hide its doubt."""
+
+    def decode(policy: Policy, beliefs: Belief, noise: Any, queries: Transition) -> Any:
+        return jax.lax.map(lambda belief: policy.expected_reward(belief, noise, queries), beliefs)
+
+    beliefs = jax.tree.map(lambda leaf: leaf[np.array(times)], trial.beliefs)
+    noise = np.random.default_rng(0).standard_normal((_SAMPLES, beliefs.mean.shape[1]), np.float32)
+    return jax.device_get(compile_program(decode)(policy, beliefs, noise, queries))

@@ -1,0 +1,48 @@
+"""All that a report shows of one run, read from its folder alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from beliefrl.data.acting import Policy
+from beliefrl.data.trials import Trials
+from beliefrl.runs.folder import Folder, PathLike
+from beliefrl.runs.metrics import read_columns
+from beliefrl.runs.record import Record
+from beliefrl.runs.saving import load_examples, load_policy
+from beliefrl.runs.scoring import Evaluation
+from beliefrl.runs.setup import rebuild_learner
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunData:
+    """A run as of its latest evaluation."""
+
+    name: str
+    record: Record
+    metrics: dict[str, Float[np.ndarray, " iteration"]]
+    frames: int
+    seconds: float
+    evaluation: Evaluation
+    examples: Trials
+    policy: Policy
+
+    @staticmethod
+    def read(run: PathLike, method: str | None) -> "RunData":
+        folder = Folder(run)
+        record = folder.read_record()
+        file = folder.choose_agent(max(folder.evaluated_agents(), default="best"))
+        _, learner = rebuild_learner(record, method if ":" in record.method else None)
+        policy, facts = load_policy(file, learner)
+        examples, evaluation = load_examples(file, record.spec)
+        return RunData(
+            name=str(folder.path),
+            record=record,
+            metrics=read_columns(folder.metrics_file),
+            frames=facts["frames"],
+            seconds=facts["seconds"],
+            evaluation=evaluation,
+            examples=examples,
+            policy=policy,
+        )

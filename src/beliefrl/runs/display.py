@@ -1,0 +1,44 @@
+"""Progress on standard error: a bar on a terminal, a line for each evaluation elsewhere."""
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+
+class Display:
+    def __init__(self, title: str, frames: int, total: int, shown: bool) -> None:
+        self._console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
+        self._live = shown and self._console.is_terminal
+        self._title, self._total = title, total
+        self._bar = Progress(
+            TextColumn(escape(title).replace("{", "{{").replace("}", "}}")),
+            BarColumn(bar_width=None),
+            TextColumn("{task.percentage:3.0f}% {task.description}"),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("compiling", total=total, completed=frames)
+
+    def __enter__(self) -> "Display":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def advance(self, frames: int) -> None:
+        self._bar.update(self._task, completed=frames)
+
+    def evaluated(self, frames: int, trial_return: float) -> None:
+        self._bar.update(self._task, description=f"return {trial_return:.4g}")
+        if not self._live:
+            self.say(
+                f"{self._title}: {frames:,} of {self._total:,} frames, return {trial_return:.5g}"
+            )
+
+    def say(self, message: str) -> None:
+        self._console.print(message, markup=False)

@@ -1,0 +1,139 @@
+"""The folder that one training writes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from beliefrl.errors import UsageError
+from beliefrl.runs.record import Record
+from beliefrl.runs.storage import PARTIAL, load_facts
+
+PathLike = str | os.PathLike[str]
+_RECORD, _LOCK = "run.json", ".lock"
+
+
+class Run:
+    """A run on disk. It can stand wherever a path can."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def frames(self) -> int:
+        """The frames that the latest checkpoint had trained for."""
+        return max(Folder(self).checkpoints(), default=0)
+
+    @property
+    def finished(self) -> bool:
+        """False if training was stopped before its planned frames; `resume` then goes on."""
+        return self.frames >= Folder(self).read_record().settings["run.frames"]
+
+
+class Folder:
+    """The layout of a run."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.record_file = self.path / _RECORD
+        self.metrics_file = self.path / "metrics.csv"
+        self.events_folder = self.path / "tensorboard"
+        self.last_agent_file = self.path / "agents" / "last.safetensors"
+
+    def checkpoint_file(self, frames: int) -> Path:
+        return self.path / "checkpoints" / f"{frames:012d}.safetensors"
+
+    def agent_file(self, frames: int) -> Path:
+        return self.path / "agents" / f"{frames:012d}.safetensors"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Whole training states by their frames, oldest first."""
+        return _numbered(self.path / "checkpoints")
+
+    def evaluated_agents(self) -> dict[int, Path]:
+        return _numbered(self.path / "agents")
+
+    def choose_agent(self, checkpoint: str | int) -> Path:
+        """`last`, `best`, or the frames of an evaluation."""
+        kept, choice = self.evaluated_agents(), str(checkpoint)
+        if choice == "last" and self.last_agent_file.exists():
+            return self.last_agent_file
+        if not kept:
+            raise UsageError(
+                f"{self.path} has no evaluated agent yet. Go on with: beliefrl resume {self.path}"
+            )
+        if choice == "last":
+            return kept[max(kept)]
+        if choice == "best":
+            latest_first = reversed(kept.values())
+            return max(latest_first, key=lambda p: load_facts(p)["evaluation"]["trial_return"])
+        if not choice.isdecimal() or int(choice) not in kept:
+            raise UsageError(
+                f"{self.path} has no checkpoint {choice!r}. "
+                f"Choose from: last, best, {', '.join(map(str, kept))}."
+            )
+        return kept[int(choice)]
+
+    def read_record(self) -> Record:
+        if not self.record_file.is_file():
+            problem = f"has no {_RECORD}" if self.path.exists() else "does not exist"
+            raise UsageError(
+                f"{self.path} is not a run: it {problem}. Give the folder that `train` wrote to."
+            )
+        return Record.read(self.record_file)
+
+    def require_free(self) -> None:
+        """Refuse a place where a new run would overwrite or mix with anything."""
+        if self.record_file.exists():
+            with self.locked():
+                raise UsageError(
+                    f"{self.path} already holds a run. Choose another folder, or go on with: "
+                    f"beliefrl resume {self.path}"
+                )
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"{self.path} is a file. Choose a new or empty folder.")
+        if self.path.exists() and not self._is_empty():
+            raise UsageError(f"{self.path} is not empty. Choose a new or empty folder.")
+
+    @contextmanager
+    def created(self, record: Record) -> Iterator[None]:
+        """Start a new run here, and be its only writer."""
+        with self.locked():
+            if not self._is_empty():
+                raise UsageError(f"Something else has just written to {self.path}. Choose another.")
+            record.write(self.record_file)
+            yield
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process dies, so it is never stale."""
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(
+                f"{self.path} is in use by another training. Wait for it, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _is_empty(self) -> bool:
+        return {entry.name for entry in self.path.iterdir()} <= {_LOCK, _RECORD + PARTIAL}
+
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    files = sorted(folder.glob("*.safetensors"))
+    return {int(path.stem): path for path in files if path.stem.isdecimal()}

@@ -1,0 +1,126 @@
+"""The one training loop: collect, update, and now and then evaluate and save."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from beliefrl.compiling import compile_program
+from beliefrl.data.acting import Request, Stream, draw_key, generator
+from beliefrl.data.trials import Trials
+from beliefrl.errors import TrainingError
+from beliefrl.methods.base import Update
+from beliefrl.runs.display import Display
+from beliefrl.runs.metrics import Row
+from beliefrl.runs.saving import Progress, Saver
+from beliefrl.runs.scoring import Schedule, score
+from beliefrl.runs.setup import Setup
+from beliefrl.runs.stopping import Stopper
+
+
+def run_loop(
+    setup: Setup,
+    state: PyTree,
+    progress: Progress,
+    saver: Saver,
+    stopper: Stopper,
+    display: Display,
+) -> str | None:
+    """Train from `state` to the planned frames. Returns the reason, if it stopped before them."""
+    record, learner, collector, run = setup.record, setup.learner, setup.collector, setup.config.run
+    updates = [(phase.until_frames, _compiled(phase.update)) for phase in learner.phases]
+    monitor = Schedule(
+        "test", run.evaluation_trials, run.trials_per_iteration, Stream.MONITOR, record.seed
+    )
+    started, reason = time.monotonic() - progress.seconds, None
+    while progress.frames < run.frames and not (reason := stopper.reason()):
+        trials = collector.collect(learner.policy(state), _request(setup, progress.iteration))
+        update = next(update for until, update in updates if progress.frames < until)
+        key = draw_key(generator(record.seed, Stream.UPDATE, progress.iteration))
+        state, frames, metrics = update(state, trials, key)
+        _require_finite(metrics, progress)
+
+        evaluations_done = progress.frames * run.evaluations // run.frames
+        progress.iteration += 1
+        progress.frames += frames
+        progress.seconds = time.monotonic() - started
+        row = {"iteration": progress.iteration, "frames": progress.frames} | metrics
+        evaluating = progress.frames * run.evaluations // run.frames > evaluations_done
+        if evaluating:
+            evaluation, examples = score(
+                collector, learner.policy(state), monitor, record.references
+            )
+            row["eval/return"] = evaluation.trial_return
+            row["eval/low"], row["eval/high"] = evaluation.interval
+            if evaluation.success is not None:
+                row["eval/success"] = evaluation.success
+            _require_finite(row, progress)
+            saver.keep_agent(learner.policy(state), progress, evaluation, examples)
+            display.evaluated(progress.frames, evaluation.trial_return)
+        saver.log(row)
+        display.advance(progress.frames)
+        if evaluating or saver.overdue:
+            saver.checkpoint(state, learner.policy(state), progress)
+    saver.checkpoint(state, learner.policy(state), progress)
+    return reason
+
+
+def _request(setup: Setup, iteration: int) -> Request:
+    """Listed tasks are dealt out evenly, which steadies the gradient."""
+    rng = generator(setup.record.seed, Stream.COLLECT, iteration)
+    tasks, count = setup.record.spec.train_tasks or 1, setup.config.run.trials_per_iteration
+    ids = np.resize(rng.choice(tasks, min(tasks, count), replace=False), count).astype(np.int32)
+    return Request(draw_key(rng), "train", ids, deterministic=False)
+
+
+def _compiled(update: Update) -> Callable[[PyTree, Trials, Any], tuple[PyTree, int, Row]]:
+    """The update as one program, which works in place and returns its metrics as one array."""
+    names: list[str] = []
+
+    def packed(state: PyTree, trials: Trials, key_data: Array) -> tuple[PyTree, Array, Array]:
+        state, metrics = update(state, trials, jax.random.wrap_key_data(key_data))
+        steps = trials.steps
+        observed = (
+            jnp.isfinite(steps.observation).all() & jnp.isfinite(steps.next_observation).all()
+        )
+        collected = {
+            "observation": jnp.where(observed, 0, jnp.nan),
+            "train/return": steps.reward.sum(axis=1).mean(),
+        }
+        metrics = collected | dict(sorted(metrics.items()))
+        names[:] = metrics
+        return state, trials.valid.sum(), jnp.stack(list(metrics.values()))
+
+    program = compile_program(packed, donate_argnums=0)
+
+    def call(state: PyTree, trials: Trials, key_data: Any) -> tuple[PyTree, int, Row]:
+        state, frames, values = program(state, trials, key_data)
+        metrics = dict(zip(names, np.asarray(values).tolist(), strict=True))
+        if metrics["observation"] == 0:
+            del metrics["observation"]
+        return state, int(frames), metrics
+
+    return call
+
+
+def _require_finite(metrics: Row, progress: Progress) -> None:
+    bad = [name for name, value in metrics.items() if not math.isfinite(value)]
+    if not bad:
+        return
+    if bad[0] in ("observation", "train/return", "eval/return"):
+        what = "an observation" if bad[0] == "observation" else "a reward"
+        cause, remedy = f"The environment gave {what} that is", "Fix the environment"
+    else:
+        # Bad gradients and weights follow from a bad loss, so they are named only without one.
+        terms = [name for name in bad if name.startswith("loss/")] or bad
+        cause = f"{', '.join(terms)} {'is' if len(terms) == 1 else 'are'}"
+        remedy = "Try a lower learning rate or loss weight"
+    raise TrainingError(
+        f"{cause} not finite after {progress.frames:,} frames. Training has stopped, and the last "
+        f"good checkpoint is kept. {remedy}."
+    )

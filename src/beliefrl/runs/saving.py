@@ -1,0 +1,102 @@
+"""What a run stores, in an order that a kill at any moment cannot harm."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from beliefrl.data.acting import Policy, Stream, generator
+from beliefrl.data.buffer import blank_trials
+from beliefrl.data.trials import Trials
+from beliefrl.envs.spec import Spec
+from beliefrl.methods.base import Learner, RunConfig
+from beliefrl.runs import metrics
+from beliefrl.runs.events import write_events
+from beliefrl.runs.folder import Folder
+from beliefrl.runs.scoring import EXAMPLES, Evaluation
+from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, writing
+
+_EVENTS_PER_CHECKPOINT = 10
+
+
+@dataclass
+class Progress:
+    iteration: int = 0
+    frames: int = 0
+    seconds: float = 0.0
+    """Wall time in the loop, compilation included, over all resumptions."""
+
+
+def restore(folder: Folder, initial: PyTree) -> tuple[PyTree, Progress]:
+    """The latest checkpoint, or the start if there is none. Changes no file."""
+    files = list(folder.checkpoints().values())
+    if not files:
+        return jax.device_put(initial), Progress()
+    try:
+        state, facts = load_tree(files[-1], initial)
+    except DamagedFile as error:
+        fallback = files[-2].name if len(files) > 1 else "the start"
+        raise DamagedFile(f"{error} Move it away to resume from {fallback}.") from error
+    return state, Progress(**facts)
+
+
+def discard_after(folder: Folder, progress: Progress) -> None:
+    """Remove what a killed run wrote after its last checkpoint; it is about to be made again."""
+    metrics.keep_rows(folder.metrics_file, progress.iteration)
+    stale = [path for frames, path in folder.evaluated_agents().items() if frames > progress.frames]
+    events = folder.events_folder.glob("events.out.tfevents.*")
+    stale += [path for path in events if path.suffix[1:] >= f"{progress.frames:012d}"]
+    with writing(folder.path):
+        for path in [*stale, *folder.path.rglob(f"*{PARTIAL}")]:
+            path.unlink()
+
+
+class Saver:
+    def __init__(self, folder: Folder, config: RunConfig, progress: Progress) -> None:
+        self._folder, self._config = folder, config
+        self._rows: list[tuple[float, metrics.Row]] = []
+        self._saved_frames, self._saved_at = progress.frames, time.monotonic()
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
+
+    def log(self, row: metrics.Row) -> None:
+        self._rows.append((time.time(), row))
+
+    def keep_agent(
+        self, policy: Policy, progress: Progress, evaluation: Evaluation, examples: Trials
+    ) -> None:
+        facts = dataclasses.asdict(progress) | {"evaluation": dataclasses.asdict(evaluation)}
+        tree = {"policy": policy, "examples": examples}
+        save_tree(self._folder.agent_file(progress.frames), tree, facts)
+
+    def checkpoint(self, state: PyTree, policy: Policy, progress: Progress) -> None:
+        """The checkpoint is written last, so that all it stands for is already on disk."""
+        if not self._rows:
+            return
+        folder, facts = self._folder, dataclasses.asdict(progress)
+        metrics.append_rows(folder.metrics_file, [row for _, row in self._rows])
+        stride = max(1, len(self._rows) // _EVENTS_PER_CHECKPOINT)
+        write_events(folder.events_folder, self._saved_frames, self._rows[::-stride][::-1])
+        save_tree(folder.last_agent_file, {"policy": policy}, facts)
+        save_tree(folder.checkpoint_file(progress.frames), state, facts)
+        with writing(folder.path):
+            for path in list(folder.checkpoints().values())[: -self._config.keep_checkpoints]:
+                path.unlink()
+        self._rows, self._saved_frames, self._saved_at = [], progress.frames, time.monotonic()
+
+
+def load_policy(file: Path, learner: Learner) -> tuple[Policy, dict[str, Any]]:
+    like = learner.policy(learner.init(generator(0, Stream.INIT)))
+    tree, facts = load_tree(file, {"policy": like})
+    return tree["policy"], facts
+
+
+def load_examples(file: Path, spec: Spec) -> tuple[Trials, Evaluation]:
+    tree, facts = load_tree(file, {"examples": blank_trials(spec, len(EXAMPLES))})
+    return jax.device_get(tree["examples"]), Evaluation(**facts["evaluation"])

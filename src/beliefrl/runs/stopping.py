@@ -1,0 +1,53 @@
+"""Reasons to stop between two iterations: signals, and limits on time and memory."""
+
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from beliefrl.settings.values import Positive, read_value
+
+
+class Stopper:
+    """Holds back Ctrl-C and SIGTERM until the run is saved, then delivers them."""
+
+    def __init__(self, max_seconds: float | None, max_memory_gb: float | None) -> None:
+        self._max_seconds = read_value("max_seconds", max_seconds, Positive | None)
+        self._max_memory_gb = read_value("max_memory_gb", max_memory_gb, Positive | None)
+        self._started = time.monotonic()
+        self._process = psutil.Process()
+        self._received: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> "Stopper":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, error_type: type | None, *details: object) -> None:
+        self._restore_handlers()
+        if self._received is not None and error_type is None:
+            signal.raise_signal(self._received)
+
+    def reason(self) -> str | None:
+        if self._received is not None:
+            return signal.Signals(self._received).name
+        if self._max_seconds and time.monotonic() - self._started >= self._max_seconds:
+            return f"the time limit of {self._max_seconds:g} s"
+        if self._max_memory_gb and self._process.memory_info().rss >= self._max_memory_gb * 1e9:
+            return f"the memory limit of {self._max_memory_gb:g} GB"
+        return None
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._received == number == signal.SIGINT:
+            # A second Ctrl-C does not wait.
+            raise KeyboardInterrupt
+        self._received = number
+
+    def _restore_handlers(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

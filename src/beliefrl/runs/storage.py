@@ -1,0 +1,138 @@
+"""Files that are either whole or absent, and arrays that are checked when read."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jaxtyping import PyTree
+
+from beliefrl.errors import TrainingError, UsageError
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+
+
+class DamagedFile(UsageError):
+    """A stored file is truncated or corrupt."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Cannot write {path}: {error.strerror or error}. Files saved before are intact; "
+            "fix the cause, then try again or resume."
+        ) from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+            _sync_folder(path.parent)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def check_version(path: Path, version: Any) -> None:
+    if type(version) is not int or version < 1:
+        raise DamagedFile(f"{path} is damaged: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, but this beliefrl reads only up to "
+            f"{FORMAT_VERSION}. Upgrade beliefrl."
+        )
+
+
+def save_tree(path: Path, tree: PyTree, facts: dict[str, Any]) -> None:
+    """One safetensors file, with `facts` as JSON in its header."""
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in _named(tree).items()}
+    text = json.dumps(facts)
+    header = {
+        "format_version": str(FORMAT_VERSION),
+        "facts": text,
+        "crc32": _checksum(arrays, text),
+    }
+    write_atomically(path, safetensors.numpy.save(arrays, header))
+
+
+def load_facts(path: Path) -> dict[str, Any]:
+    """The header alone, without the check that `load_tree` makes."""
+    with _opened(path) as (_, header):
+        return json.loads(header["facts"])
+
+
+def load_tree(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
+    """The stored arrays that `like` has places for, and the stored facts."""
+    with _opened(path) as (file, header):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(arrays, header["facts"]) != header["crc32"]:
+            raise DamagedFile(f"{path} is damaged: its checksum does not match.")
+    wanted = _named(like)
+    for name, leaf in wanted.items():
+        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (
+            leaf.shape,
+            leaf.dtype,
+        ):
+            raise UsageError(
+                f"{path} does not fit the settings of its run, at {name}. "
+                "Restore the run.json that it was written with."
+            )
+    tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+    return jax.device_put(tree), json.loads(header["facts"])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            version = header.get("format_version", "")
+            check_version(path, int(version) if version.isdecimal() else None)
+            yield file, header
+    except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise DamagedFile(f"{path} is truncated or damaged ({error}).") from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _named(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _checksum(arrays: dict[str, np.ndarray], text: str) -> str:
+    value = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, value)
+    return f"{value:08x}"
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename survive a power cut, where the system allows that."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,143 @@
+"""Starting and resuming runs."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+from jaxtyping import PyTree
+
+from beliefrl.data.acting import Stream, generator
+from beliefrl.errors import UsageError
+from beliefrl.runs.display import Display
+from beliefrl.runs.folder import Folder, PathLike, Run
+from beliefrl.runs.loop import run_loop
+from beliefrl.runs.saving import Progress, Saver, discard_after, restore
+from beliefrl.runs.setup import Setup, plan, reopen
+from beliefrl.runs.stopping import Stopper
+from beliefrl.settings.files import read_config
+from beliefrl.settings.tree import dotted
+from beliefrl.settings.values import Count, Natural, read_value
+
+
+def train(
+    method: str,
+    env: Any,
+    *,
+    out: PathLike,
+    seed: int = 0,
+    frames: int | None = None,
+    preset: str = "default",
+    config: Mapping[str, Any] | PathLike | None = None,
+    max_seconds: float | None = None,
+    max_memory_gb: float | None = None,
+    progress: bool = True,
+) -> Run:
+    """Train an agent, and store it as a new run.
+
+    Ctrl-C and SIGTERM save the run and then take their usual effect. A limit saves it and returns.
+
+    Args:
+        method: A name from `beliefrl list`, or `file.py:name`.
+        env: A name from `beliefrl list`, `file.py:name`, `module:name`, or a family.
+        out: A new or empty folder.
+        seed: The same seed gives the same run.
+        frames: Environment steps to train for; short for the setting `run.frames`.
+        preset: `default`, or `paper` for the published settings.
+        config: Changes to the preset, as `{"ppo.clip": 0.1}` or as a TOML file.
+        max_seconds: Stop after this much wall time.
+        max_memory_gb: Stop when the process holds this much memory.
+        progress: Show progress on standard error.
+    """
+    stopper, folder = Stopper(max_seconds, max_memory_gb), Folder(out)
+    settings = dotted(config) if isinstance(config, Mapping) else {}
+    if config is not None and not isinstance(config, Mapping):
+        settings = read_config(Path(config))
+    if frames is not None:
+        settings["run.frames"] = read_value("frames", frames, Count)
+    folder.require_free()
+    setup = plan(method, env, preset, read_value("seed", seed, Natural), settings)
+    with closing(setup.collector):
+        state = jax.device_put(_initial_state(setup))
+        with stopper, folder.created(setup.record):
+            _go_on(folder, setup, state, Progress(), stopper, progress)
+    return Run(out)
+
+
+def resume(
+    run: PathLike,
+    *,
+    frames: int | None = None,
+    env: Any = None,
+    method: str | None = None,
+    max_seconds: float | None = None,
+    max_memory_gb: float | None = None,
+    progress: bool = True,
+) -> Run:
+    """Go on from a run's latest checkpoint, exactly as if it had never stopped.
+
+    Args:
+        run: The run, or its folder.
+        frames: A new total. Annealing then follows the new total from here on.
+        env: The family again, if it was built in Python.
+        method: The method again, if it is not built in.
+        max_seconds: Stop after this much more wall time.
+        max_memory_gb: Stop when the process holds this much memory.
+        progress: Show progress on standard error.
+    """
+    stopper, folder = Stopper(max_seconds, max_memory_gb), Folder(run)
+    frames = read_value("frames", frames, Count | None)
+    folder.read_record()
+    with stopper, folder.locked():
+        record, done = folder.read_record(), Run(run).frames
+        if frames is not None and frames != record.settings["run.frames"]:
+            if frames <= done:
+                raise UsageError(
+                    f"{folder.path} has already trained for {done:,} frames. "
+                    f"frames is the new total, so it must be above that, not {frames:,}."
+                )
+            record = dataclasses.replace(record, settings=record.settings | {"run.frames": frames})
+        setup = reopen(record, env, method)
+        with closing(setup.collector):
+            state, position = restore(folder, _initial_state(setup))
+            discard_after(folder, position)
+            record.write(folder.record_file)
+            _go_on(folder, setup, state, position, stopper, progress)
+    return Run(run)
+
+
+def _go_on(
+    folder: Folder, setup: Setup, state: PyTree, position: Progress, stopper: Stopper, shown: bool
+) -> None:
+    record, config = setup.record, setup.config.run
+    title = f"{Path(record.method).name} on {Path(record.env_label).name}"
+    with Display(title, position.frames, config.frames, shown) as display:
+        reason = run_loop(setup, state, position, Saver(folder, config, position), stopper, display)
+    if reason:
+        display.say(
+            f"Stopped by {reason} and saved at {position.frames:,} frames. "
+            f"Go on with: beliefrl resume {folder.path}"
+        )
+
+
+def _initial_state(setup: Setup) -> PyTree:
+    """Refuses settings that cannot fit in memory, before that memory is touched."""
+    spec, run = setup.record.spec, setup.config.run
+    step_bytes = 4 * (2 * len(spec.observation_categories) + len(spec.action_categories) + 64)
+    needed = run.trials_per_iteration * spec.trial_steps * step_bytes
+    remedy = "Lower run.trials_per_iteration, the size of the buffer or the length of a trial."
+    try:
+        state = setup.learner.init(generator(setup.record.seed, Stream.INIT))
+    except (MemoryError, OverflowError):
+        raise UsageError(f"These settings need more memory than there is. {remedy}") from None
+    # Saving holds a second copy of the state.
+    needed += 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+    if needed > (total := psutil.virtual_memory().total):
+        raise UsageError(
+            f"These settings need at least {needed / 1e9:,.1f} GB of memory, and this machine "
+            f"has {total / 1e9:.1f} GB. {remedy}"
+        )
+    return state

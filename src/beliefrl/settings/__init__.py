@@ -1,0 +1,1 @@
+"""Settings: frozen dataclasses, changed by dotted name from flags, files and Python alike."""

@@ -1,0 +1,64 @@
+"""Reading and changing nested dataclasses by dotted name."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from beliefrl.errors import UsageError, unknown_name
+from beliefrl.settings.values import read_value
+
+Config = TypeVar("Config")
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Every setting of `config`, by dotted name. Other objects have none."""
+    if not dataclasses.is_dataclass(config):
+        return {}
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            values |= flatten(value, f"{prefix}{field.name}.")
+        elif field.init and _is_plain(value):
+            values[prefix + field.name] = value
+    return values
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted names, with underscores for hyphens."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        name = prefix + str(key).strip().replace("-", "_")
+        entries = dotted(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        if repeated := flat.keys() & entries.keys():
+            raise UsageError(f"The setting {min(repeated)} is given twice. Remove one.")
+        flat |= entries
+    return flat
+
+
+def override(config: Config, values: Mapping[str, Any], prefix: str = "") -> Config:
+    """A copy of `config` with `values` in place, each checked against its field's type."""
+    known = flatten(config, prefix)
+    for name in values:
+        if name not in known:
+            raise unknown_name("setting", name, known)
+    return _replace(config, values, prefix) if values else config
+
+
+def _replace(config: Any, values: Mapping[str, Any], prefix: str) -> Any:
+    kinds = typing.get_type_hints(type(config), include_extras=True)
+    changes = {}
+    for field in dataclasses.fields(config):
+        name, current = prefix + field.name, getattr(config, field.name)
+        if dataclasses.is_dataclass(current):
+            changes[field.name] = _replace(current, values, f"{name}.")
+        elif name in values:
+            changes[field.name] = read_value(name, values[name], kinds[field.name])
+    return dataclasses.replace(config, **changes)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)

@@ -1,0 +1,1 @@
+"""Jobs that compose runs and reports."""
