@@ -125,11 +125,13 @@ class RewardDecoder(eqx.Module):
         coefficients = elbo.reward_coefficients(
             self.likelihood, self._decode(latent, steps, features)
         )
-        if not self.head_counts:
-            return (weights * (coefficients * statistics[:, None]).sum(axis=-1)).sum(axis=-1)
-        head = jax.nn.one_hot(self._head(steps), math.prod(self.head_counts))
-        by_head = (head[..., None] * statistics[..., None, :]).reshape(*head.shape[:2], -1)
-        return ((weights @ by_head) * coefficients.reshape(*latent.shape[:2], -1)).sum(axis=-1)
+        if self.head_counts:
+            head = jax.nn.one_hot(self._head(steps), math.prod(self.head_counts))
+            totals = [weights @ (head * statistic[..., None]) for statistic in statistics]
+        else:
+            totals = [weights * statistic[:, None] for statistic in statistics]
+        terms = [a * b for a, b in zip(totals, coefficients, strict=True)]
+        return sum(terms[1:], terms[0]).sum(axis=-1)
 
     def reward_map(self, latent: Float[Array, "*batch latent"]) -> Float[Array, "*batch head"]:
         """Each head's prediction: standardised, or from 0 (least reward) to 1 (most)."""

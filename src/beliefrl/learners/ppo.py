@@ -37,6 +37,9 @@ class PPOConfig:
     """Bonus on the entropy of the actions at the start."""
     final_entropy: Fraction = 1.0
     """The entropy bonus falls linearly to this fraction of its start."""
+    action_prior: NonNegative = 0.0
+    """At 1, the entropy bonus pulls continuous actions towards N(0, I) in place of ever more
+    noise, which keeps them from saturating; 0 is the plain bonus."""
     value_weight: NonNegative = 0.5
     """Weight on the critic's loss."""
     value_loss: Literal["squared", "clipped_huber"] = "squared"
@@ -127,7 +130,9 @@ def improve(
         }
         means = {name: masked_mean(term, mini.valid) for name, term in terms.items()}
         total = means["loss/policy"] + config.value_weight * means["loss/value"]
-        return total - entropy_weight * means["policy/entropy"], means
+        bonus = means["policy/entropy"]
+        bonus -= config.action_prior * masked_mean(distribution.magnitude(), mini.valid)
+        return total - entropy_weight * bonus, means
 
     rows = _minibatch_rows(key, len(batch.valid), config.epochs, config.minibatches)
     parts, adam, metrics = descend(loss, parts, adam, rows, learning_rate, config.max_grad_norm)

@@ -1,8 +1,9 @@
 """The terms of VariBAD's evidence lower bound (Zintgraf et al., 2020)."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -38,26 +39,28 @@ def reward_statistics(
     standardised: Float[Array, "*batch"],
     reward_class: Int[Array, "*batch"],
     classes: int,
-) -> Float[Array, "*batch statistic"]:
+) -> list[Float[Array, "*batch"]]:
     """A reward's loss is `reward_statistics` . `reward_coefficients`.
 
     Being linear in the statistics, it can be summed over many steps before decoding.
     """
     if likelihood == "squared":
-        return jnp.stack([jnp.ones_like(standardised), standardised, standardised**2], axis=-1)
-    return jax.nn.one_hot(reward_class, classes)
+        return [jnp.ones_like(standardised), standardised, standardised**2]
+    return [1.0 * (reward_class == index) for index in range(classes)]
 
 
 def reward_coefficients(
     likelihood: RewardLikelihood, output: Float[Array, "*batch output"]
-) -> Float[Array, "*batch statistic"]:
+) -> list[Float[Array, "*batch"]]:
     """(p^2, -2 p, 1) for the squared error of a prediction p; else -log P of each class."""
+    if likelihood == "categorical":
+        return list(jnp.unstack(-jax.nn.log_softmax(output), axis=-1))
+    output = output[..., 0]
     if likelihood == "squared":
-        return jnp.concatenate([output**2, -2 * output, jnp.ones_like(output)], axis=-1)
-    if likelihood == "bernoulli":
-        miss = jax.nn.softplus(output)
-        return jnp.concatenate([miss, miss - output], axis=-1)
-    return -jax.nn.log_softmax(output)
+        return [output**2, -2 * output, jnp.ones_like(output)]
+    # softplus(x) = -log sigmoid(-x), written so that XLA vectorises it.
+    miss = (output + jnp.abs(output)) / 2 + jnp.log(1 + jnp.exp(-jnp.abs(output)))
+    return [miss, miss - output]
 
 
 def gaussian_nll(
@@ -72,12 +75,12 @@ def gaussian_nll(
     return (((target - mean) / std) ** 2 / 2 + jnp.log(std)).mean(-1) + math.log(2 * math.pi) / 2
 
 
-class Terms(NamedTuple):
+class Terms(eqx.Module):
     """Which of the terms of a sum are computed."""
 
     position: Int[Array, "trial term"]
     counted: Bool[Array, "trial term"]
-    subsampled: bool
+    subsampled: bool = eqx.field(static=True)
 
     def take(self, values: Float[Array, "trial time ..."]) -> Float[Array, "trial term ..."]:
         if not self.subsampled:

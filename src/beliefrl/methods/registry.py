@@ -7,7 +7,7 @@ from beliefrl.methods.base import Method, MethodConfig
 from beliefrl.methods.baselines import MEMORYLESS, ORACLE
 from beliefrl.methods.rl2 import RL2
 from beliefrl.methods.varibad import VARIBAD
-from beliefrl.settings.tree import dotted, override
+from beliefrl.settings.tree import override
 
 BUILT_IN = {"varibad": VARIBAD, "rl2": RL2, "oracle": ORACLE, "memoryless": MEMORYLESS}
 
@@ -31,4 +31,4 @@ def preset_config(method: Method, preset: str, env_name: str | None, spec: Spec)
             f"The preset {preset!r} exists only for {', '.join(by_env)}. Leave it out to get "
             "the default."
         )
-    return override(method.defaults(spec), dotted(by_env.get(env_name or "", {})))
+    return override(method.defaults(spec), by_env.get(env_name or "", {}))

@@ -6,6 +6,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.methods.base import Method
 from beliefrl.methods.onpolicy.config import OnPolicyConfig
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
+from beliefrl.methods.presets import read_presets
 from beliefrl.nets.actor_critic import PolicyConfig
 from beliefrl.nets.encoder import EncoderConfig
 
@@ -23,4 +24,5 @@ RL2 = Method(
     summary="a recurrent policy whose memory is trained by reward alone",
     defaults=defaults,
     build=OnPolicyLearner,
+    presets=read_presets("rl2"),
 )

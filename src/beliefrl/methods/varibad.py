@@ -8,6 +8,7 @@ from beliefrl.learners.decoding import DecoderConfig
 from beliefrl.methods.base import Method
 from beliefrl.methods.onpolicy.config import OnPolicyConfig
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
+from beliefrl.methods.presets import read_presets
 from beliefrl.nets.encoder import EncoderConfig
 
 
@@ -26,4 +27,5 @@ VARIBAD = Method(
     summary="PPO on a learned Gaussian belief over the task",
     defaults=defaults,
     build=OnPolicyLearner,
+    presets=read_presets("varibad"),
 )

@@ -34,6 +34,10 @@ class Categorical(NamedTuple):
         log_p = jnp.concatenate([jax.nn.log_softmax(p) for p in self._split(self.logits)], axis=-1)
         return -(jnp.exp(log_p) * log_p).sum(axis=-1)
 
+    def magnitude(self) -> Float[Array, "*batch"]:
+        """Discrete actions have no size."""
+        return jnp.zeros(self.logits.shape[:-1])
+
     def _split(self, values: Array) -> list[Array]:
         return jnp.split(values, np.cumsum(self.counts)[:-1], axis=-1)
 
@@ -53,3 +57,7 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Float[Array, "*batch"]:
         return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(axis=-1)
+
+    def magnitude(self) -> Float[Array, "*batch"]:
+        """E |a|^2 / 2. Up to a constant, this minus the entropy is the KL to N(0, I)."""
+        return (self.mean**2 + jnp.exp(2 * self.log_std)).sum(axis=-1) / 2

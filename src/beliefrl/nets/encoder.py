@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from beliefrl.nets.gru import GRU, Hidden
 from beliefrl.nets.layers import Embedding, Linear, relu
-from beliefrl.settings.values import Count, OptionalWidth, Positive, Width
+from beliefrl.settings.values import Count, OptionalWidth, Width
 
 Inputs = Mapping[str, Float[Array, "*batch _"]]
 Latent = Float[Array, "*batch latent"]
@@ -32,8 +32,6 @@ class EncoderConfig:
     """Width given to the change in the observation, which shows dynamics; 0 leaves it out."""
     long_memory: bool = True
     """Start the GRU with time constants up to the trial's length, in place of zero biases."""
-    initial_std: Positive = 1.0
-    """Spread of the untrained belief. A narrow one lets the decoders use the latent sooner."""
     backprop_steps: Count | None = None
     """Cut the gradient through time after this many steps; none never cuts it."""
 
@@ -61,8 +59,7 @@ class Encoder(eqx.Module):
         self.embedding = Embedding(rng, sizes, config.widths | {"episode_end": 0}, relu)
         horizon = steps if config.long_memory else 1
         self.gru = GRU(rng, self.embedding.size, config.hidden_size, horizon)
-        bias = np.repeat([0, 2 * np.log(config.initial_std)], config.latent_size)
-        self.heads = Linear(rng, config.hidden_size, 2 * config.latent_size, 0.5, bias)
+        self.heads = Linear(rng, config.hidden_size, 2 * config.latent_size, 0.5)
         self.backprop_steps = config.backprop_steps
 
     @property

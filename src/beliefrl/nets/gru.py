@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from beliefrl.nets.layers import Linear, parameter
 
 Hidden = Float[Array, "*batch hidden"]
-Gates = Float[Array, "*batch three_hidden"]
+Gates = list[Hidden]
+"""The input's share of the reset, keep and new gates. Slices of one array would not vectorise."""
 
 
 class GRU(eqx.Module):
@@ -31,7 +32,7 @@ class GRU(eqx.Module):
         return self.recurrent.shape[0]
 
     def step(self, hidden: Hidden, x: Float[Array, "*batch inputs"]) -> Hidden:
-        return _cell(hidden, self.from_input(x), hidden @ self.recurrent)
+        return _cell(hidden, jnp.split(self.from_input(x), 3, axis=-1), hidden @ self.recurrent)
 
     def unroll(
         self, x: Float[Array, "trial time inputs"], backprop_steps: int | None = None
@@ -39,7 +40,7 @@ class GRU(eqx.Module):
         """The states from zero onwards. No gradient crosses a multiple of `backprop_steps`."""
         time = np.arange(x.shape[1])
         passes = time % (backprop_steps or len(time)) != 0
-        driven = self.from_input(x.swapaxes(0, 1))
+        driven = jnp.split(self.from_input(x.swapaxes(0, 1)), 3, axis=-1)
         states = _unroll(self.recurrent, driven, jnp.asarray(passes, jnp.float32))
         return jnp.pad(states.swapaxes(0, 1), ((0, 0), (1, 0), (0, 0)))
 
@@ -49,57 +50,58 @@ def _sigmoid(x: Array) -> Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 
-def _gates(driven: Gates, echoed: Gates) -> tuple[Hidden, Hidden, Hidden, Hidden]:
-    x_reset, x_keep, x_new = jnp.split(driven, 3, axis=-1)
-    h_reset, h_keep, h_new = jnp.split(echoed, 3, axis=-1)
-    reset, keep = _sigmoid(x_reset + h_reset), _sigmoid(x_keep + h_keep)
-    return reset, keep, jnp.tanh(x_new + reset * h_new), h_new
-
-
-def _cell(hidden: Hidden, driven: Gates, echoed: Gates) -> Hidden:
+def _cell(hidden: Hidden, driven: Gates, echoed: Float[Array, "*batch three_hidden"]) -> Hidden:
     _, keep, new, _ = _gates(driven, echoed)
     return new + keep * (hidden - new)
+
+
+def _gates(driven: Gates, echoed: Array) -> tuple[Hidden, Hidden, Hidden, Hidden]:
+    h_reset, h_keep, h_new = jnp.split(echoed, 3, axis=-1)
+    reset, keep = _sigmoid(driven[0] + h_reset), _sigmoid(driven[1] + h_keep)
+    return reset, keep, jnp.tanh(driven[2] + reset * h_new), h_new
 
 
 # Automatic differentiation would store every gate at every step and add up the weight gradient
 # step by step. Here each scan holds one small product, and the rest is done for all steps at once.
 @jax.custom_vjp
 def _unroll(
-    recurrent: Array, driven: Float[Array, "time trial three_hidden"], passes: Float[Array, " time"]
+    recurrent: Array, driven: Gates, passes: Float[Array, " time"]
 ) -> Float[Array, "time trial hidden"]:
-    def step(hidden: Hidden, x: Gates) -> tuple[Hidden, Hidden]:
-        hidden = _cell(hidden, x, hidden @ recurrent)
-        return hidden, hidden
-
-    return jax.lax.scan(step, jnp.zeros((driven.shape[1], len(recurrent))), driven)[1]
+    return _unroll_forward(recurrent, driven, passes)[0]
 
 
-def _unroll_forward(recurrent: Array, driven: Array, passes: Array) -> tuple[Array, Any]:
-    states = _unroll(recurrent, driven, passes)
-    return states, (recurrent, driven, passes, states)
+def _unroll_forward(recurrent: Array, driven: Gates, passes: Array) -> tuple[Array, Any]:
+    def step(hidden: Hidden, x: Gates) -> tuple[Hidden, Any]:
+        echoed = hidden @ recurrent
+        hidden = _cell(hidden, x, echoed)
+        return hidden, (hidden, echoed)
+
+    states, echoed = jax.lax.scan(step, jnp.zeros_like(driven[0][0]), driven)[1]
+    return states, (recurrent, driven, passes, states, echoed)
 
 
-def _unroll_backward(saved: Any, cotangents: Array) -> tuple[Array, Array, None]:
-    recurrent, driven, passes, states = saved
+def _unroll_backward(saved: Any, cotangents: Array) -> tuple[Array, Gates, None]:
+    recurrent, driven, passes, states, echoed = saved
     before = jnp.pad(states[:-1], ((1, 0), (0, 0), (0, 0)))
-    rows = before.reshape(-1, len(recurrent))
-    reset, keep, new, h_new = _gates(driven, (rows @ recurrent).reshape(driven.shape))
+    reset, keep, new, h_new = _gates(driven, echoed)
     # How the new state moves with the input of each gate.
     by_new = (1 - keep) * (1 - new**2)
     by_reset = by_new * h_new * reset * (1 - reset)
     by_keep = (before - new) * keep * (1 - keep)
-    by_echo = jnp.concatenate([by_reset, by_keep, by_new * reset], axis=-1)
     transposed = recurrent.T
 
-    def step(later: Hidden, at: Any) -> tuple[Hidden, Hidden]:
-        direct, echo, kept, passing = at
+    def step(later: Hidden, at: Any) -> tuple[Hidden, Any]:
+        direct, by_echo, kept, passing = at
         total = direct + later
-        return passing * (total * kept + (jnp.tile(total, 3) * echo) @ transposed), total
+        to_echo = (total[:, None] * by_echo).reshape(len(total), -1)
+        return passing * (total * kept + to_echo @ transposed), (total, to_echo)
 
-    along = (cotangents, by_echo, keep, passes)
-    totals = jnp.tile(jax.lax.scan(step, jnp.zeros_like(states[0]), along, reverse=True)[1], 3)
-    by_driven = jnp.concatenate([by_reset, by_keep, by_new], axis=-1)
-    return rows.T @ (totals * by_echo).reshape(len(rows), -1), totals * by_driven, None
+    along = (cotangents, jnp.stack([by_reset, by_keep, by_new * reset], axis=2), keep, passes)
+    totals, to_echo = jax.lax.scan(step, jnp.zeros_like(states[0]), along, reverse=True)[1]
+    # The barrier makes the transpose a copy, after which the product is much faster on a CPU.
+    columns = jax.lax.optimization_barrier(before.reshape(-1, len(recurrent)).T)
+    to_recurrent = columns @ to_echo.reshape(-1, len(transposed))
+    return to_recurrent, [totals * by_reset, totals * by_keep, totals * by_new], None
 
 
 _unroll.defvjp(_unroll_forward, _unroll_backward)

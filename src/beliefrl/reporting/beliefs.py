@@ -62,7 +62,7 @@ def _by_place(run: RunData, trial: Replay) -> Picture | None:
     places = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
     times = _telling_times(trial)
     still = np.zeros((len(places), len(spec.action_categories)))
-    rewards = decoded_rewards(run.policy, trial, times, _queries(places, still, places))
+    rewards = decoded_rewards(run.policy, trial, times, queries(places, still, places))
     if rewards is None:
         return None
     rows = math.ceil(len(times) / _COLUMNS)
@@ -79,7 +79,9 @@ def _by_place(run: RunData, trial: Replay) -> Picture | None:
         image = axes.pcolormesh(xs, ys, values.reshape(len(ys), len(xs)), norm=norm, cmap="Blues")
         axes.spines[:].set(visible=True, color="0.7")
         _draw_path(axes, spec, trial, time)
-    figure.colorbar(image, figure.add_axes((0.915, 0.1, 0.014, 0.78)), label="decoded reward")
+    ticks = norm.inverse(np.linspace(0, 1, 5))
+    bar = figure.add_axes((0.915, 0.1, 0.014, 0.78))
+    figure.colorbar(image, bar, label="decoded reward", ticks=ticks, format="%.2g")
     caption = (
         "The reward that the agent expects in each place, averaged over samples of its belief. "
         "The line is its path in the current episode and the dot its position."
@@ -93,7 +95,7 @@ def _by_action(policy: Policy, spec: Spec, trial: Replay) -> Picture | None:
     start = np.repeat(steps.observation[:1], count, axis=0)
     times = list(range(len(steps.reward) + 1))
     rewards = decoded_rewards(
-        policy, trial, times, _queries(start, np.arange(count)[:, None], start)
+        policy, trial, times, queries(start, np.arange(count)[:, None], start)
     )
     if rewards is None:
         return None
@@ -114,7 +116,7 @@ def _by_action(policy: Policy, spec: Spec, trial: Replay) -> Picture | None:
     return Picture("The decoded rewards, step by step", caption, figure)
 
 
-def _queries(observation: Any, action: Any, next_observation: Any) -> Transition:
+def queries(observation: Any, action: Any, next_observation: Any) -> Transition:
     zeros = np.zeros(len(action), np.float32)
     fields: Any = [
         np.asarray(x, np.float32) for x in (observation, action, zeros, next_observation)

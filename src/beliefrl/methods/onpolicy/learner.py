@@ -17,7 +17,7 @@ from beliefrl.learners import ppo
 from beliefrl.learners.belief import train_belief
 from beliefrl.learners.descent import AdamState, Metrics, adam_state
 from beliefrl.methods.base import Phase
-from beliefrl.methods.onpolicy.config import Assembly, OnPolicyConfig
+from beliefrl.methods.onpolicy.config import FROM_ENCODER, Assembly, OnPolicyConfig
 from beliefrl.methods.onpolicy.policy import ContextPolicy, Inputs
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.moments import Moments
@@ -70,29 +70,18 @@ class OnPolicyLearner:
         return state.policy
 
     def measure(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        """Take the batch into the running scales and the buffer."""
-        policy, steps, valid = state.policy, trials.steps, trials.valid
-        inputs = _inputs_when_acting(policy, trials)
-        scales = (
-            policy.features.update(steps.observation, steps.reward, steps.next_observation, valid),
-            {name: m.update(inputs[name], valid) for name, m in policy.input_moments.items()},
-        )
-        policy = eqx.tree_at(lambda p: (p.features, p.input_moments), policy, scales)
-        belief = state.belief
-        if belief is not None:
-            task_moments = belief.task_moments.update(trials.task, valid[:, 0])
-            belief = BeliefState(belief.adam, belief.buffer.add(trials), task_moments)
-        return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum()), {}
+        # The encoder read this batch unscaled, so what it made of it depends on the user's units.
+        return _absorb(state, trials, ignored=FROM_ENCODER), {}
 
     def pretrain(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        return self._train_belief(self.measure(state, trials, key)[0], key)
+        return self._train_belief(_absorb(state, trials), key)
 
     def update(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         policy_key, belief_key = jax.random.split(key)
         # PPO uses the scales that the batch was collected with, so its ratios start at exactly 1.
         returns = ppo.track_returns(self.assembly.ppo, state.return_moments, trials)
         parts, adam, metrics = self._train_policy(state, trials, returns, policy_key)
-        state, _ = self.measure(state, trials, key)
+        state = _absorb(state, trials)
         state = state._replace(policy=_with(state.policy, parts), adam=adam, return_moments=returns)
         state, belief_metrics = self._train_belief(state, belief_key)
         return state, metrics | belief_metrics
@@ -161,6 +150,25 @@ class OnPolicyLearner:
 
     def _progress(self, state: State) -> Float[Array, ""]:
         return jnp.minimum(state.frames / float(self.assembly.run.frames), 1)
+
+
+def _absorb(state: State, trials: Trials, ignored: tuple[str, ...] = ()) -> State:
+    """Take a batch into the running scales and the buffer."""
+    policy, steps, valid = state.policy, trials.steps, trials.valid
+    inputs = _inputs_when_acting(policy, trials)
+    input_moments = {
+        name: moments if name in ignored else moments.update(inputs[name], valid)
+        for name, moments in policy.input_moments.items()
+    }
+    features = policy.features.update(
+        steps.observation, steps.reward, steps.next_observation, valid
+    )
+    policy = eqx.tree_at(lambda p: (p.features, p.input_moments), policy, (features, input_moments))
+    belief = state.belief
+    if belief is not None:
+        task_moments = belief.task_moments.update(trials.task, valid[:, 0])
+        belief = BeliefState(belief.adam, belief.buffer.add(trials), task_moments)
+    return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum())
 
 
 # The encoder is "memory" where PPO trains it, so that its two gradients are reported apart.

@@ -1,0 +1,138 @@
+"""Running commands under measurement, and writing the figures into the docs."""
+
+import argparse
+import json
+import os
+import platform
+import queue
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).parents[1]
+CORES = sorted(os.sched_getaffinity(0))[:2]
+BELIEFRL = (sys.executable, "-m", "beliefrl")
+Results = dict[str, Any]
+
+
+class Finished(NamedTuple):
+    seconds: float
+    peak_gb: float
+    lines: list[tuple[float, str]]
+    """Each line of output, with the seconds since the process was started."""
+
+    def evaluations(self) -> list[tuple[float, int, float]]:
+        """(seconds, frames, return) of each progress line."""
+        found = ((t, re.search(r"([\d,]+) of .* frames, return (\S+)", x)) for t, x in self.lines)
+        return [(t, int(m[1].replace(",", "")), float(m[2])) for t, m in found if m]
+
+
+def execute(
+    *command: object,
+    cache: Path | None = None,
+    cores: Sequence[int] = CORES,
+    until: Callable[[str], bool] = lambda line: False,
+) -> Finished:
+    """Run a command on `cores`, to its end or until a line of its output satisfies `until`."""
+    environment = os.environ | ({"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {})
+    pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
+    started, lines, stopped = time.monotonic(), [], False
+    process = subprocess.Popen(
+        pinned,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
+        cwd=ROOT,
+    )
+    assert process.stdout is not None
+    for line in process.stdout:
+        lines.append((time.monotonic() - started, line.rstrip()))
+        if not stopped and (stopped := until(line)):
+            os.kill(process.pid, 9)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status and not stopped:
+        raise RuntimeError("\n".join([" ".join(pinned), *(line for _, line in lines)]))
+    return Finished(time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9, lines)
+
+
+def train_and_evaluate(
+    out: Path, method: str, env: str, *flags: object, cores: Sequence[int], trials: int = 4096
+) -> Results:
+    trained = execute(*BELIEFRL, "train", method, env, "--out", out, *flags, cores=cores)
+    evaluated = execute(*BELIEFRL, "evaluate", out, "--json", "--trials", trials, cores=cores)
+    evaluation = json.loads(evaluated.lines[-1][1])
+    kept = {name: evaluation[name] for name in ("trial_return", "episode_returns", "references")}
+    return kept | {"seconds": trained.seconds, "frames": trained.evaluations()[-1][1]}
+
+
+def side_by_side(job: Callable[[Any, list[int]], Any], items: Iterable[Any]) -> list[Any]:
+    """`job(item, cores)` for each item, two at a time, each on a core of its own."""
+    free: queue.Queue[int] = queue.Queue()
+    for core in CORES:
+        free.put(core)
+
+    def on_a_core(item: Any) -> Any:
+        core = free.get()
+        try:
+            return job(item, [core])
+        finally:
+            free.put(core)
+
+    with ThreadPoolExecutor(len(CORES)) as pool:
+        return list(pool.map(on_a_core, items))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def main(
+    name: str, parts: Mapping[str, Callable[[Path], Any]], render: Callable[[Results], str]
+) -> None:
+    """Measure the parts asked for, keep their results, and rewrite the marked block in the docs."""
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    parser.add_argument("--only", nargs="*", choices=list(parts), default=list(parts))
+    file = ROOT / "benchmarks" / "results" / f"{name}.json"
+    results = {}
+    for part in parser.parse_args().only:
+        with tempfile.TemporaryDirectory() as scratch:
+            measured = parts[part](Path(scratch))
+        print(part, json.dumps(measured), flush=True)
+        results = json.loads(file.read_text()) if file.exists() else {}
+        results |= {part: measured, "machine": _machine()}
+        rounded = json.loads(
+            json.dumps(results), parse_float=lambda text: float(f"{float(text):.6g}")
+        )
+        file.parent.mkdir(exist_ok=True)
+        entries = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items())
+        file.write_text("{\n" + ",\n".join(entries) + "\n}\n")
+    results = json.loads(file.read_text())
+    if missing := parts.keys() - results.keys():
+        sys.exit(f"The table is written once these are measured too: {', '.join(missing)}")
+    page = ROOT / "docs" / "benchmarks.md"
+    opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    before, rest = page.read_text().split(opening)
+    block = f"{render(results)}\n\nMeasured on {results['machine']}.\n"
+    page.write_text(before + opening + block + closing + rest.split(closing)[1])
+    print(block)
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{len(CORES)} cores ({model[1] if model else platform.machine()}), no GPU, "
+        f"Python {platform.python_version()}, JAX {version('jax')}"
+    )

@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from helpers import TINY
+from hypothesis import settings
+
+import beliefrl
+
+# Most programs here run once, so only their compile time counts. Training sets its own level.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compilation_cache(tmp_path_factory):
+    """One cache for all workers and the commands they start, and not the user's."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory, private_compilation_cache) -> Path:
+    """A finished VariBAD run on the gridworld. Copy it before changing it."""
+    out = tmp_path_factory.mktemp("tiny") / "run"
+    beliefrl.train("varibad", "gridworld", out=out, config=TINY, progress=False)
+    return out

@@ -1,0 +1,76 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from beliefrl import UsageError
+from beliefrl.cli.parsing import split_settings
+from beliefrl.methods.registry import BUILT_IN
+from beliefrl.methods.varibad import VariBADConfig
+from beliefrl.runs.setup import plan
+from beliefrl.settings.files import read_config
+from beliefrl.settings.tree import flatten, override
+
+TEXT = '# Réglages\n[run]\nframes = 1e6\n\n[policy]\nlayers = [8, 8]\nnetwork = "hyper"\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_config_files_as_editors_save_them(tmp_path, encoding, newline):
+    (tmp_path / "c.toml").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    config = override(VariBADConfig(), read_config(tmp_path / "c.toml"))
+    assert (config.run.frames, config.policy.layers, config.policy.network) == (
+        10**6,
+        (8, 8),
+        "hyper",
+    )
+
+
+def test_a_malformed_config_file_names_its_line(tmp_path):
+    (tmp_path / "c.toml").write_text("[ppo]\nclip = 0,2\n")
+    with pytest.raises(UsageError, match=r"c\.toml.*line 2"):
+        read_config(tmp_path / "c.toml")
+
+
+def test_flags_are_split_from_a_command_s_own():
+    def command(method, env, out): ...
+
+    line = (
+        "rl2 wind --policy.layers 8 8 --out o --policy.initial-log-std -1 --a.b=2 --policy.one-hot"
+    )
+    rest, settings = split_settings(command, line.split())
+    assert rest == ["rl2", "wind", "--out", "o"]
+    assert settings == {
+        "policy.layers": "8 8",
+        "policy.initial_log_std": "-1",
+        "a.b": "2",
+        "policy.one_hot": "true",
+    }
+    assert split_settings(command, ["--a.b", "2", "rl2", "wind"]) == (["rl2", "wind"], {"a.b": "2"})
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6)
+
+
+@given(st.data())
+def test_any_value_is_refused_or_survives_being_stored(data):
+    for name in flatten(VariBADConfig()):
+        with contextlib.suppress(UsageError):
+            value = data.draw(SCALARS | st.lists(SCALARS, max_size=2))
+            config = override(VariBADConfig(), {name: value})
+            assert override(VariBADConfig(), flatten(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("method", "preset", "env"),
+    [
+        (m, p, e)
+        for m, method in BUILT_IN.items()
+        for p, envs in method.presets.items()
+        for e in envs
+    ],
+)
+def test_every_preset_fits_its_environment(method, preset, env):
+    record = plan(method, env, preset, 0, {}).record
+    assert (record.preset, record.env) == (preset, env)
