@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import queue
@@ -39,8 +40,12 @@ def execute(
     cache: Path | None = None,
     cores: Sequence[int] = CORES,
     until: Callable[[str], bool] = lambda line: False,
+    limit: float = math.inf,
 ) -> Finished:
-    """Run a command on `cores`, to its end or until a line of its output satisfies `until`."""
+    """Run a command on `cores`, to its end or until a line of its output satisfies `until`.
+
+    The first line after `limit` seconds ends it too.
+    """
     environment = os.environ | ({"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {})
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
     started, lines, stopped = time.monotonic(), [], False
@@ -55,7 +60,7 @@ def execute(
     assert process.stdout is not None
     for line in process.stdout:
         lines.append((time.monotonic() - started, line.rstrip()))
-        if not stopped and (stopped := until(line)):
+        if not stopped and (stopped := until(line) or lines[-1][0] >= limit):
             os.kill(process.pid, 9)
     _, status, usage = os.wait4(process.pid, 0)
     if status and not stopped:

@@ -19,7 +19,7 @@ from benchmarks.common import (
 )
 
 SEEDS = range(5)
-YARDSTICK_SEEDS = range(3)
+YARDSTICK_SEEDS, YARDSTICK_SECONDS = range(3), 150
 GOAL_RETURN = 35
 
 
@@ -59,9 +59,17 @@ def demo(scratch: Path) -> list[Results]:
 
 
 def yardstick(scratch: Path) -> list[Results]:
+    """A seed that is still short of the goal at the limit gives a lower bound on its time."""
     python = os.environ.get("RECURRENT_PPO_PYTHON", sys.executable)
-    script = ROOT / "benchmarks" / "recurrent_ppo.py"
-    return [_first_at_goal(execute(python, script, s, until=_reached)) for s in YARDSTICK_SEEDS]
+    limit, results = float(os.environ.get("RECURRENT_PPO_SECONDS", YARDSTICK_SECONDS)), []
+    for seed in YARDSTICK_SEEDS:
+        command = (python, ROOT / "benchmarks" / "recurrent_ppo.py", seed)
+        evaluations = execute(*command, until=_reached, limit=limit).evaluations()
+        seconds, frames, _ = evaluations[-1]
+        results.append(
+            {"seconds": seconds, "frames": frames, "best": max(e[2] for e in evaluations)}
+        )
+    return results
 
 
 def demo_on_311(scratch: Path) -> float:
@@ -133,12 +141,15 @@ def render(results: Results) -> str:
         label = f"Time to a gridworld return of {GOAL_RETURN}, {cache} cache"
         return [
             label,
-            f"{ours:.1f} s, {ratio:.1f}× faster",
+            f"{ours:.1f} s, {bound}{ratio:.1f}× faster",
             f"≥ {target}×",
             verdict(ratio >= target),
         ]
 
-    theirs = [run["seconds_to_goal"] for run in results["yardstick"]]
+    theirs = [run["seconds"] for run in results["yardstick"]]
+    bound = "over " if any(run["best"] < GOAL_RETURN for run in results["yardstick"]) else ""
+    outcomes = "; ".join(f"{r['best']:.1f} in {r['seconds']:.0f} s" for r in results["yardstick"])
+    their_rate = median(run["frames"] / run["seconds"] for run in results["yardstick"])
     paper = learned["paper"][0]
     rate = results["paper_speed"]
     slowest = {name: max(run["seconds"] for run in runs) for name, runs in learned.items()}
@@ -161,7 +172,8 @@ def render(results: Results) -> str:
         at_most("Semicircle training, slowest seed, on one core", slowest[arc], 240, "s"),
         [
             f"RecurrentPPO's time to a gridworld return of {GOAL_RETURN}",
-            f"median {median(theirs):.0f} s ({', '.join(f'{x:.0f}' for x in theirs)})",
+            f"{bound}{median(theirs):.0f} s (best returns: {outcomes}), "
+            f"at {their_rate:,.0f} frames/s",
             "",
             "",
         ],

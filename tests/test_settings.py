@@ -34,7 +34,7 @@ def test_a_malformed_config_file_names_its_line(tmp_path):
 
 
 def test_flags_are_split_from_a_command_s_own():
-    def command(method, env, out): ...
+    def command(method, env, /, out): ...
 
     line = (
         "rl2 wind --policy.layers 8 8 --out o --policy.initial-log-std -1 --a.b=2 --policy.one-hot"

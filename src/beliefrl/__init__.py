@@ -5,24 +5,31 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from beliefrl.envs.compiled.base import CompiledEnv
+    from beliefrl.envs.host.family import TaskFamily
     from beliefrl.errors import BeliefRLError, TrainingError, UsageError
+    from beliefrl.exporting.bundle import export
     from beliefrl.reporting.page import report
     from beliefrl.runs.agent import Agent, load
     from beliefrl.runs.evaluation import Evaluation, evaluate
     from beliefrl.runs.folder import Run
     from beliefrl.runs.training import resume, train
+    from beliefrl.workflows.check import EnvCheck, check_env
     from beliefrl.workflows.demo import demo
 
 __all__ = [
     "Agent",
     "BeliefRLError",
     "CompiledEnv",
+    "EnvCheck",
     "Evaluation",
     "Run",
+    "TaskFamily",
     "TrainingError",
     "UsageError",
+    "check_env",
     "demo",
     "evaluate",
+    "export",
     "load",
     "report",
     "resume",
@@ -32,6 +39,9 @@ __all__ = [
 # Imported on first use, so that `beliefrl --help` does not wait for JAX.
 _HOMES = {
     "envs.compiled.base": ["CompiledEnv"],
+    "envs.host.family": ["TaskFamily"],
+    "exporting.bundle": ["export"],
+    "workflows.check": ["EnvCheck", "check_env"],
     "errors": ["BeliefRLError", "TrainingError", "UsageError"],
     "reporting.page": ["report"],
     "runs.agent": ["Agent", "load"],

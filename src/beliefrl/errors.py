@@ -16,7 +16,11 @@ class TrainingError(BeliefRLError, RuntimeError):
     """Work that was correctly asked for could not go on."""
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+class EnvironmentFailure(TrainingError):
+    """The user's environment raised, hung, died or gave a value that cannot be used."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str], list_all: bool = False) -> UsageError:
     """The error for a name that does not exist, with the nearest one that does."""
     names = list(known)
     nearest = [other for other in names if other.endswith(f".{name}")]
@@ -24,6 +28,6 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     message = f"Unknown {kind} {name!r}."
     if nearest:
         message += f" Did you mean {' or '.join(map(repr, nearest))}?"
-    if names and (len(names) <= 16 or not nearest):
+    if names and (list_all or len(names) <= 16 or not nearest):
         message += f" Choose from: {', '.join(names)}."
     return UsageError(message)

@@ -11,6 +11,8 @@ from typing import Any
 
 from beliefrl.errors import UsageError, unknown_name
 
+_USER_MODULE = "_beliefrl_user_"
+
 
 def absolute_reference(reference: str) -> str:
     """The same reference in a form that works from any working directory."""
@@ -23,7 +25,7 @@ def import_object(reference: str) -> Any:
     if source.endswith(".py") and not Path(source).is_file():
         raise UsageError(f"Cannot import {reference}: there is no file {source}.")
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+        module = import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     except Exception as error:
         raise UsageError(f"Importing {source} failed: {describe_failure(error)}") from error
     if not hasattr(module, name):
@@ -43,6 +45,22 @@ def describe_failure(error: BaseException) -> str:
     return text
 
 
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"This needs the {extra} extra ({error}). In beliefrl's folder, run: "
+            f"pip install '.[{extra}]'"
+        ) from error
+
+
+def files_named_in(pickled: bytes) -> list[Path]:
+    """The user's files that must be imported before `pickled` can be read in another process."""
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(_USER_MODULE)]
+    return [Path(m.__file__) for m in modules if m.__file__ and m.__name__.encode() in pickled]
+
+
 def _import_module(name: str) -> ModuleType:
     # Console scripts, unlike `python -m`, leave the working directory off the path.
     if str(Path.cwd()) not in sys.path:
@@ -50,12 +68,16 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> ModuleType:
-    name = f"_beliefrl_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+def import_file(path: Path) -> ModuleType:
+    name = f"{_USER_MODULE}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module

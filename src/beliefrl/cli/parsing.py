@@ -10,6 +10,9 @@ from beliefrl.errors import UsageError
 
 WholeNumber = Annotated[str, tyro.conf.arg(metavar="N")]
 """Text, so that the library reads it and 2e6 is as good as 2000000."""
+_SHORT_NAMES = {
+    name: f"env.{name}" for name in ("vary", "vary_test", "episodes_per_trial", "max_episode_steps")
+}
 
 
 def run_command(command: Callable[..., None], name: str, arguments: list[str]) -> None:
@@ -22,23 +25,26 @@ def split_settings(
     command: Callable[..., None], arguments: list[str]
 ) -> tuple[list[str], dict[str, str]]:
     """Take out the flags that `command` does not have: they are settings."""
-    own = {"help", *inspect.signature(command).parameters}
+    parameters = inspect.signature(command).parameters
+    own = {"help", *parameters}
     groups: list[list[str]] = [[]]
     for argument in arguments:
         if argument.startswith("--") or argument == "-h":
             groups.append(argument.split("=", 1))
         else:
             groups[-1].append(argument)
-    rest, settings = groups[0], {}
-    positionals_given = len(rest) >= 2
+    rest = groups[0]
+    settings: dict[str, str] = {}
+    positionals_given = len(rest) >= sum(p.kind == p.POSITIONAL_ONLY for p in parameters.values())
     for flag, *values in groups[1:]:
         name = flag[2:].replace("-", "_")
         if name in own or flag == "-h":
             rest += [flag, *values]
             continue
-        if name in settings:
+        name = _SHORT_NAMES.get(name, name)
+        if name in settings and not name.startswith("env.vary"):
             raise UsageError(f"The setting {name} is given twice. Remove one.")
         taken = len(values) if positionals_given else 1
-        settings[name] = " ".join(values[:taken]) if values else "true"
+        settings[name] = " ".join([settings.get(name, ""), *values[:taken]]).strip() or "true"
         rest += values[taken:]
     return rest, settings

@@ -29,7 +29,8 @@ def main(arguments: list[str]) -> None:
 
         Args:
             method: A name from `beliefrl list`, or file.py:name.
-            env: A name from `beliefrl list`, file.py:name or module:name.
+            env: A name from `beliefrl list`, file.py:name, module:name, or gym:ID with
+                --vary name=low..high or name=a,b,c (and --vary-test for held-out values).
             out: A new or empty folder for the run.
             seed: The same seed gives the same run.
             frames: Environment steps to train for, such as 2e6.

@@ -56,6 +56,10 @@ class Policy(eqx.Module):
     def belief(self, memory: PyTree) -> Belief | None:
         return None
 
+    def without_history(self, memory: PyTree) -> PyTree | None:
+        """`memory` with all that it has learned of the task erased; None if it learns nothing."""
+        return None
+
     def expected_reward(
         self, belief: Belief, noise: Float[Array, "sample latent"], steps: Transition
     ) -> Float[Array, " step"] | None:
@@ -95,6 +99,8 @@ class Request(NamedTuple):
 
 class Collector(Protocol):
     spec: Spec
+    warnings: list[str]
+    """What looks wrong with the family, short of stopping a run."""
 
     def collect(self, policy: Policy, request: Request) -> Trials: ...
 

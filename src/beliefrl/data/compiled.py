@@ -24,6 +24,7 @@ class CompiledCollector:
         self._env = env
         self._task_lists = describe.list_tasks(env, task_counts)
         self._program = compile_program(self._play_batch)
+        self.warnings: list[str] = []
         self.spec = describe.describe(env, self._task_lists)
 
     def collect(self, policy: Policy, request: Request) -> Trials:

@@ -2,36 +2,59 @@
 
 from typing import Any
 
+import gymnasium
+
 from beliefrl.envs.compiled.bandit import Bandit
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.gridworld import Gridworld
 from beliefrl.envs.compiled.points import PointRobot, Semicircle, Wind
+from beliefrl.envs.host import locomotion
+from beliefrl.envs.host.conventions import family_of
+from beliefrl.envs.host.family import Recipe, TaskFamily
+from beliefrl.envs.host.vary import Varied
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import describe_failure, import_object
 
-BUILT_IN: dict[str, type[CompiledEnv]] = {
+Env = CompiledEnv | TaskFamily | Recipe
+BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "gridworld": Gridworld,
     "bandit": Bandit,
     "semicircle": Semicircle,
     "wind": Wind,
     "point-robot": PointRobot,
+    "cheetah-dir": locomotion.CheetahDir,
+    "cheetah-vel": locomotion.CheetahVel,
+    "ant-dir": locomotion.AntDir,
+    "ant-goal": locomotion.AntGoal,
+    "ant-semicircle": locomotion.AntSemicircle,
+    "walker": locomotion.Walker,
+    "hopper": locomotion.Hopper,
 }
 
 
-def find_env(env: Any) -> CompiledEnv:
-    """`env` is a built-in name, `file.py:name`, `module:name`, a family or a maker of one."""
-    found = env
+def find_env(env: Any) -> Env:
+    """`env` is a name, a family, a Gymnasium environment, or a function or class that makes one."""
+    found, maker = env, None
     if isinstance(env, str):
+        if env.startswith("gym:"):
+            return Varied(env.removeprefix("gym:"))
         if env.endswith(".py"):
             raise UsageError(f"Say which object in {env} is the environment: {env}:name.")
+        if env in gymnasium.registry:
+            raise UsageError(f"{env} is a Gymnasium environment. Write it as gym:{env}.")
         if ":" not in env and env not in BUILT_IN:
             raise unknown_name("environment", env, BUILT_IN)
         found = BUILT_IN.get(env) or import_object(env)
-    if callable(found) and not isinstance(found, CompiledEnv):
+    if callable(found) and not isinstance(found, Env):
         try:
-            found = found()
+            maker, found = found, found()
         except Exception as error:
             raise UsageError(f"Making {env} failed: {describe_failure(error)}") from error
-    if not isinstance(found, CompiledEnv):
-        raise UsageError(f"{env} is a {type(found).__name__}, not a beliefrl.CompiledEnv.")
-    return found
+    if isinstance(found, Env):
+        return found
+    if not all(hasattr(found, x) for x in ("reset", "step", "observation_space", "action_space")):
+        raise UsageError(
+            f"{env} is a {type(found).__name__}. An environment is a beliefrl.TaskFamily, a "
+            "beliefrl.CompiledEnv, or has reset, step, observation_space and action_space."
+        )
+    return family_of(found, maker)

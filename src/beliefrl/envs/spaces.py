@@ -18,7 +18,20 @@ def categories(space: Space) -> tuple[int, ...]:
         return tuple(count for _, part in space["parts"] for count in categories(part))
     if space["kind"] == "discrete":
         return tuple(space["counts"])
-    return (0,) * math.prod(space["shape"])
+    return (0,) * math.prod(space.get("shrunk") or space["shape"])
+
+
+def shrink_images(space: Space, side: int) -> Space:
+    """The same space, with each large array averaged down to at most `side` along every axis."""
+    if space["kind"] in ("dict", "tuple"):
+        return space | {"parts": [[key, shrink_images(part, side)] for key, part in space["parts"]]}
+    if (
+        space["kind"] == "box"
+        and len(space["shape"]) >= 2
+        and math.prod(space["shape"]) > 4 * side**2
+    ):
+        return space | {"shrunk": [min(length, side) for length in space["shape"]]}
+    return space
 
 
 def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "observation") -> Any:
@@ -39,6 +52,11 @@ def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "o
     shape = tuple(space["shape"])
     if array.shape != shape and not array.size == math.prod(shape) == 1:
         raise ValueError(f"The {name} has shape {array.shape}, but its space has shape {shape}.")
+    for axis, length in enumerate(space.get("shrunk", ())):
+        if length < shape[axis]:
+            borders = np.arange(length + 1) * shape[axis] // length
+            widths = np.diff(borders).astype(np.float32).reshape(-1, *[1] * (len(shape) - axis - 1))
+            array = np.add.reduceat(array, borders[:-1], axis) / widths
     vector = array.reshape(-1)
     return vector - xp.asarray(space["start"], xp.float32) if "start" in space else vector
 
@@ -66,7 +84,7 @@ def action_scaling(space: Space) -> tuple[Any, Any, Any, Any]:
 
 
 def vector_to_action(space: Space, vector: Any, xp: Any = np) -> Any:
-    """A legal action, in the space's own shape and type."""
+    """A legal action, in the space's own shape and type. Leading axes are kept."""
     centre, radius, low, high = action_scaling(space)
     action = xp.clip(centre + radius * vector, low, high)
     dtype: Any = np.dtype(space["dtype"])
@@ -74,15 +92,14 @@ def vector_to_action(space: Space, vector: Any, xp: Any = np) -> Any:
         action = xp.round(action)
     if xp is not np:
         dtype = np.dtype(np.float32 if dtype.kind == "f" else np.int32)
-    return action.astype(dtype).reshape(space["shape"])[()]
+    return action.astype(dtype).reshape((*action.shape[:-1], *space["shape"]))[()]
 
 
-def action_to_vector(space: Space, action: Any) -> Any:
-    vector = observation_to_vector(space, action, name="action")
+def random_action(space: Space, uniform: Any, xp: Any = np) -> Any:
+    """A uniformly random action vector, from one draw in [0, 1) for each entry."""
     if space["kind"] == "discrete":
-        return vector
-    centre, radius, _, _ = action_scaling(space)
-    return ((vector - centre) / radius).astype(np.float32)
+        return xp.floor(uniform * np.array(space["counts"], np.float32))
+    return 2 * uniform - 1
 
 
 def checked(space: Space, vector: Any, name: str) -> Any:

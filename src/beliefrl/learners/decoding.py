@@ -76,6 +76,8 @@ class DecoderConfig:
                 f"decoder.reward_heads = {self.reward_heads} needs a discrete {self.reward_heads} "
                 f"space of at most {_MOST_HEADS:,} values. Use none."
             )
+        if self.task == "description" and not spec.task_size:
+            raise UsageError("decoder.task = description needs tasks that are numbers. Use id.")
         if self.task == "id" and spec.train_tasks is None:
             raise UsageError("decoder.task = id needs a fixed set of tasks. Set run.train_tasks.")
 

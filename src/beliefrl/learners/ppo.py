@@ -81,18 +81,32 @@ def track_returns(config: PPOConfig, moments: Moments, trials: Trials) -> Moment
 
 
 def estimate(
-    config: PPOConfig, trials: Trials, returns: Moments, value: Steps, final_value: Steps | None
+    config: PPOConfig,
+    trials: Trials,
+    returns: Moments,
+    value: Steps,
+    final_value: Steps | None,
+    steps_left: Steps,
 ) -> tuple[Steps, Steps]:
     """(standardised advantages, value targets).
 
     `final_value` is the value of each true next state. Without it, time limits are terminal.
+    `steps_left` counts those that an episode could still have after each.
     """
     reward = trials.steps.reward
     if config.normalise_rewards:
         reward = jnp.clip(reward / returns.std[0], -CLIP, CLIP)
     final = jnp.where(trials.steps.truncated, 0.0 if final_value is None else final_value, 0)
+    # An episode that ends early waits out its time. Otherwise failing would only bring the next
+    # episode's rewards closer, and would hardly cost anything.
+    waiting = jnp.where(trials.steps.terminated, config.discount**steps_left, 1)
     advantage = policy_gradient.advantages(
-        reward, value, credit_ends(config, trials), final, config.discount, config.gae_lambda
+        reward,
+        value,
+        credit_ends(config, trials),
+        final,
+        config.discount * waiting,
+        config.gae_lambda,
     )
     centred = advantage - masked_mean(advantage, trials.valid)
     return centred / jnp.sqrt(masked_variance(advantage, trials.valid) + 1e-12), advantage + value

@@ -35,7 +35,7 @@ def advantages(
     value: Steps,
     cut: Bool[Array, "trial time"],
     final_value: Steps,
-    discount: float,
+    discount: Steps | float,
     gae_lambda: float,
 ) -> Steps:
     """Generalised advantage estimates: A_t = d_t + g l A_{t+1}, d_t = r_t + g V_{t+1} - V_t.

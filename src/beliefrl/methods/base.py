@@ -36,6 +36,12 @@ class RunConfig:
     """Longest time between checkpoints; one is also written at each evaluation."""
     keep_checkpoints: Count = 2
     """How many of the latest checkpoints to keep."""
+    workers: Annotated[int, Range(0, 1024)] | None = None
+    """Processes for a Python environment; 0 uses this one, none chooses. Results are the same."""
+    env_timeout: Annotated[float, Range(0.01, 1e6)] = 60.0
+    """Seconds after which a Python environment that makes no progress counts as hung."""
+    image_size: Count = 16
+    """Images from a Python environment are averaged down to this many pixels a side."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from beliefrl.envs.spec import Spec
 from beliefrl.methods.base import Method
+from beliefrl.methods.onpolicy import defaults as untuned
 from beliefrl.methods.onpolicy.config import OnPolicyConfig
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
 from beliefrl.methods.presets import read_presets
-from beliefrl.nets.actor_critic import PolicyConfig
 from beliefrl.nets.encoder import EncoderConfig
 
 
@@ -17,7 +17,12 @@ class RL2Config(OnPolicyConfig):
 
 
 def defaults(spec: Spec) -> RL2Config:
-    return RL2Config(policy=PolicyConfig(inputs=("state", "clock", "memory")))
+    return RL2Config(
+        run=untuned.run_defaults(spec),
+        policy=untuned.policy_defaults(spec, "state", "clock", "memory"),
+        ppo=untuned.ppo_defaults(spec),
+        encoder=untuned.encoder_defaults(spec),
+    )
 
 
 RL2 = Method(

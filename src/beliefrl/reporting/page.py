@@ -8,6 +8,7 @@ from pathlib import Path
 
 from beliefrl.errors import UsageError
 from beliefrl.reporting import beliefs, curves
+from beliefrl.reporting.diagnosis import diagnose
 from beliefrl.reporting.drawing import Picture, data_url, style
 from beliefrl.reporting.replay import replay
 from beliefrl.reporting.source import RunData
@@ -80,6 +81,11 @@ def _summary(runs: Sequence[RunData]) -> str:
 def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     if folded:
         yield f'<details class="run"><summary>{escape(run.name)}</summary>'
+    if symptoms := list(diagnose(run)):
+        items = "".join(
+            f"<li><b>{escape(name)}.</b> {escape(text)}</li>" for name, text in symptoms
+        )
+        yield f"<h2>Why this run may be failing</h2><ul>{items}</ul>"
     trial = replay(run.policy, run.examples, EXAMPLES.index("typical"))
     if trial is None:
         yield '<p class="note">This method has no explicit belief to show.</p>'

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Request, Stream, draw_key, generator
 from beliefrl.data.trials import Trials
-from beliefrl.errors import TrainingError
+from beliefrl.errors import EnvironmentFailure, TrainingError
 from beliefrl.methods.base import Update
 from beliefrl.runs.display import Display
 from beliefrl.runs.metrics import Row
@@ -39,7 +39,11 @@ def run_loop(
     )
     started, reason = time.monotonic() - progress.seconds, None
     while progress.frames < run.frames and not (reason := stopper.reason()):
-        trials = collector.collect(learner.policy(state), _request(setup, progress.iteration))
+        try:
+            trials = collector.collect(learner.policy(state), _request(setup, progress.iteration))
+        except EnvironmentFailure:
+            saver.checkpoint(state, learner.policy(state), progress)
+            raise
         update = next(update for until, update in updates if progress.frames < until)
         key = draw_key(generator(record.seed, Stream.UPDATE, progress.iteration))
         state, frames, metrics = update(state, trials, key)

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 from beliefrl.data.acting import Collector
 from beliefrl.data.compiled import CompiledCollector
-from beliefrl.envs.registry import find_env
+from beliefrl.data.host import HostCollector, HostOptions
+from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.family import Recipe
+from beliefrl.envs.registry import Env, find_env
+from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference
 from beliefrl.methods.base import Learner, MethodConfig, RunConfig
 from beliefrl.methods.registry import BUILT_IN, find_method, preset_config
 from beliefrl.runs.record import Record
-from beliefrl.settings.tree import flatten, override
+from beliefrl.settings.tree import flatten, override, section
 
 
 class Setup(NamedTuple):
@@ -27,21 +31,26 @@ def plan(method: str, env: Any, preset: str, seed: int, settings: Mapping[str, A
     """Check and resolve all that a new run was given. Writes nothing."""
     definition = find_method(method)
     name = absolute_reference(env) if isinstance(env, str) else None
-    family = override(find_env(env), _section(settings, "env."), "env.")
-    collector = _collector(family, override(RunConfig(), _section(settings, "run."), "run."))
+    family = override(find_env(env), section(settings, "env."), "env.")
+    collector = _collector(family, override(RunConfig(), section(settings, "run."), "run."))
     own = {key: value for key, value in settings.items() if not key.startswith("env.")}
     config = override(preset_config(definition, preset, name, collector.spec), own)
     learner = definition.build(config, collector.spec)
+    try:
+        references = collector.references()
+    except BaseException:
+        collector.close()
+        raise
     record = Record(
         method=absolute_reference(method),
         env=name,
-        env_label=env if name else type(family).__name__,
+        env_label=env if name else getattr(env, "__name__", type(env).__name__),
         preset=preset,
         seed=seed,
         settings=flatten(config),
         env_settings=flatten(family, "env."),
         spec=collector.spec,
-        references=collector.references(),
+        references=references,
     )
     return Setup(record, config, learner, collector)
 
@@ -50,7 +59,9 @@ def default_sections(method: str, env: str, preset: str) -> dict[str, Any]:
     """The dataclasses whose fields are the settings of `method` on `env`."""
     definition, family = find_method(method), find_env(env)
     config = preset_config(definition, preset, env, _collector(family, RunConfig()).spec)
-    return vars(config) | ({"env": family} if flatten(family) else {})
+    return vars(config) | (
+        {"env": family} if isinstance(family, CompiledEnv | Recipe) and flatten(family) else {}
+    )
 
 
 def rebuild_learner(record: Record, method: str | None) -> tuple[MethodConfig, Learner]:
@@ -86,9 +97,11 @@ def reopen(record: Record, env: Any, method: str | None) -> Setup:
     return Setup(record, config, learner, collector)
 
 
-def _collector(family: Any, run: RunConfig) -> Collector:
-    return CompiledCollector(family, {"train": run.train_tasks, "test": run.test_tasks})
-
-
-def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name.startswith(prefix)}
+def _collector(env: Env, run: RunConfig) -> Collector:
+    counts: dict[Split, int | None] = {"train": run.train_tasks, "test": run.test_tasks}
+    if isinstance(env, CompiledEnv):
+        return CompiledCollector(env, counts)
+    options = HostOptions(
+        task_counts=counts, workers=run.workers, timeout=run.env_timeout, image_size=run.image_size
+    )
+    return HostCollector(env.family() if isinstance(env, Recipe) else env, options)

@@ -1,6 +1,7 @@
 """Starting and resuming runs."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -42,7 +43,8 @@ def train(
 
     Args:
         method: A name from `beliefrl list`, or `file.py:name`.
-        env: A name from `beliefrl list`, `file.py:name`, `module:name`, or a family.
+        env: A name from `beliefrl list`, `file.py:name`, `module:name` or `gym:ID`; or a
+            family, an environment, or a function that makes either.
         out: A new or empty folder.
         seed: The same seed gives the same run.
         frames: Environment steps to train for; short for the setting `run.frames`.
@@ -114,6 +116,8 @@ def _go_on(
 ) -> None:
     record, config = setup.record, setup.config.run
     title = f"{Path(record.method).name} on {Path(record.env_label).name}"
+    for message in setup.collector.warnings:
+        print(f"Warning: {message}", file=sys.stderr)
     with Display(title, position.frames, config.frames, shown) as display:
         reason = run_loop(setup, state, position, Saver(folder, config, position), stopper, display)
     if reason:

@@ -9,6 +9,8 @@ from beliefrl.errors import UsageError, unknown_name
 from beliefrl.settings.values import read_value
 
 Config = TypeVar("Config")
+NOT_A_SETTING = {"setting": False}
+"""Metadata for a dataclass field that flags and files must not reach."""
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
@@ -16,11 +18,11 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     if not dataclasses.is_dataclass(config):
         return {}
     values: dict[str, Any] = {}
-    for field in dataclasses.fields(config):
+    for field in _settings(config):
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             values |= flatten(value, f"{prefix}{field.name}.")
-        elif field.init and _is_plain(value):
+        elif _is_plain(value):
             values[prefix + field.name] = value
     return values
 
@@ -37,10 +39,16 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def section(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name.startswith(prefix)}
+
+
 def override(config: Config, values: Mapping[str, Any], prefix: str = "") -> Config:
     """A copy of `config` with `values` in place, each checked against its field's type."""
     known = flatten(config, prefix)
     for name in values:
+        if name not in known and name.startswith("env.vary"):
+            raise UsageError("--vary works only with a gym:ID environment. Leave it out.")
         if name not in known:
             raise unknown_name("setting", name, known)
     return _replace(config, values, prefix) if values else config
@@ -49,13 +57,17 @@ def override(config: Config, values: Mapping[str, Any], prefix: str = "") -> Con
 def _replace(config: Any, values: Mapping[str, Any], prefix: str) -> Any:
     kinds = typing.get_type_hints(type(config), include_extras=True)
     changes = {}
-    for field in dataclasses.fields(config):
+    for field in _settings(config):
         name, current = prefix + field.name, getattr(config, field.name)
         if dataclasses.is_dataclass(current):
             changes[field.name] = _replace(current, values, f"{name}.")
         elif name in values:
             changes[field.name] = read_value(name, values[name], kinds[field.name])
     return dataclasses.replace(config, **changes)
+
+
+def _settings(config: Any) -> list[dataclasses.Field]:
+    return [f for f in dataclasses.fields(config) if f.init and f.metadata.get("setting", True)]
 
 
 def _is_plain(value: Any) -> bool:

@@ -58,13 +58,16 @@ def read_value(name: str, value: Any, kind: Any) -> Any:
             raise unknown_name(f"value of {name}:", str(value), map(str, arguments))
         return choice
     if origin is tuple:
-        items = re.findall(r"[^\s,\[\]()]+", value) if isinstance(value, str) else value
+        item = r"\S+" if arguments[0] is str else r"[^\s,\[\]()]+"
+        items = re.findall(item, value) if isinstance(value, str) else value
         items = items if isinstance(items, list | tuple) else [items]
         return tuple(read_value(name, item, arguments[0]) for item in items)
     if kind is bool:
         if str(value).strip().lower() not in _BOOLEANS:
             raise UsageError(f"{name} must be true or false, got {value!r}.")
         return _BOOLEANS[str(value).strip().lower()]
+    if kind is str and not isinstance(value, str):
+        raise UsageError(f"{name} must be text, got {value!r}.")
     if kind in (int, float):
         return _read_number(name, value, whole=kind is int)
     return value

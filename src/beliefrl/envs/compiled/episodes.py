@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from beliefrl.compiling import compile_program
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.spaces import categories, observation_to_vector, vector_to_action
+from beliefrl.envs.spaces import categories, observation_to_vector, random_action, vector_to_action
 from beliefrl.envs.spec import describe_actions, describe_observations
 
 
@@ -98,10 +98,9 @@ def simulate(
 
 def random_returns(env: CompiledEnv) -> list[float]:
     """The mean return per episode of uniformly random actions."""
-    counts = np.array(categories(describe_actions(env.action_space)))
+    space = describe_actions(env.action_space)
 
     def controller(task: Any, memory: Any, at: Position, reward: Array, key: Array) -> Any:
-        uniform = jax.random.uniform(key, counts.shape)
-        return memory, jnp.where(counts > 0, jnp.floor(uniform * counts), 2 * uniform - 1)
+        return memory, random_action(space, jax.random.uniform(key, (len(categories(space)),)), jnp)
 
     return simulate(env, controller)

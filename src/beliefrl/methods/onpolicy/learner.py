@@ -96,7 +96,10 @@ class OnPolicyLearner:
             percept = _percept(policy, trials, after=True)
             final_inputs = policy.inputs(memory, percept, trials.extras.noise)
             _, final_value = policy.actor_critic(policy.scaled(final_inputs))
-        advantage, target = ppo.estimate(self.assembly.ppo, trials, returns, value, final_value)
+        steps_left = self.spec.max_episode_steps - 1 - trials.extras.memory.clock[..., 0]
+        advantage, target = ppo.estimate(
+            self.assembly.ppo, trials, returns, value, final_value, steps_left
+        )
         action, log_prob = trials.extras.sampled_action, trials.extras.log_prob
         return ppo.Batch(inputs, action, log_prob, value, advantage, target, trials.valid)
 
@@ -166,7 +169,9 @@ def _absorb(state: State, trials: Trials, ignored: tuple[str, ...] = ()) -> Stat
     policy = eqx.tree_at(lambda p: (p.features, p.input_moments), policy, (features, input_moments))
     belief = state.belief
     if belief is not None:
-        task_moments = belief.task_moments.update(trials.task, valid[:, 0])
+        task_moments = belief.task_moments
+        if trials.task.size:
+            task_moments = task_moments.update(trials.task, valid[:, 0])
         belief = BeliefState(belief.adam, belief.buffer.add(trials), task_moments)
     return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum())
 

@@ -139,6 +139,9 @@ class ContextPolicy(Policy):
             name: m.standardise(inputs[name]) for name, m in self.input_moments.items()
         }
 
+    def without_history(self, memory: Memory) -> Memory | None:
+        return None if memory.hidden is None else memory._replace(hidden=self.start().hidden)
+
     def belief(self, memory: Memory) -> Belief | None:
         if self.encoder is None or self.decoders is None or memory.hidden is None:
             return None

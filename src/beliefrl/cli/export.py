@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import beliefrl
+from beliefrl.cli.parsing import run_command
+
+
+def export(run: Path, /, *, out: Path, checkpoint: str = "last", method: str | None = None) -> None:
+    """Write a run's agent as ONNX, with an agent.py that needs only NumPy and ONNX Runtime.
+
+    Args:
+        run: The run's folder.
+        out: A new or empty folder.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation.
+        method: The method again, if it is not built in.
+    """
+    print(beliefrl.export(run, out=out, checkpoint=checkpoint, method=method))
+
+
+def main(arguments: list[str]) -> None:
+    run_command(export, "export", arguments)

@@ -1,0 +1,214 @@
+"""Collecting trials from Python environments, around one compiled, batched policy step."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from beliefrl.compiling import compile_program
+from beliefrl.data.acting import Percept, Policy, Request
+from beliefrl.data.buffer import blank_trials
+from beliefrl.data.trials import Transition, Trials, sum_by_episode, zero_padding
+from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.host.pool import Pool, examine_family, start_pool
+from beliefrl.envs.host.simulator import Simulator, Stepped, Ticket
+from beliefrl.envs.spaces import random_action, shrink_images, vector_to_action
+from beliefrl.envs.spec import References, Spec, Split
+from beliefrl.errors import EnvironmentFailure, UsageError
+
+# Below this much work in a batched step, talking to workers costs more than they save.
+_WORTH_WORKERS_SECONDS = 250e-6
+_OWN_SECONDS_PER_STEP = 2e-6
+_PROBE_TASKS, _PROBE_STEPS, _RANDOM_TRIALS = 8, 60, 64
+Choose = Callable[[Stepped], Float[np.ndarray, "trial action"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostOptions:
+    task_counts: dict[Split, int | None]
+    workers: int | None
+    timeout: float
+    image_size: int
+
+
+class HostCollector:
+    def __init__(self, family: TaskFamily, options: HostOptions) -> None:
+        self._family, self._options = family, options
+        try:
+            self.examination, tasks = examine_family(
+                family, _PROBE_TASKS, _PROBE_STEPS, options.timeout, in_worker=options.workers != 0
+            )
+        except EnvironmentFailure as error:
+            raise UsageError(str(error)) from None
+        if fatal := [x.message for x in self.examination.findings if x.severity == "fatal"]:
+            raise UsageError(" ".join(fatal))
+        self.warnings = [finding.message for finding in self.examination.findings]
+        self.spec = self._describe(tasks)
+        self._pool: Pool | None = None
+        self._start = compile_program(self._first_carry, static_argnums=3)
+        self._step = compile_program(_observe_and_act, static_argnums=0, donate_argnums=3)
+        self._finish = compile_program(zero_padding)
+
+    def collect(self, policy: Policy, request: Request) -> Trials:
+        leaves, structure = jax.tree.flatten(policy)
+        carry: Any = None
+
+        def start(tasks: np.ndarray) -> Choose:
+            nonlocal carry
+            shown = tasks if "task" in policy.privileges else None
+            fixed, carry = self._start(
+                policy, request.key, request.deterministic, len(tasks), shown
+            )
+
+            def choose(last: Stepped) -> np.ndarray:
+                nonlocal carry
+                # One array crosses to JAX faster than five.
+                packed = np.column_stack(last[:5])
+                action, carry = self._step(structure, leaves, fixed, carry, packed)
+                return np.asarray(action)
+
+            return choose
+
+        trials = self._play(request, start)
+        return trials._replace(extras=self._finish(trials.valid, carry[-1]))
+
+    def references(self) -> References:
+        rng, space = np.random.default_rng(0), self.spec.action_space
+        ids = rng.permutation(np.arange(_RANDOM_TRIALS) % (self.spec.test_tasks or 1))
+        request = Request(np.zeros(2, np.uint32), "test", ids, deterministic=False)
+        shape = (len(ids), len(self.spec.action_categories))
+        trials = self._play(
+            request, lambda tasks: lambda last: random_action(space, rng.random(shape))
+        )
+        returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
+        return {"random": returns.mean(axis=0).tolist()}
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def _play(self, request: Request, start: Callable[[np.ndarray], Choose]) -> Trials:
+        spec, count = self.spec, len(request.task_ids)
+        if self._pool is None:
+            options = self._options
+            workers = self._worker_count(count)
+            self._pool = start_pool(self._family, workers, options.timeout, bool(options.workers))
+        pool = self._pool
+        trials: Any = blank_trials(spec, count)
+        success, episodes = np.zeros(trials.valid.shape, np.float32), np.zeros(count, int)
+        with pool.in_use():
+            tasks = pool.draw(self._tickets(request))
+            if spec.task_size:
+                if any(np.size(task) != spec.task_size or task is None for task in tasks):
+                    raise UsageError(
+                        f"Every task must be {spec.task_size} finite numbers, as the first were."
+                    )
+                trials.task[:] = tasks
+            reseeds = self.examination.uses_global_generator
+            first = np.concatenate(pool.broadcast(Simulator.begin, spec, reseeds))
+            nothing = np.zeros(count, np.float32)
+            last, choose = (
+                Stepped(first, first, nothing, nothing > 0, nothing > 0, nothing),
+                start(trials.task),
+            )
+            for time in range(spec.trial_steps):
+                valid = trials.valid[:, time] = episodes < spec.episodes_per_trial
+                if not valid.any():
+                    break
+                observation, action = last.observation, choose(last)
+                parts = pool.scatter(Simulator.step, vector_to_action(spec.action_space, action))
+                last = Stepped(*map(np.concatenate, zip(*parts, strict=True)))
+                values = (observation, action, last.reward, last.next_observation, *last[3:5])
+                for field, value in zip(trials.steps, values, strict=True):
+                    field[:, time] = value
+                success[:, time] = last.success
+                episodes += last.terminated | last.truncated
+        for field in trials.steps:
+            field[~trials.valid] = 0
+        info = {"success": success} if self.examination.reports_success else {}
+        return trials._replace(task_id=np.asarray(request.task_ids, np.int32), info=info)
+
+    def _tickets(self, request: Request) -> list[Ticket]:
+        task_seeds, seeds = np.random.default_rng(request.key).integers(
+            2**31, size=(2, len(request.task_ids))
+        )
+        tasks = request.task_ids
+        if self.spec.task_count(request.split) is None:
+            tasks = task_seeds
+        elif callable(task_source(self._family, request.split)):
+            # A fixed sample: the seeds of the two splits never meet.
+            tasks = 2 * tasks + (request.split == "test")
+        return [Ticket(request.split, int(t), int(s)) for t, s in zip(tasks, seeds, strict=True)]
+
+    def _worker_count(self, batch: int) -> int:
+        if self._options.workers is not None:
+            return self._options.workers
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        work = batch * (self.examination.step_seconds + _OWN_SECONDS_PER_STEP)
+        workers = min(cores or 1, batch, int(2 * work / _WORTH_WORKERS_SECONDS))
+        return workers if workers > 1 else 0
+
+    def _describe(self, tasks: list[Any]) -> Spec:
+        counts = {}
+        for split, asked in self._options.task_counts.items():
+            source = task_source(self._family, split)
+            if asked is not None and not callable(source):
+                raise UsageError(f"This family lists its own tasks. Leave out run.{split}_tasks.")
+            counts[split] = asked if callable(source) else len(source)
+        sizes = {0 if task is None else task.size for task in tasks}
+        same = task_source(self._family, "train") is task_source(self._family, "test")
+        assert self.examination.max_episode_steps is not None
+        return Spec(
+            observation_space=shrink_images(
+                self.examination.observation_space, self._options.image_size
+            ),
+            action_space=self.examination.action_space,
+            episodes_per_trial=int(self._family.episodes_per_trial),
+            max_episode_steps=self.examination.max_episode_steps,
+            task_size=sizes.pop() if len(sizes) == 1 else 0,
+            train_tasks=counts["train"],
+            test_tasks=counts["test"],
+            holds_out_tasks=not same or any(self._options.task_counts.values()),
+        )
+
+    def _first_carry(
+        self, policy: Policy, key_data: Array, deterministic: Array, count: int, tasks: Array | None
+    ) -> tuple[Any, Any]:
+        """(what stays fixed through the batch, what each step changes)"""
+        spec = self.spec
+        key = jax.random.split(jax.random.wrap_key_data(key_data), 1)[0]
+        noise = jnp.where(deterministic, 0, policy.noise(key, (count, spec.trial_steps)))
+        memory = jax.vmap(policy.start, axis_size=count)()
+        observation = jnp.zeros((count, len(spec.observation_categories)))
+        shapes = jax.eval_shape(
+            jax.vmap(policy.act), memory, Percept(observation, tasks), noise[:, 0]
+        )
+        action = jnp.zeros(shapes[0].shape)
+        extras = jax.tree.map(
+            lambda x: jnp.zeros((count, spec.trial_steps, *x.shape[1:]), x.dtype), shapes[1]
+        )
+        return (noise, tasks), (jnp.int32(0), memory, observation, action, extras)
+
+
+def _observe_and_act(
+    structure: Any, leaves: list[Array], fixed: Any, carry: Any, packed: Array
+) -> Any:
+    """Take in the last step, if there was one, and choose the next actions."""
+    policy, (noise, tasks) = jax.tree.unflatten(structure, leaves), fixed
+    time, memory, acted_in, action, extras = carry
+    following, observation = jnp.split(packed[:, :-3], 2, axis=1)
+    reward, terminated, truncated = packed[:, -3:].T
+    step = Transition(acted_in, action, reward, following, terminated > 0, truncated > 0)
+    updated = jax.vmap(policy.observe)(memory, step)
+    memory = jax.tree.map(lambda new, old: jnp.where(time > 0, new, old), updated, memory)
+    action, noted = jax.vmap(policy.act)(memory, Percept(observation, tasks), noise[:, time])
+    extras = jax.tree.map(
+        lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, time, 1), extras, noted
+    )
+    return action, (time + 1, memory, observation, action, extras)

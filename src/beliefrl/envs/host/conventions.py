@@ -1,0 +1,140 @@
+"""Environments as other code bases write them: the old Gym API, and those that hold a task."""
+
+import copy
+import inspect
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from beliefrl.envs.host.family import TaskFamily
+
+
+def attribute(env: Any, name: str) -> Any:
+    """From the outermost wrapper that has it; None if none does."""
+    for _ in range(100):
+        if (value := getattr(env, name, None)) is not None:
+            return value
+        if (env := getattr(env, "env", None)) is None:
+            break
+    return None
+
+
+def time_limit(env: Any) -> int | None:
+    declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    return attribute(env, "_max_episode_steps") or declared or attribute(env, "max_episode_steps")
+
+
+def modern_space(space: Any) -> Any:
+    """Gymnasium's twin of a space from the old `gym` package."""
+    kind = type(space).__name__
+    if isinstance(space, spaces.Space):
+        return space
+    if kind == "Box":
+        return spaces.Box(space.low, space.high, dtype=space.dtype)
+    if kind == "Discrete":
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(space.nvec)
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(space.n)
+    if kind == "Dict":
+        return spaces.Dict({key: modern_space(part) for key, part in space.spaces.items()})
+    return spaces.Tuple(map(modern_space, space.spaces)) if kind == "Tuple" else space
+
+
+def seeded_reset(env: Any, seed: int) -> Any:
+    """The first observation of a trial."""
+    parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.values()
+    if any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in parameters):
+        return observation_of(env.reset(seed=seed))
+    _seed(env, seed)
+    return observation_of(env.reset())
+
+
+def observation_of(reset: Any) -> Any:
+    """`reset` gives (observation, info) today, and gave the observation alone."""
+    has_info = isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)
+    return reset[0] if has_info else reset
+
+
+def five_values(stepped: Any, at_limit: bool) -> tuple[Any, Any, bool, bool, Any]:
+    """The old `done` is a truncation where the environment says so, or at the time limit."""
+    if len(stepped) == 5:
+        return stepped
+    if len(stepped) != 4:
+        raise ValueError(
+            f"step returned {len(stepped)} values. It must return "
+            "(observation, reward, terminated, truncated, info)."
+        )
+    observation, reward, done, info = stepped
+    timed_out = bool((info or {}).get("TimeLimit.truncated", at_limit))
+    return observation, reward, bool(done) and not timed_out, bool(done) and timed_out, info
+
+
+def family_of(env: Any, make: Callable[[], Any] | None = None) -> TaskFamily:
+    """The family that an environment holds, or a family of one task.
+
+    `make` builds another like it; by default it is copied.
+    """
+    build = make or (lambda: copy.deepcopy(env))
+    sets = attribute(env, "set_task") and attribute(env, "sample_tasks")
+    indexed = attribute(env, "reset_task") and attribute(env, "get_all_task_idx")
+    if not (sets or indexed or (attribute(env, "reset_task") and attribute(env, "get_task"))):
+        return TaskFamily(lambda task: build(), train_tasks=[()])
+
+    def set_task(env: Any, task: Any) -> None:
+        attribute(env, "set_task" if sets else "reset_task")(task)
+
+    def make_env(task: Any) -> Any:
+        env = build()
+        set_task(env, task)
+        return env
+
+    if indexed and not sets:
+        return TaskFamily(
+            make_env, train_tasks=attribute(env, "get_all_task_idx")(), set_task=set_task
+        )
+    return TaskFamily(make_env, OwnSampler(build, bool(sets)), set_task=set_task)
+
+
+class OwnSampler:
+    """Asks a spare environment for a task."""
+
+    def __init__(self, build: Callable[[], Any], has_sample_tasks: bool) -> None:
+        self._build, self._has_sample_tasks = build, has_sample_tasks
+        self._spare: Any = None
+
+    def __call__(self, rng: np.random.Generator) -> Any:
+        if self._spare is None:
+            self._spare = self._build()
+        seed = int(rng.integers(2**31))
+        _seed(self._spare, seed)
+        seed_globals(seed)
+        if self._has_sample_tasks:
+            return attribute(self._spare, "sample_tasks")(1)[0]
+        attribute(self._spare, "reset_task")(None)
+        return copy.deepcopy(attribute(self._spare, "get_task")())
+
+    def __reduce__(self) -> Any:
+        return OwnSampler, (self._build, self._has_sample_tasks)
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def global_generators() -> bytes:
+    """Their states, which change if anything draws from them."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _seed(env: Any, seed: int) -> None:
+    if callable(old_way := attribute(env, "seed")):
+        old_way(seed)
+    elif isinstance(attribute(env, "np_random"), np.random.Generator):
+        getattr(env, "unwrapped", env).np_random = np.random.default_rng(seed)

@@ -1,0 +1,70 @@
+"""A family of tasks on Gymnasium environments."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from beliefrl.envs.spec import Split
+from beliefrl.errors import UsageError
+from beliefrl.settings.tree import NOT_A_SETTING
+from beliefrl.settings.values import Count, read_value
+
+Sampler = Callable[[np.random.Generator], Any]
+
+
+@dataclass(frozen=True)
+class TaskFamily:
+    """Environments that differ in a hidden task, which may be any Python value.
+
+    Give `sample_task` or `train_tasks`. Evaluation uses the same tasks, unless `sample_test_task`
+    or `test_tasks` holds others out.
+    """
+
+    make_env: Callable[[Any], Any] = field(metadata=NOT_A_SETTING)
+    """Builds the environment of one task."""
+    sample_task: Sampler | None = field(default=None, metadata=NOT_A_SETTING)
+    """Draws a task from the NumPy generator that it is given."""
+    _: KW_ONLY
+    train_tasks: Sequence[Any] | None = field(default=None, metadata=NOT_A_SETTING)
+    sample_test_task: Sampler | None = field(default=None, metadata=NOT_A_SETTING)
+    test_tasks: Sequence[Any] | None = field(default=None, metadata=NOT_A_SETTING)
+    set_task: Callable[[Any, Any], object] | None = field(default=None, metadata=NOT_A_SETTING)
+    """`set_task(env, task)` gives a used environment a new task, where building one is slow."""
+    episodes_per_trial: Count = 2
+    """Episodes played on each task."""
+    max_episode_steps: Count | None = None
+    """The time limit of an episode; none takes the environment's own."""
+
+    def __post_init__(self) -> None:
+        read_value("episodes_per_trial", self.episodes_per_trial, Count)
+        read_value("max_episode_steps", self.max_episode_steps, Count | None)
+        if (self.sample_task is None) == (self.train_tasks is None):
+            raise UsageError("Give a TaskFamily either sample_task or train_tasks.")
+        if self.sample_test_task is not None and self.test_tasks is not None:
+            raise UsageError("Give a TaskFamily sample_test_task or test_tasks, not both.")
+        for name in ("make_env", "sample_task", "sample_test_task", "set_task"):
+            given = getattr(self, name)
+            if not callable(given) and (given is not None or name == "make_env"):
+                raise UsageError(f"{name} must be a function, got {type(given).__name__}.")
+        for name in ("train_tasks", "test_tasks"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, list(getattr(self, name)))
+                if not getattr(self, name):
+                    raise UsageError(f"{name} is empty.")
+
+
+def task_source(family: TaskFamily, split: Split) -> Sequence[Any] | Sampler:
+    held_out = family.test_tasks or family.sample_test_task if split == "test" else None
+    source = held_out or family.train_tasks or family.sample_task
+    assert source is not None
+    return source
+
+
+class Recipe(ABC):
+    """A dataclass whose fields are the `env.*` settings of a family."""
+
+    @abstractmethod
+    def family(self) -> TaskFamily: ...

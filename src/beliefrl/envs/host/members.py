@@ -1,0 +1,179 @@
+"""A simulator in a worker process or in this one, behind the same calls."""
+
+import mmap
+import os
+import pickle
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from beliefrl.envs.host import worker
+from beliefrl.envs.host.conventions import global_generators
+from beliefrl.envs.host.family import TaskFamily
+from beliefrl.envs.host.simulator import NO_TRIAL, Simulator
+from beliefrl.importing import files_named_in
+
+_START_SECONDS = 120
+Call = Callable[..., Any]
+"""A function whose first argument is a Simulator."""
+
+
+class InProcess:
+    def __init__(self, family: TaskFamily, timeout: float) -> None:
+        self.whereabouts = np.array([NO_TRIAL, 0], np.int64)
+        self._simulator, self._timeout = Simulator(family, self.whereabouts), timeout
+
+    def submit(self, function: Call, *arguments: Any) -> None:
+        self._outcome = worker.attempt(function, self._simulator, *arguments)
+
+    def result(self) -> tuple[str, Any]:
+        return self._outcome
+
+    def close(self) -> None:
+        self._simulator.close()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Watch for a hang, and give the user's global generators back as they were."""
+        states, seen = global_generators(), [None]
+        # Another owner of the alarm, or another thread, means going without the watch.
+        watched = (
+            hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+        )
+        watched = watched and signal.getitimer(signal.ITIMER_REAL)[0] == 0
+
+        def look(number: int, frame: Any) -> None:
+            inside = any(
+                f.f_code is worker.attempt.__code__ for f, _ in traceback.walk_stack(frame)
+            )
+            if inside and seen[0] == self.whereabouts.tolist():
+                raise TimeoutError(_hang_message(self._timeout))
+            seen[0] = self.whereabouts.tolist() if inside else None
+
+        if watched:
+            handler = signal.signal(signal.SIGALRM, look)
+            signal.setitimer(signal.ITIMER_REAL, self._timeout, self._timeout)
+        try:
+            yield
+        finally:
+            if watched:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                signal.signal(signal.SIGALRM, handler)
+            python_state, numpy_state = pickle.loads(states)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+class InWorker:
+    """A fresh interpreter: unlike multiprocessing, it never runs the user's script again."""
+
+    def __init__(self, shipment: bytes, timeout: float) -> None:
+        self._timeout = timeout
+        self._channel, theirs = socket.socketpair()
+        self._stack = tempfile.TemporaryFile()  # noqa: SIM115
+        single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        paths = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "JAX_PLATFORMS": "cpu",
+        }
+        with theirs, tempfile.TemporaryFile() as shared:
+            shared.write(np.array([NO_TRIAL, 0], np.int64).tobytes())
+            shared.flush()
+            self.whereabouts = np.frombuffer(mmap.mmap(shared.fileno(), 16), np.int64)
+            descriptors = (theirs.fileno(), shared.fileno(), self._stack.fileno())
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    worker.__name__,
+                    *map(str, (os.getpid(), *descriptors)),
+                ],
+                env=single | os.environ | paths,
+                stdin=subprocess.DEVNULL,
+                # What an environment prints must not end up among the results.
+                stdout=2,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        self._channel.settimeout(max(timeout, _START_SECONDS))
+        self._loading = (files_named_in(shipment), shipment)
+
+    def load(self) -> tuple[str, Any]:
+        with suppress(OSError):
+            worker.send(self._channel, self._loading)
+        outcome = self.result()
+        self._channel.settimeout(self._timeout)
+        return outcome
+
+    def submit(self, function: Call, *arguments: Any) -> None:
+        with suppress(ConnectionError):
+            worker.send(self._channel, (function, arguments))
+
+    def result(self) -> tuple[str, Any]:
+        seen = None
+        while True:
+            try:
+                return worker.receive(self._channel)
+            except (EOFError, ConnectionError):
+                break
+            except TimeoutError:
+                if self._process.poll() is not None:
+                    break
+                if seen == self.whereabouts.tolist():
+                    self._process.send_signal(signal.SIGUSR1)
+                    time.sleep(0.2)
+                    return "failed", _hang_message(self._timeout) + self._stack_text()
+                seen = self.whereabouts.tolist()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        code = self._process.returncode or 0
+        how = f"of signal {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
+        return "failed", f"Its process died {how}.{self._stack_text()}"
+
+    def close(self) -> None:
+        self._channel.close()
+        self._stack.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        # The whole group, for any processes that the environment started.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _stack_text(self) -> str:
+        self._stack.seek(0)
+        lines = self._stack.read().decode(errors="replace").splitlines()
+        ours = (str(Path(__file__).parent), "<frozen", "Extension modules")
+        return "".join(f"\n{line}" for line in lines if line and not any(x in line for x in ours))
+
+
+def pack(family: TaskFamily) -> bytes | None:
+    """The family and the user's own Gymnasium registrations; None if it cannot be pickled."""
+    registered = {}
+    for name, entry in gymnasium.registry.items():
+        if not str(entry.entry_point).startswith("gymnasium."):
+            with suppress(Exception):
+                registered[name] = cloudpickle.dumps(entry)
+    try:
+        return cloudpickle.dumps((family, registered))
+    except Exception:
+        return None
+
+
+def _hang_message(timeout: float) -> str:
+    return f"It hung for over {timeout:g} s. If it is only slow, raise run.env_timeout."

@@ -1,0 +1,102 @@
+"""A batch of trials over several simulators, and what their failures are turned into."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any
+
+import numpy as np
+
+from beliefrl.envs.host.checks import Examination, examine
+from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.host.members import Call, InProcess, InWorker, pack
+from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket
+from beliefrl.errors import EnvironmentFailure, UsageError
+
+
+class Pool:
+    """Spreads a batch of trials over simulators. Results come back in the batch's order."""
+
+    def __init__(self, members: Sequence[InProcess | InWorker]) -> None:
+        self.members = list(members)
+        self._shares: list[slice] = []
+        self._tickets: Sequence[Ticket] = ()
+        self._tasks: list[str] = []
+
+    def draw(self, tickets: Sequence[Ticket]) -> list[Any]:
+        """Start a batch. Returns the tasks' vectors."""
+        borders = np.linspace(0, len(tickets), len(self.members) + 1).astype(int)
+        self._shares = [slice(*pair) for pair in itertools.pairwise(borders)]
+        self._tickets = tickets
+        drawn = [task for part in self.scatter(Simulator.draw, tickets) for task in part]
+        self._tasks = [text for text, _ in drawn]
+        return [vector for _, vector in drawn]
+
+    def scatter(self, function: Call, batch: Any) -> list[Any]:
+        """`function(simulator, its share of the batch)` from each."""
+        for member, share in zip(self.members, self._shares, strict=True):
+            member.submit(function, batch[share])
+        return self._gather()
+
+    def broadcast(self, function: Call, *arguments: Any) -> list[Any]:
+        for member in self.members:
+            member.submit(function, *arguments)
+        return self._gather()
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Calls must be made inside this."""
+        first = self.members[0]
+        return first.in_use() if isinstance(first, InProcess) else nullcontext()
+
+    def close(self) -> None:
+        while self.members:
+            self.members.pop().close()
+
+    def _gather(self) -> list[Any]:
+        results = []
+        for member, share in zip(self.members, self._shares, strict=True):
+            outcome, value = member.result()
+            if outcome == "refused":
+                raise UsageError(value)
+            if outcome == "failed":
+                trial, step = member.whereabouts.tolist()
+                place = "while drawing a task"
+                if trial != NO_TRIAL:
+                    task, ticket = self._tasks[share][trial], self._tickets[share][trial]
+                    place = f"on task {task}, with seed {ticket.seed}, at step {step} of the trial"
+                raise EnvironmentFailure(f"The environment failed {place}:\n{value}")
+            results.append(value)
+        return results
+
+
+def start_pool(family: TaskFamily, workers: int, timeout: float, required: bool = False) -> Pool:
+    """With no workers, or a family that cannot be sent to any, it runs in this process."""
+    shipment = pack(family) if workers and os.name == "posix" else None
+    problem = "it cannot be pickled"
+    if shipment is not None:
+        started = [InWorker(shipment, timeout) for _ in range(workers)]
+        problems = [value for outcome, value in map(InWorker.load, started) if outcome != "done"]
+        if not problems:
+            return Pool(started)
+        Pool(started).close()
+        problem = problems[0].splitlines()[-1]
+    if workers and required:
+        raise UsageError(f"The family cannot run in a worker ({problem}). Set run.workers to 0.")
+    return Pool([InProcess(family, timeout)])
+
+
+def examine_family(
+    family: TaskFamily, tasks: int, steps: int, timeout: float, in_worker: bool
+) -> tuple[Examination, list[Any]]:
+    """Also returns the vectors of the tasks tried. In a worker, even a crash is reported."""
+    source = task_source(family, "train")
+    picks = (
+        range(tasks)
+        if callable(source)
+        else np.unique(np.linspace(0, len(source) - 1, tasks).astype(int))
+    )
+    pool = start_pool(family, int(in_worker), timeout)
+    with closing(pool), pool.in_use():
+        vectors = pool.draw([Ticket("train", int(pick), 0) for pick in picks])
+        return pool.broadcast(examine, steps)[0], vectors

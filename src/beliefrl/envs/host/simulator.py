@@ -1,0 +1,162 @@
+"""Playing several trials in step with each other. Each worker has one of these."""
+
+import reprlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from beliefrl.envs.host.conventions import five_values, observation_of, seed_globals, seeded_reset
+from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.spaces import categories, checked, observation_to_vector, task_to_vector
+from beliefrl.envs.spec import Spec, Split
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxdict = _BRIEF.maxlist = _BRIEF.maxtuple = 12
+_BRIEF.maxother = _BRIEF.maxstring = 200
+NO_TRIAL = -1
+
+
+class Ticket(NamedTuple):
+    """All that decides one trial, whichever worker plays it."""
+
+    split: Split
+    task: int
+    """The task's place in its list, or the seed that draws it."""
+    seed: int
+
+
+class Stepped(NamedTuple):
+    """Zeros for the trials that are over."""
+
+    next_observation: Float[np.ndarray, "trial observation"]
+    observation: Float[np.ndarray, "trial observation"]
+    """The one to act in next: a reset observation after an episode's end."""
+    reward: Float[np.ndarray, " trial"]
+    terminated: Bool[np.ndarray, " trial"]
+    truncated: Bool[np.ndarray, " trial"]
+    success: Float[np.ndarray, " trial"]
+
+
+class Simulator:
+    def __init__(self, family: TaskFamily, whereabouts: Int[np.ndarray, "2"]) -> None:
+        """`whereabouts` is kept at (trial, step), so that a failure can be placed from outside."""
+        self.family, self.whereabouts = family, whereabouts.data
+        self.tickets: Sequence[Ticket] = ()
+        self.tasks: list[Any] = []
+        self._envs: dict[int, Any] = {}
+
+    def draw(self, tickets: Sequence[Ticket]) -> list[tuple[str, Any]]:
+        """Choose the tasks. Returns each as text, and as a vector if it is made of numbers."""
+        self.at(NO_TRIAL, 0)
+        self.tickets, self.tasks = tickets, []
+        for ticket in tickets:
+            source = task_source(self.family, ticket.split)
+            if callable(source):
+                seed_globals(ticket.task)
+                self.tasks.append(source(np.random.default_rng(ticket.task)))
+            else:
+                self.tasks.append(source[ticket.task % len(source)])
+        return [(_BRIEF.repr(task), _numbers(task)) for task in self.tasks]
+
+    def begin(self, spec: Spec, reseeds_globals: bool) -> Float[np.ndarray, "trial observation"]:
+        """The first observations. `reseeds_globals` is for steps that use a global generator."""
+        self._spec, self._reseeds_globals = spec, reseeds_globals
+        count, space = len(self.tasks), spec.observation_space
+        self._playing, self._time = list(range(count)), 0
+        self._steps, self._episodes = [0] * count, [0] * count
+        self._plain = space["kind"] == "box" and len(space["shape"]) == 1
+        self._size = len(categories(space))
+        observations = np.zeros((count, self._size), np.float32)
+        for trial, (ticket, task) in enumerate(zip(self.tickets, self.tasks, strict=True)):
+            self.at(trial, 0)
+            seed_globals(ticket.seed)
+            env = self._open(trial, task)
+            # Again, because building an environment and reusing one draw different amounts.
+            seed_globals(ticket.seed)
+            observations[trial] = self._vector(seeded_reset(env, ticket.seed))
+        self._check(observations, np.zeros(count))
+        return observations
+
+    def step(self, actions: np.ndarray) -> Stepped:
+        count, spec, whereabouts = len(actions), self._spec, self.whereabouts
+        following = np.zeros((count, self._size), np.float32)
+        rewards, successes = np.zeros((2, count), np.float32)
+        terminations, truncations = np.zeros((2, count), bool)
+        whereabouts[1] = self._time = self._time + 1
+        resets = {}
+        for trial in self._playing:
+            whereabouts[0], env = trial, self._envs[trial]
+            if self._reseeds_globals:
+                seed_globals(self.tickets[trial].seed * 1_000_003 + self._time)
+            self._steps[trial] += 1
+            at_limit = self._steps[trial] >= spec.max_episode_steps
+            observation, reward, terminated, truncated, info = five_values(
+                env.step(actions[trial]), at_limit
+            )
+            following[trial] = self._vector(observation)
+            rewards[trial] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            if info:
+                successes[trial] = bool(info.get("success", info.get("is_success", False)))
+            if terminated or truncated or at_limit:
+                terminations[trial], truncations[trial] = terminated, not terminated
+                self._steps[trial] = 0
+                self._episodes[trial] += 1
+                if self._episodes[trial] < spec.episodes_per_trial:
+                    resets[trial] = self._vector(observation_of(env.reset()))
+        self._check(following, rewards)
+        observations = following
+        if resets:
+            observations = following.copy()
+            observations[list(resets)] = list(resets.values())
+            self._check(observations, rewards)
+        self._playing = [t for t in self._playing if self._episodes[t] < spec.episodes_per_trial]
+        return Stepped(following, observations, rewards, terminations, truncations, successes)
+
+    def close(self) -> None:
+        for env in self._envs.values():
+            close_env(env)
+
+    def at(self, trial: int, step: int) -> None:
+        self.whereabouts[0], self.whereabouts[1] = trial, step
+
+    def _open(self, trial: int, task: Any) -> Any:
+        if trial in self._envs and self.family.set_task is not None:
+            self.family.set_task(self._envs[trial], task)
+        else:
+            close_env(self._envs.pop(trial, None))
+            self._envs[trial] = self.family.make_env(task)
+        return self._envs[trial]
+
+    def _vector(self, observation: Any) -> Any:
+        if self._plain and getattr(observation, "shape", None) == (self._size,):
+            return observation
+        return observation_to_vector(self._spec.observation_space, observation)
+
+    def _check(self, observations: np.ndarray, rewards: np.ndarray) -> None:
+        """The whole batch at once; only a bad one is searched for its trial."""
+        space = self._spec.observation_space
+        with suppress(ValueError):
+            checked(space, observations, "observation")
+            if np.isfinite(rewards).all():
+                return
+        for trial, (observation, reward) in enumerate(zip(observations, rewards, strict=True)):
+            self.whereabouts[0] = trial
+            checked(space, observation, "observation")
+            if not np.isfinite(reward):
+                raise ValueError(f"The reward is {reward}, which is not finite.")
+
+
+def close_env(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
+
+def _numbers(task: Any) -> Any:
+    try:
+        vector = task_to_vector(task)
+    except (TypeError, ValueError):
+        return None
+    return vector if np.isfinite(vector).all() else None

@@ -1,0 +1,129 @@
+"""`gym:ID --vary name=low..high`: a family made by changing a registered environment."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import numbers
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from beliefrl.envs.host.conventions import family_of
+from beliefrl.envs.host.family import Recipe, TaskFamily
+from beliefrl.errors import UsageError, unknown_name
+from beliefrl.importing import describe_failure
+from beliefrl.settings.tree import NOT_A_SETTING
+from beliefrl.settings.values import Count
+
+
+class Values(NamedTuple):
+    """A range, or a list of choices."""
+
+    options: tuple[Any, ...]
+    is_range: bool
+
+    def draw(self, rng: np.random.Generator) -> Any:
+        if not self.is_range:
+            return self.options[rng.integers(len(self.options))]
+        low, high = self.options
+        return int(rng.integers(low, high + 1)) if type(low) is int else rng.uniform(low, high)
+
+
+@dataclass(frozen=True)
+class Varied(Recipe):
+    env_id: str = field(metadata=NOT_A_SETTING)
+    vary: tuple[str, ...] = ()
+    """Constructor arguments or attributes to draw for each task: name=low..high or name=a,b,c."""
+    vary_test: tuple[str, ...] = ()
+    """Other values of the same names, held out for evaluation."""
+    episodes_per_trial: Count = 2
+    """Episodes played on each task."""
+    max_episode_steps: Count | None = None
+    """The time limit of an episode; none takes the environment's own."""
+
+    def family(self) -> TaskFamily:
+        sizes: Any = {
+            "episodes_per_trial": self.episodes_per_trial,
+            "max_episode_steps": self.max_episode_steps,
+        }
+        try:
+            env = self._make({}, frozenset())
+        except Exception as error:
+            raise UsageError(f"Cannot make gym:{self.env_id}: {describe_failure(error)}") from error
+        arguments, known = _adjustable(env)
+        train, test = _parse(self.vary, known), _parse(self.vary_test, known)
+        if stray := test.keys() - train.keys():
+            raise UsageError(f"--vary-test holds out {min(stray)}, so --vary must give it too.")
+        make = functools.partial(self._make, arguments=arguments)
+        own = family_of(env, lambda: make({}))
+        env.close()
+        if not train:
+            return dataclasses.replace(own, **sizes)
+        held_out = functools.partial(_draw, train | test) if test else None
+        return TaskFamily(make, functools.partial(_draw, train), sample_test_task=held_out, **sizes)
+
+    def _make(self, task: dict[str, Any], arguments: frozenset[str]) -> gymnasium.Env:
+        given = {name: value for name, value in task.items() if name in arguments}
+        env = gymnasium.make(
+            self.env_id, max_episode_steps=self.max_episode_steps, disable_env_checker=True, **given
+        )
+        for name in task.keys() - arguments:
+            setattr(env.unwrapped, name, task[name])
+        return env
+
+
+def _draw(values: dict[str, Values], rng: np.random.Generator) -> dict[str, Any]:
+    return {name: values[name].draw(rng) for name in sorted(values)}
+
+
+def _adjustable(env: gymnasium.Env) -> tuple[frozenset[str], dict[str, Any]]:
+    """The constructor's arguments, and the usual value of those and of the plain attributes."""
+    inner, entry = env.unwrapped, env.spec.entry_point if env.spec else None
+    creator = load_env_creator(entry) if isinstance(entry, str) else entry or type(inner)
+    arguments = {
+        name: parameter.default
+        for name, parameter in inspect.signature(creator).parameters.items()
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+    attributes = {
+        name: value
+        for name, value in (vars(type(inner)) | vars(inner)).items()
+        if isinstance(value, numbers.Real | str) and not name.startswith("_")
+    }
+    known = {name: x for name, x in (arguments | attributes).items() if name != "render_mode"}
+    return frozenset(arguments), dict(sorted(known.items()))
+
+
+def _parse(entries: tuple[str, ...], known: dict[str, Any]) -> dict[str, Values]:
+    parsed = {}
+    for entry in entries:
+        name, _, text = entry.partition("=")
+        if not text or name in parsed:
+            raise UsageError(
+                f"Cannot read --vary {entry}. Give each name once, as name=low..high or name=a,b,c."
+            )
+        if name not in known:
+            raise unknown_name("name to vary", name, known, list_all=True)
+        if ".." not in text:
+            parsed[name] = Values(tuple(map(_literal, text.strip(",").split(","))), is_range=False)
+            continue
+        ends = tuple(map(_literal, text.split("..")))
+        numeric = all(type(end) in (int, float) and np.isfinite(end) for end in ends)
+        if len(ends) != 2 or not numeric or ends[0] > ends[1]:
+            raise UsageError(f"Cannot read --vary {entry}. A range is two numbers, low..high.")
+        whole = all(isinstance(x, numbers.Integral) for x in (*ends, known[name]))
+        parsed[name] = Values(ends if whole else tuple(map(float, ends)), is_range=True)
+    return parsed
+
+
+def _literal(text: str) -> Any:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

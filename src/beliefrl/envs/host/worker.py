@@ -1,0 +1,102 @@
+"""The program of a worker process, and the messages that it exchanges with its parent."""
+
+import ctypes
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from beliefrl.envs.host.simulator import Simulator
+from beliefrl.errors import UsageError
+from beliefrl.importing import import_file
+
+_PR_SET_PDEATHSIG = 1
+
+
+def send(channel: socket.socket, message: Any) -> None:
+    content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    channel.sendall(len(content).to_bytes(8, "little") + content)
+
+
+def receive(channel: socket.socket) -> Any:
+    """The two sides take turns, so never more than one message is waiting."""
+    content = bytearray()
+    while len(content) < 8 or len(content) < 8 + int.from_bytes(content[:8], "little"):
+        if not (piece := channel.recv(1 << 16)):
+            raise EOFError
+        content += piece
+    return pickle.loads(memoryview(content)[8:])
+
+
+def attempt(function: Any, *arguments: Any) -> tuple[str, Any]:
+    """("done", result), ("refused", message), or ("failed", the environment's own traceback)."""
+    try:
+        return "done", function(*arguments)
+    except UsageError as error:
+        return "refused", str(error)
+    except (Exception, SystemExit) as error:
+        report, ours = (
+            traceback.TracebackException.from_exception(error),
+            str(Path(__file__).parent),
+        )
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+        return "failed", "".join(report.format()).rstrip()
+
+
+def _load(files: list[Path], pickled: bytes, whereabouts: Any) -> Simulator:
+    for file in files:
+        import_file(file)
+    family, registered = pickle.loads(pickled)
+    for name, entry in registered.items():
+        if name not in gymnasium.registry and attempt(pickle.loads, entry)[0] == "done":
+            gymnasium.registry[name] = pickle.loads(entry)
+    return Simulator(family, whereabouts)
+
+
+def _end_with(parent: int) -> None:
+    """Even if the parent is killed while the environment hangs."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def serve(parent: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> None:
+    _end_with(parent)
+    # A scheduler signals every process of a job; the parent needs us until it has saved.
+    signal.signal(signal.SIGTERM, lambda *details: None)
+    faulthandler.enable(stack_fd, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack_fd, all_threads=False)
+    channel = socket.socket(fileno=channel_fd)
+    channel.set_inheritable(False)
+    channel.setblocking(True)
+    whereabouts = np.frombuffer(mmap.mmap(whereabouts_fd, 16), np.int64)
+    try:
+        outcome, simulator = attempt(_load, *receive(channel), whereabouts)
+        send(channel, (outcome, None if outcome == "done" else simulator))
+        while outcome == "done":
+            function, arguments = receive(channel)
+            send(channel, attempt(function, simulator, *arguments))
+    except (EOFError, ConnectionError):
+        if outcome == "done":
+            simulator.close()
+
+
+if __name__ == "__main__":
+    serve(*map(int, sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Agents as ONNX, with a runner that needs no JAX."""

@@ -1,0 +1,98 @@
+"""Writing an export: two ONNX graphs, their description, and a runner."""
+
+import ast
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from beliefrl.envs import spaces
+from beliefrl.errors import UsageError
+from beliefrl.importing import import_extra
+from beliefrl.runs import calls
+from beliefrl.runs.agent import load_stepwise
+from beliefrl.runs.folder import PathLike
+from beliefrl.runs.storage import writing
+
+_HEADER = '''"""An agent exported by beliefrl (MIT licence). Needs only NumPy and ONNX Runtime.
+
+    from agent import Agent
+
+    agent = Agent()
+    agent.new_task()  # at the start of each trial
+    action = agent.act(observation)
+    agent.observe(next_observation, reward, episode_end)
+"""
+{imports}
+
+
+class UsageError(ValueError):
+    """A call out of order, or with a wrong value."""
+'''
+
+
+def export(
+    run: PathLike, *, out: PathLike, checkpoint: str | int = "last", method: str | None = None
+) -> Path:
+    """Write a run's agent as ONNX, with an `agent.py` that needs only NumPy and ONNX Runtime.
+
+    Args:
+        run: The run, or its folder.
+        out: A new or empty folder.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation.
+        method: The method again, if it is not built in.
+    """
+    folder = Path(out).expanduser()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UsageError(f"{folder} already exists. Choose a new or empty folder.")
+    agent = load_stepwise(run, checkpoint, method)
+    for module in ("onnx", "onnxruntime"):
+        import_extra(module, "onnx")
+    from beliefrl.exporting import runner
+    from beliefrl.exporting.graph import to_onnx
+
+    spec = agent.spec
+    seen = {"memory": agent.start.size, "observation": len(spec.observation_categories)}
+    outcome = {
+        "action": len(spec.action_categories),
+        "reward": 1,
+        "next_observation": seen["observation"],
+        "episode_end": 1,
+    }
+    facts = {
+        "format_version": runner.EXPORT_VERSION,
+        "observation_space": spec.observation_space,
+        "action_space": spec.action_space,
+        "privileges": agent.privileges,
+        "initial_memory": agent.start.tolist(),
+    }
+    files = {
+        "act.onnx": to_onnx(
+            lambda x: agent.act(x, agent.no_noise), seen | agent.privileges, "action"
+        ),
+        "observe.onnx": to_onnx(agent.observe, seen | outcome, "next_memory"),
+        "agent.json": json.dumps(facts).encode(),
+        "agent.py": _one_file([spaces, calls, runner]).encode(),
+    }
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+        except OSError:
+            for name in files:
+                (folder / name).unlink(missing_ok=True)
+            raise
+    return folder
+
+
+def _one_file(modules: list[Any]) -> str:
+    """The modules' own source, joined, so that an export behaves exactly as `load` does."""
+    imports, bodies = set(), []
+    for module in modules:
+        source = inspect.getsource(module)
+        found = [x for x in ast.parse(source).body if isinstance(x, ast.Import | ast.ImportFrom)]
+        imports |= {text for x in found if "beliefrl" not in (text := ast.unparse(x))}
+        bodies.append("\n".join(source.splitlines()[found[-1].end_lineno :]).strip())
+    header = _HEADER.format(imports="\n" + "\n".join(sorted(imports, reverse=True)))
+    return "\n\n\n".join([header.strip(), *bodies]) + "\n"

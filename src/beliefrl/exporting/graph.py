@@ -1,0 +1,166 @@
+"""From a traced JAX function to an ONNX graph.
+
+Only the primitives that policies use are covered. jax2onnx covers more, but rests on JAX's private
+modules and fails on JAX 0.12.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from jax.extend.core import Literal
+from onnx import helper, numpy_helper
+
+from beliefrl.errors import UsageError
+
+_OPSET, _IR_VERSION = 18, 8
+_DIRECT = {
+    "abs": "Abs",
+    "add": "Add",
+    "and": "And",
+    "copy": "Identity",
+    "div": "Div",
+    "eq": "Equal",
+    "exp": "Exp",
+    "floor": "Floor",
+    "ge": "GreaterOrEqual",
+    "gt": "Greater",
+    "le": "LessOrEqual",
+    "log": "Log",
+    "logistic": "Sigmoid",
+    "lt": "Less",
+    "max": "Max",
+    "min": "Min",
+    "mul": "Mul",
+    "neg": "Neg",
+    "not": "Not",
+    "or": "Or",
+    "sqrt": "Sqrt",
+    "stop_gradient": "Identity",
+    "sub": "Sub",
+    "tanh": "Tanh",
+}
+_REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_sum": "ReduceSum"}
+Value = str | np.ndarray
+"""The name of a tensor in the graph, or a constant."""
+
+
+def to_onnx(function: Callable[[dict[str, Any]], Any], sizes: dict[str, int], output: str) -> bytes:
+    """`function` takes float32 vectors by name and returns one."""
+    shapes = [jax.ShapeDtypeStruct((size,), np.float32) for size in sizes.values()]
+    traced = jax.make_jaxpr(lambda *given: function(dict(zip(sizes, given, strict=True))))(*shapes)
+    builder = _Builder()
+    (result,) = builder.walk(traced, list(sizes))
+    builder.nodes.append(helper.make_node("Identity", [builder.name(result)], [output]))
+
+    def vector(name: str, size: int) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size])
+
+    inputs, outputs = (
+        [vector(*x) for x in sizes.items()],
+        [vector(output, traced.out_avals[0].size)],
+    )
+    graph = helper.make_graph(builder.nodes, output, inputs, outputs, builder.constants)
+    opsets = [helper.make_opsetid("", _OPSET)]
+    model = helper.make_model(
+        graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="beliefrl"
+    )
+    onnx.checker.check_model(model, full_check=True)
+    return model.SerializeToString()
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def walk(self, traced: Any, arguments: Sequence[Value]) -> list[Value]:
+        """Translate what the outputs need, and compute now all that no input affects."""
+        jaxpr = traced.jaxpr
+        values = dict(zip(jaxpr.constvars, map(np.asarray, traced.consts), strict=True))
+        values |= zip(jaxpr.invars, arguments, strict=True)
+
+        def read(atom: Any) -> Value:
+            dtype = atom.aval.dtype
+            return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
+
+        needed, equations = {id(atom) for atom in jaxpr.outvars}, []
+        for equation in reversed(jaxpr.eqns):
+            if any(id(atom) in needed for atom in equation.outvars):
+                needed |= {id(atom) for atom in equation.invars}
+                equations.append(equation)
+        for equation in reversed(equations):
+            inputs, primitive, params = (
+                [*map(read, equation.invars)],
+                equation.primitive,
+                equation.params,
+            )
+            if primitive.name in ("jit", "custom_jvp_call"):
+                results: Any = self.walk(params.get("jaxpr") or params["call_jaxpr"], inputs)
+            elif any(isinstance(value, str) for value in inputs):
+                results = self._translate(equation, inputs)
+            else:
+                results = [*map(np.asarray, jax.tree.leaves(primitive.bind(*inputs, **params)))]
+            values |= zip(equation.outvars, jax.tree.leaves(results), strict=True)
+        return [*map(read, jaxpr.outvars)]
+
+    def name(self, value: Any) -> str:
+        if not isinstance(value, str):
+            array = value if isinstance(value, np.ndarray) else np.array(value, np.int64)
+            self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
+            return self.constants[-1].name
+        return value
+
+    def _node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        output = f"{kind.lower()}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, [*map(self.name, inputs)], [output], **attributes))
+        return output
+
+    def _translate(self, equation: Any, inputs: list[Value]) -> str | list[str]:
+        kind, params, node = equation.primitive.name, equation.params, self._node
+        given, made = equation.invars[0].aval, equation.outvars[0].aval
+        dtype = helper.np_dtype_to_tensor_dtype(np.dtype(made.dtype))
+        x = inputs[0]
+        if kind in _DIRECT:
+            return node(_DIRECT[kind], *inputs)
+        if kind in _REDUCTIONS:
+            return node(_REDUCTIONS[kind], x, params["axes"], keepdims=0)
+        match kind:
+            case "reshape" | "squeeze" if params.get("dimensions") is None or kind == "squeeze":
+                return node("Reshape", x, made.shape)
+            case "broadcast_in_dim":
+                lengths = dict(zip(params["broadcast_dimensions"], given.shape, strict=True))
+                aligned = node("Reshape", x, [lengths.get(axis, 1) for axis in range(made.ndim)])
+                return aligned if given.size == made.size else node("Expand", aligned, made.shape)
+            case "convert_element_type":
+                return node("Cast", x, to=dtype)
+            case "concatenate":
+                return node("Concat", *inputs, axis=params["dimension"])
+            case "stack":
+                parts = [node("Unsqueeze", part, [params["axis"]]) for part in inputs]
+                return node("Concat", *parts, axis=params["axis"])
+            case "unstack":
+                return [
+                    node("Gather", x, i, axis=params["axis"]) for i in range(len(equation.outvars))
+                ]
+            case "split":
+                ends = np.cumsum(params["sizes"]).tolist()
+                pieces = zip([0, *ends], ends, strict=False)
+                return [node("Slice", x, [start], [end], [params["axis"]]) for start, end in pieces]
+            case "slice" if not params["strides"]:
+                return node("Slice", x, params["start_indices"], params["limit_indices"])
+            case "select_n" if len(inputs) == 3:
+                return node("Where", x, inputs[2], inputs[1])
+            case "ne":
+                return node("Not", node("Equal", *inputs))
+            case "argmax":
+                return node("Cast", node("ArgMax", x, axis=params["axes"][0], keepdims=0), to=dtype)
+            case "dot_general" if params["dimension_numbers"] == (
+                ((given.ndim - 1,), (0,)),
+                ((), ()),
+            ):
+                if equation.invars[1].aval.ndim <= 2:
+                    return node("MatMul", *inputs)
+        raise UsageError(f"This policy uses the JAX operation {kind}, which cannot be exported.")
