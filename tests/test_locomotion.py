@@ -72,3 +72,8 @@ def test_a_physics_task_scales_each_entry():
     env.set_task(np.full_like(env.task, 2))
     np.testing.assert_allclose(env.model.body_mass, 1.5**2 * env.nominal["body_mass"])
     np.testing.assert_allclose(env.model.dof_damping, 1.3**2 * env.nominal["dof_damping"])
+
+
+def test_the_cheetah_has_its_published_mass_and_loads_quietly(capfd):
+    assert robot("cheetah-vel").model.body_mass.sum() == pytest.approx(14)
+    assert capfd.readouterr() == ("", "")

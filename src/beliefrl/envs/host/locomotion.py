@@ -1,5 +1,6 @@
 """The MuJoCo families of VariBAD and BOReL, on the robot models that Gymnasium ships."""
 
+import re
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,7 +44,13 @@ class Locomotion(Recipe):
 
     def load_model(self) -> Any:
         file = resources.files("gymnasium") / "envs" / "mujoco" / "assets" / self.model_file
-        model = import_extra("mujoco", self.extra).MjModel.from_xml_path(str(file))
+        mujoco, text = import_extra("mujoco", self.extra), file.read_text(encoding="utf-8")
+        # MuJoCo 4 warns about this attribute at every load, so its work is done below.
+        mass = re.search(r'settotalmass="(.*?)"', text)
+        model = mujoco.MjModel.from_xml_string(text.replace(mass[0], "") if mass else text)
+        if mass:
+            mujoco.mj_setTotalmass(model, float(mass[1]))
+            mujoco.mj_setConst(model, mujoco.MjData(model))
         model.opt.timestep = self.timestep
         return model
 
