@@ -12,7 +12,7 @@ from beliefrl.runs.setup import plan
 from beliefrl.settings.files import read_config
 from beliefrl.settings.tree import flatten, override
 
-TEXT = '# Réglages\n[run]\nframes = 1e6\n\n[policy]\nlayers = [8, 8]\nnetwork = "hyper"\n'
+TEXT = '# Réglages\n[run]\nframes\xa0= 1e6\n\n[policy]\nlayers = [8, 8]\nnetwork = "hyper"\n'
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -63,8 +63,9 @@ def test_new_task_forgets_and_an_executed_action_is_believed(tmp_path):
     sampled = {agent.new_task() or int(agent.act([0.0], deterministic=False)) for _ in range(200)}
     assert len(sampled) > 1 and sampled <= {-1, 0, 1}
     with pytest.raises(beliefrl.UsageError, match="built in Python"):
-        beliefrl.evaluate(run)
-    assert "fresh tasks" in beliefrl.evaluate(run, env=Doors(), trials=20).protocol
+        beliefrl.evaluate(run.path)
+    result = beliefrl.evaluate(run.path, env=Doors(), trials=20)
+    assert "fresh tasks" in result.protocol and beliefrl.evaluate(run, trials=20) == result
     assert "step by step" in beliefrl.report(run).read_text()
 
 

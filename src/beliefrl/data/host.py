@@ -113,10 +113,8 @@ class HostCollector:
             reseeds = self.examination.uses_global_generator
             first = np.concatenate(pool.broadcast(Simulator.begin, spec, reseeds))
             nothing = np.zeros(count, np.float32)
-            last, choose = (
-                Stepped(first, first, nothing, nothing > 0, nothing > 0, nothing),
-                start(trials.task),
-            )
+            last = Stepped(first, first, nothing, nothing > 0, nothing > 0, nothing)
+            choose = start(trials.task)
             for time in range(spec.trial_steps):
                 valid = trials.valid[:, time] = episodes < spec.episodes_per_trial
                 if not valid.any():

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from beliefrl.data.acting import Stream
 from beliefrl.envs.spec import Split
-from beliefrl.runs.folder import Folder, PathLike
+from beliefrl.runs.folder import Folder, PathLike, env_for
 from beliefrl.runs.saving import load_policy
 from beliefrl.runs.scoring import Evaluation, Schedule, score
 from beliefrl.runs.setup import reopen
@@ -41,7 +41,7 @@ def evaluate(
     seed = read_value("seed", seed, Natural)
     folder = Folder(run)
     record, file = folder.read_record(), folder.choose_agent(checkpoint)
-    _, config, learner, collector = reopen(record, env, method)
+    _, config, learner, collector, _ = reopen(record, env_for(run, env), method)
     with closing(collector):
         policy, facts = load_policy(file, learner)
         count = trials or 4 * config.run.evaluation_trials

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -18,8 +19,9 @@ _RECORD, _LOCK = "run.json", ".lock"
 class Run:
     """A run on disk. It can stand wherever a path can."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: PathLike, env: Any = None) -> None:
+        """`env` is a family that was built in Python, for `evaluate` and `resume` to use."""
+        self.path, self.env = Path(path).expanduser(), env
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -36,6 +38,11 @@ class Run:
     def finished(self) -> bool:
         """False if training was stopped before its planned frames; `resume` then goes on."""
         return self.frames >= Folder(self).read_record().settings["run.frames"]
+
+
+def env_for(run: PathLike, env: Any) -> Any:
+    """The family that the caller gave, or else the one that a `Run` holds."""
+    return run.env if env is None and isinstance(run, Run) else env
 
 
 class Folder:

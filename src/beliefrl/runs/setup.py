@@ -25,6 +25,7 @@ class Setup(NamedTuple):
     config: MethodConfig
     learner: Learner
     collector: Collector
+    env: Env
 
 
 def plan(method: str, env: Any, preset: str, seed: int, settings: Mapping[str, Any]) -> Setup:
@@ -52,7 +53,7 @@ def plan(method: str, env: Any, preset: str, seed: int, settings: Mapping[str, A
         spec=collector.spec,
         references=references,
     )
-    return Setup(record, config, learner, collector)
+    return Setup(record, config, learner, collector, family)
 
 
 def default_sections(method: str, env: str, preset: str) -> dict[str, Any]:
@@ -94,7 +95,7 @@ def reopen(record: Record, env: Any, method: str | None) -> Setup:
                 f"The environment is not the one that this run was trained on: its {name} was "
                 f"{before} and is now {now[name]}."
             )
-    return Setup(record, config, learner, collector)
+    return Setup(record, config, learner, collector, family)
 
 
 def _collector(env: Env, run: RunConfig) -> Collector:

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from beliefrl.data.acting import Stream, generator
 from beliefrl.errors import UsageError
 from beliefrl.runs.display import Display
-from beliefrl.runs.folder import Folder, PathLike, Run
+from beliefrl.runs.folder import Folder, PathLike, Run, env_for
 from beliefrl.runs.loop import run_loop
 from beliefrl.runs.saving import Progress, Saver, discard_after, restore
 from beliefrl.runs.setup import Setup, plan, reopen
@@ -62,11 +62,11 @@ def train(
         settings["run.frames"] = read_value("frames", frames, Count)
     folder.require_free()
     setup = plan(method, env, preset, read_value("seed", seed, Natural), settings)
-    with closing(setup.collector):
+    with stopper, closing(setup.collector):
         state = jax.device_put(_initial_state(setup))
-        with stopper, folder.created(setup.record):
+        with folder.created(setup.record):
             _go_on(folder, setup, state, Progress(), stopper, progress)
-    return Run(out)
+    return Run(out, None if isinstance(env, str) else setup.env)
 
 
 def resume(
@@ -90,7 +90,7 @@ def resume(
         max_memory_gb: Stop when the process holds this much memory.
         progress: Show progress on standard error.
     """
-    stopper, folder = Stopper(max_seconds, max_memory_gb), Folder(run)
+    stopper, folder, env = Stopper(max_seconds, max_memory_gb), Folder(run), env_for(run, env)
     frames = read_value("frames", frames, Count | None)
     folder.read_record()
     with stopper, folder.locked():
@@ -108,7 +108,7 @@ def resume(
             discard_after(folder, position)
             record.write(folder.record_file)
             _go_on(folder, setup, state, position, stopper, progress)
-    return Run(run)
+    return Run(run, env)
 
 
 def _go_on(

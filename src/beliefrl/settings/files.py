@@ -16,7 +16,9 @@ def read_config(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
     try:
-        return dotted(tomllib.loads("\n".join(_decode(content).splitlines())))
+        # Text pasted from a web page brings no-break spaces.
+        text = _decode(content).replace("\N{NO-BREAK SPACE}", " ")
+        return dotted(tomllib.loads("\n".join(text.splitlines())))
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}. Write a line such as `learning_rate = 1e-3` "

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 import numpy as np
+from jaxtyping import Int
 
 from beliefrl.envs.host import worker
 from beliefrl.envs.host.conventions import global_generators
@@ -27,18 +27,40 @@ from beliefrl.envs.host.family import TaskFamily
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator
 from beliefrl.importing import files_named_in
 
-_START_SECONDS = 120
+_START_SECONDS, _LOOKS = 120, 8
 Call = Callable[..., Any]
 """A function whose first argument is a Simulator."""
+
+
+class _Watch:
+    """Tells a hang from slow progress, if it is asked several times within the timeout."""
+
+    def __init__(self, whereabouts: Int[np.ndarray, "2"], timeout: float) -> None:
+        self._whereabouts, self._timeout = whereabouts, timeout
+        self.message = f"It hung for over {timeout:g} s. If it is only slow, raise run.env_timeout."
+        self.restart()
+
+    def restart(self) -> None:
+        self._seen, self._since = self._whereabouts.tolist(), time.monotonic()
+
+    def hung(self) -> bool:
+        if self._seen != self._whereabouts.tolist():
+            self.restart()
+        return time.monotonic() - self._since > self._timeout
 
 
 class InProcess:
     def __init__(self, family: TaskFamily, timeout: float) -> None:
         self.whereabouts = np.array([NO_TRIAL, 0], np.int64)
         self._simulator, self._timeout = Simulator(family, self.whereabouts), timeout
+        self._watch = _Watch(self.whereabouts, timeout)
+        self._busy = False
 
     def submit(self, function: Call, *arguments: Any) -> None:
+        self._watch.restart()
+        self._busy = True
         self._outcome = worker.attempt(function, self._simulator, *arguments)
+        self._busy = False
 
     def result(self) -> tuple[str, Any]:
         return self._outcome
@@ -49,7 +71,7 @@ class InProcess:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Watch for a hang, and give the user's global generators back as they were."""
-        states, seen = global_generators(), [None]
+        states, interval = global_generators(), self._timeout / _LOOKS
         # Another owner of the alarm, or another thread, means going without the watch.
         watched = (
             hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
@@ -57,16 +79,13 @@ class InProcess:
         watched = watched and signal.getitimer(signal.ITIMER_REAL)[0] == 0
 
         def look(number: int, frame: Any) -> None:
-            inside = any(
-                f.f_code is worker.attempt.__code__ for f, _ in traceback.walk_stack(frame)
-            )
-            if inside and seen[0] == self.whereabouts.tolist():
-                raise TimeoutError(_hang_message(self._timeout))
-            seen[0] = self.whereabouts.tolist() if inside else None
+            if self._busy and self._watch.hung():
+                self._busy = False
+                raise TimeoutError(self._watch.message)
 
         if watched:
             handler = signal.signal(signal.SIGALRM, look)
-            signal.setitimer(signal.ITIMER_REAL, self._timeout, self._timeout)
+            signal.setitimer(signal.ITIMER_REAL, interval, interval)
         try:
             yield
         finally:
@@ -116,16 +135,15 @@ class InWorker:
     def load(self) -> tuple[str, Any]:
         with suppress(OSError):
             worker.send(self._channel, self._loading)
-        outcome = self.result()
-        self._channel.settimeout(self._timeout)
-        return outcome
+        self._channel.settimeout(self._timeout / _LOOKS)
+        return self.result(max(self._timeout, _START_SECONDS))
 
     def submit(self, function: Call, *arguments: Any) -> None:
         with suppress(ConnectionError):
             worker.send(self._channel, (function, arguments))
 
-    def result(self) -> tuple[str, Any]:
-        seen = None
+    def result(self, timeout: float | None = None) -> tuple[str, Any]:
+        watch = _Watch(self.whereabouts, timeout or self._timeout)
         while True:
             try:
                 return worker.receive(self._channel)
@@ -134,11 +152,10 @@ class InWorker:
             except TimeoutError:
                 if self._process.poll() is not None:
                     break
-                if seen == self.whereabouts.tolist():
+                if watch.hung():
                     self._process.send_signal(signal.SIGUSR1)
                     time.sleep(0.2)
-                    return "failed", _hang_message(self._timeout) + self._stack_text()
-                seen = self.whereabouts.tolist()
+                    return "failed", watch.message + self._stack_text()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         code = self._process.returncode or 0
@@ -173,7 +190,3 @@ def pack(family: TaskFamily) -> bytes | None:
         return cloudpickle.dumps((family, registered))
     except Exception:
         return None
-
-
-def _hang_message(timeout: float) -> str:
-    return f"It hung for over {timeout:g} s. If it is only slow, raise run.env_timeout."

@@ -30,10 +30,19 @@ def send(channel: socket.socket, message: Any) -> None:
 
 
 def receive(channel: socket.socket) -> Any:
-    """The two sides take turns, so never more than one message is waiting."""
+    """The two sides take turns, so never more than one message is waiting.
+
+    The socket's timeout counts only until a message has begun.
+    """
     content = bytearray()
     while len(content) < 8 or len(content) < 8 + int.from_bytes(content[:8], "little"):
-        if not (piece := channel.recv(1 << 16)):
+        try:
+            piece = channel.recv(1 << 16)
+        except TimeoutError:
+            if content:
+                continue
+            raise
+        if not piece:
             raise EOFError
         content += piece
     return pickle.loads(memoryview(content)[8:])
@@ -87,6 +96,7 @@ def serve(parent: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> N
     channel.set_inheritable(False)
     channel.setblocking(True)
     whereabouts = np.frombuffer(mmap.mmap(whereabouts_fd, 16), np.int64)
+    outcome, simulator = "", None
     try:
         outcome, simulator = attempt(_load, *receive(channel), whereabouts)
         send(channel, (outcome, None if outcome == "done" else simulator))
@@ -94,7 +104,7 @@ def serve(parent: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> N
             function, arguments = receive(channel)
             send(channel, attempt(function, simulator, *arguments))
     except (EOFError, ConnectionError):
-        if outcome == "done":
+        if isinstance(simulator, Simulator):
             simulator.close()
 
 
