@@ -84,7 +84,8 @@ def _by_place(run: RunData, trial: Replay) -> Picture | None:
     figure.colorbar(image, bar, label="decoded reward", ticks=ticks, format="%.2g")
     caption = (
         "The reward that the agent expects in each place, averaged over samples of its belief. "
-        "The line is its path in the current episode and the dot its position."
+        "The line is its path in the current episode and the dot its position. Where it never "
+        "goes on such a task, the decoder can only guess."
     )
     star = " The star is the true goal, which it cannot see." if spec.task_is_goal else ""
     return Picture("The decoded reward map, step by step", caption + star, figure)
