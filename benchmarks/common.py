@@ -105,7 +105,10 @@ def verdict(met: bool) -> str:
 
 
 def main(
-    name: str, parts: Mapping[str, Callable[[Path], Any]], render: Callable[[Results], str]
+    name: str,
+    parts: Mapping[str, Callable[[Path], Any]],
+    render: Callable[[Results], str],
+    needed: Iterable[str] | None = None,
 ) -> None:
     """Measure the parts asked for, keep their results, and rewrite the marked block in the docs."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
@@ -125,7 +128,7 @@ def main(
         entries = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items())
         file.write_text("{\n" + ",\n".join(entries) + "\n}\n")
     results = json.loads(file.read_text())
-    if missing := parts.keys() - results.keys():
+    if missing := set(needed or parts) - results.keys():
         sys.exit(f"The table is written once these are measured too: {', '.join(missing)}")
     page = ROOT / "docs" / "benchmarks.md"
     opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->"

@@ -4,6 +4,7 @@ import multiprocessing
 import runpy
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
@@ -37,8 +38,8 @@ def known(scratch: Path) -> Results:
     return {name: kind.known_returns() for name, kind in SUITE.items()}
 
 
-def suite(scratch: Path) -> Results:
-    return _runs(scratch, [("varibad", name, seed) for name in SUITE for seed in SEEDS])
+def suite(seed: int, scratch: Path) -> Results:
+    return _runs(scratch, [("varibad", name, seed) for name in SUITE])
 
 
 def memoryless(scratch: Path) -> Results:
@@ -121,75 +122,83 @@ def export(scratch: Path) -> Results:
     return {"difference": difference, "microseconds": 1e6 * median(seconds)}
 
 
-def render(results: Results) -> str:
-    def closed(name: str, trial_return: float) -> float:
-        low, high = results["memoryless"][name][0]["trial_return"], results["known"][name]["best"]
-        return (trial_return - low) / (high - low)
+def _closed(results: Results, name: str, trial_return: float) -> float:
+    low, high = results["memoryless"][name][0]["trial_return"], results["known"][name]["best"]
+    return (trial_return - low) / (high - low)
 
-    rows, shares = [], {}
-    for name, runs in results["suite"].items():
-        each, best = [closed(name, run["trial_return"]) for run in runs], results["known"][name]
-        shares[name] = mean(each)
-        rows.append(
-            [
-                SUITE[name].__doc__ + " *" * (SUITE[name] in later.FAMILIES),
-                f"{results['memoryless'][name][0]['trial_return']:.2f}",
-                f"{mean(run['trial_return'] for run in runs):.2f}",
-                f"{best['best']:.2f} ({best['kind']})",
-                f"{best['oracle']:.2f}",
-                f"{shares[name]:.0%} ({', '.join(f'{share:.0%}' for share in each)})",
-                f"{max(run['seconds'] for run in runs):.0f} s",
-            ]
-        )
+
+def _suite_runs(results: Results, name: str) -> list[Results]:
+    return [results[part][name][0] for seed in SEEDS if (part := f"suite{seed}") in results]
+
+
+def _families_figure(results: Results) -> tuple[str, bool]:
+    returns = {name: [run["trial_return"] for run in _suite_runs(results, name)] for name in SUITE}
+    passed = sum(_closed(results, name, mean(values)) >= 0.8 for name, values in returns.items())
+    return f"{passed} of {len(SUITE)}", passed >= len(SUITE) - 1
+
+
+def _rescaled_figure(results: Results) -> tuple[str, bool]:
     changes = []
     for variant, (run,) in results["rescaled"].items():
         name, kind = variant.split("_")
-        usual = closed(name, results["suite"][name][0]["trial_return"])
-        changes.append(abs(closed(name, run["trial_return"] / REWARD_FACTORS[kind]) - usual))
-    passed = sum(share >= 0.8 for share in shares.values())
+        usual = _closed(results, name, results["suite0"][name][0]["trial_return"])
+        changes.append(
+            abs(_closed(results, name, run["trial_return"] / REWARD_FACTORS[kind]) - usual)
+        )
+    return f"{max(changes):.1%} of the gap", max(changes) <= 0.1
+
+
+def _cheetah_figure(results: Results) -> tuple[str, bool]:
     returns = [run["trial_return"] for run in results["cheetah"]]
     minutes = max(run["seconds"] for run in results["cheetah"]) / 60
-    rates, exported = results["collection"], results["export"]
-    ratio = rates["collector"] / rates["bare"]
-    figures = [
-        [
-            "Families where 80% of the gap is closed",
-            f"{passed} of {len(shares)}",
-            "all but one",
-            verdict(passed >= len(shares) - 1),
-        ],
-        [
-            "Largest change with rewards ×1000, ×0.001, or observations +1000 (3 families)",
-            f"{max(changes):.1%} of the gap",
-            "≤ 10%",
-            verdict(max(changes) <= 0.1),
-        ],
-        [
-            "cheetah-vel",
-            f"median {median(returns):.0f} ({', '.join(f'{x:.0f}' for x in returns)}), "
-            f"in {minutes:.1f} min on one core",
-            "≥ −160 in 30 min",
-            verdict(median(returns) >= -160 and minutes <= 30),
-        ],
-        [
-            "Collection on cheetah-vel",
-            f"{rates['collector']:,.0f} frames/s, {ratio:.0%} of the bare simulator's",
-            "≥ 70%",
-            verdict(ratio >= 0.7),
-        ],
-        [
-            "Export: largest difference from `load`",
-            f"{exported['difference']:.1e}",
-            "≤ 1e-5",
-            verdict(exported["difference"] <= 1e-5),
-        ],
-        [
-            "Export: `act` and `observe`",
-            f"{exported['microseconds']:.0f} µs",
-            "≤ 100 µs",
-            verdict(exported["microseconds"] <= 100),
-        ],
-    ]
+    each = ", ".join(f"{value:.0f}" for value in returns)
+    text = f"median {median(returns):.0f} ({each}), in {minutes:.1f} min on one core"
+    return text, median(returns) >= -160 and minutes <= 30
+
+
+def _collection_figure(results: Results) -> tuple[str, bool]:
+    ours, bare = results["collection"]["collector"], results["collection"]["bare"]
+    return f"{ours:,.0f} frames/s, {ours / bare:.0%} of the bare simulator's", ours >= 0.7 * bare
+
+
+def _export_figure(results: Results) -> tuple[str, bool]:
+    difference, time = results["export"]["difference"], results["export"]["microseconds"]
+    return f"{difference:.1e}; {time:.0f} µs", difference <= 1e-5 and time <= 100
+
+
+# The part that each needs, its label and its target.
+FIGURES = {
+    _families_figure: ("suite0", "Families where 80% of the gap is closed", "all but one"),
+    _rescaled_figure: (
+        "rescaled",
+        "Change with rewards ×1000, ×0.001 or observations +1000",
+        "≤ 10%",
+    ),
+    _cheetah_figure: ("cheetah", "cheetah-vel, with its preset", "≥ −160 in 30 min"),
+    _collection_figure: ("collection", "Collection on cheetah-vel", "≥ 70%"),
+    _export_figure: ("export", "Export: difference from `load`; time a step", "≤ 1e-5; ≤ 100 µs"),
+}
+
+
+def render(results: Results) -> str:
+    families, figures = [], []
+    for name, kind in SUITE.items():
+        runs, known = _suite_runs(results, name), results["known"][name]
+        shares = [_closed(results, name, run["trial_return"]) for run in runs]
+        families.append(
+            [
+                kind.__doc__ + " *" * (kind in later.FAMILIES),
+                f"{results['memoryless'][name][0]['trial_return']:.2f}",
+                f"{mean(run['trial_return'] for run in runs):.2f}",
+                f"{known['best']:.2f} ({known['kind']})",
+                f"{known['oracle']:.2f}",
+                f"{mean(shares):.0%} ({', '.join(f'{share:.0%}' for share in shares)})",
+                f"{max(run['seconds'] for run in runs):.0f} s",
+            ]
+        )
+    for figure, (part, label, target) in FIGURES.items():
+        text, met = figure(results) if part in results else ("not measured", None)
+        figures.append([label, text, target, "" if met is None else verdict(met)])
     header = [
         "Family",
         "Memoryless",
@@ -199,9 +208,10 @@ def render(results: Results) -> str:
         "Gap closed (seeds)",
         "Time",
     ]
-    return table(header, rows) + "\n\n" + table(["Figure", "Measured", "Target", ""], figures)
+    return table(header, families) + "\n\n" + table(["Figure", "Measured", "Target", ""], figures)
 
 
 if __name__ == "__main__":
-    parts = (known, suite, memoryless, rescaled, cheetah, collection, export)
-    main("untuned", {part.__name__: part for part in parts}, render)
+    parts = {f.__name__: f for f in (known, memoryless, rescaled, cheetah, collection, export)}
+    parts |= {f"suite{seed}": partial(suite, seed) for seed in SEEDS}
+    main("untuned", parts, render, needed=("known", "memoryless", "suite0"))

@@ -114,6 +114,8 @@ def checked(space: Space, vector: Any, name: str) -> Any:
 
 
 def finite_numbers(name: str, value: Any, size: int) -> Any:
+    if size == 1 and isinstance(value, float | int | np.floating | np.bool_) and abs(value) < 1e38:
+        return np.array([value], np.float32)
     try:
         vector = task_to_vector(value)
     except (TypeError, ValueError):

@@ -32,6 +32,9 @@ class Stopper:
         self._restore_handlers()
         if self._received is not None and error_type is None:
             signal.raise_signal(self._received)
+            # A shell's background job ignores SIGINT, yet the run has stopped and must say so.
+            if self._handlers[self._received] == signal.SIG_IGN:
+                raise KeyboardInterrupt
 
     def reason(self) -> str | None:
         if self._received is not None:

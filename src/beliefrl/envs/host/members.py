@@ -132,6 +132,12 @@ class InWorker:
         self._channel.settimeout(max(timeout, _START_SECONDS))
         self._loading = (files_named_in(shipment), shipment)
 
+    def keep_to(self, core: int) -> None:
+        """Otherwise workers often wake on the caller's core, and wait there for each other."""
+        with suppress(OSError):
+            os.sched_setaffinity(self._process.pid, {core})
+            os.sched_setscheduler(self._process.pid, os.SCHED_BATCH, os.sched_param(0))
+
     def load(self) -> tuple[str, Any]:
         with suppress(OSError):
             worker.send(self._channel, self._loading)

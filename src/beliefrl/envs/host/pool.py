@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
@@ -78,6 +79,9 @@ def start_pool(family: TaskFamily, workers: int, timeout: float, required: bool 
         started = [InWorker(shipment, timeout) for _ in range(workers)]
         problems = [value for outcome, value in map(InWorker.load, started) if outcome != "done"]
         if not problems:
+            if sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) == workers:
+                for member, core in zip(started, cores, strict=True):
+                    member.keep_to(core)
             return Pool(started)
         Pool(started).close()
         problem = problems[0].splitlines()[-1]
