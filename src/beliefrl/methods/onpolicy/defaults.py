@@ -10,6 +10,7 @@ from beliefrl.nets.actor_critic import InputName, PolicyConfig
 from beliefrl.nets.encoder import EncoderConfig
 
 _ITERATION_FRAMES, _ITERATIONS, _BUFFER_BYTES = 4096, 400, 64e6
+_MINIBATCH_FRAMES = 1024
 
 
 def run_defaults(spec: Spec) -> RunConfig:
@@ -24,9 +25,13 @@ def run_defaults(spec: Spec) -> RunConfig:
 
 def ppo_defaults(spec: Spec) -> PPOConfig:
     discrete = all(spec.action_categories)
+    # Long trials make large batches. Those need more, and so smaller, steps: on the pendulum,
+    # four large ones stall.
+    batch = run_defaults(spec).trials_per_iteration * spec.trial_steps
+    minibatches = int(np.clip(2 ** round(np.log2(batch / _MINIBATCH_FRAMES)), 4, 16))
     return PPOConfig(
-        learning_rate=3e-3 if _is_small(spec) else 1.5e-3,
-        minibatches=4,
+        learning_rate=3e-3 if _is_small(spec) and minibatches == 4 else 1.5e-3,
+        minibatches=minibatches,
         discount=round(float(np.clip(1 - 1 / spec.trial_steps, 0.97, 0.99)), 4),
         gae_lambda=0.8 if discrete else 0.9,
         entropy_weight=0.05 if discrete else 0.02,
