@@ -1,6 +1,7 @@
 """Collecting trials from Python environments, around one compiled, batched policy step."""
 
 import os
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,11 @@ from jaxtyping import Array, Float
 
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Percept, Policy, Request
-from beliefrl.data.buffer import blank_trials
 from beliefrl.data.trials import Transition, Trials, sum_by_episode, zero_padding
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
-from beliefrl.envs.host.simulator import Simulator, Stepped, Ticket
-from beliefrl.envs.spaces import random_action, shrink_images, vector_to_action
+from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
+from beliefrl.envs.spaces import random_action, shrink_images
 from beliefrl.envs.spec import References, Spec, Split
 from beliefrl.errors import EnvironmentFailure, UsageError
 
@@ -25,7 +25,7 @@ from beliefrl.errors import EnvironmentFailure, UsageError
 _WORTH_WORKERS_SECONDS = 250e-6
 _OWN_SECONDS_PER_STEP = 2e-6
 _PROBE_TASKS, _PROBE_STEPS, _RANDOM_TRIALS = 8, 60, 64
-Choose = Callable[[Stepped], Float[np.ndarray, "trial action"]]
+Choose = Callable[[Packed], Float[np.ndarray, "trial action"]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,30 +52,32 @@ class HostCollector:
         self._pool: Pool | None = None
         self._start = compile_program(self._first_carry, static_argnums=3)
         self._step = compile_program(_observe_and_act, static_argnums=0, donate_argnums=3)
-        self._finish = compile_program(zero_padding)
+        self._finish = compile_program(_join_lanes)
 
     def collect(self, policy: Policy, request: Request) -> Trials:
         leaves, structure = jax.tree.flatten(policy)
-        carry: Any = None
+        carries: list[Any] = []
+        owners = np.zeros(len(request.task_ids), np.int32)
 
-        def start(tasks: np.ndarray) -> Choose:
-            nonlocal carry
+        # Each lane's call is as wide as the whole batch, so that a trial's arithmetic does not
+        # depend on how many lanes there are.
+        def start(tasks: np.ndarray, rows: slice) -> Choose:
             shown = tasks if "task" in policy.privileges else None
             fixed, carry = self._start(
                 policy, request.key, request.deterministic, len(tasks), shown
             )
+            owners[rows] = lane = len(carries)
+            carries.append(carry)
 
-            def choose(last: Stepped) -> np.ndarray:
-                nonlocal carry
-                # One array crosses to JAX faster than five.
-                packed = np.column_stack(last[:5])
-                action, carry = self._step(structure, leaves, fixed, carry, packed)
+            def choose(last: Packed) -> np.ndarray:
+                action, carries[lane] = self._step(structure, leaves, fixed, carries[lane], last)
                 return np.asarray(action)
 
             return choose
 
         trials = self._play(request, start)
-        return trials._replace(extras=self._finish(trials.valid, carry[-1]))
+        extras = [carry[-1] for carry in carries]
+        return trials._replace(extras=self._finish(trials.valid, owners, extras))
 
     def references(self) -> References:
         rng, space = np.random.default_rng(0), self.spec.action_space
@@ -83,7 +85,7 @@ class HostCollector:
         request = Request(np.zeros(2, np.uint32), "test", ids, deterministic=False)
         shape = (len(ids), len(self.spec.action_categories))
         trials = self._play(
-            request, lambda tasks: lambda last: random_action(space, rng.random(shape))
+            request, lambda *_: lambda last: random_action(space, rng.random(shape))
         )
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
@@ -93,44 +95,52 @@ class HostCollector:
             self._pool.close()
             self._pool = None
 
-    def _play(self, request: Request, start: Callable[[np.ndarray], Choose]) -> Trials:
+    def _play(self, request: Request, start: Callable[[np.ndarray, slice], Choose]) -> Trials:
         spec, count = self.spec, len(request.task_ids)
         if self._pool is None:
             options = self._options
             workers = self._worker_count(count)
             self._pool = start_pool(self._family, workers, options.timeout, bool(options.workers))
-        pool = self._pool
-        trials: Any = blank_trials(spec, count)
-        success, episodes = np.zeros(trials.valid.shape, np.float32), np.zeros(count, int)
+        pool, width = self._pool, Stepped.width(len(spec.observation_categories))
+        outcomes = np.zeros((spec.trial_steps + 1, count, width), np.float32)
+        actions = np.zeros((spec.trial_steps, count, len(spec.action_categories)), np.float32)
+        going_on = Stepped.view(outcomes).going_on
         with pool.in_use():
-            tasks = pool.draw(self._tickets(request))
-            if spec.task_size:
-                if any(np.size(task) != spec.task_size or task is None for task in tasks):
-                    raise UsageError(
-                        f"Every task must be {spec.task_size} finite numbers, as the first were."
-                    )
-                trials.task[:] = tasks
+            tasks = self._task_vectors(pool.draw(self._tickets(request)))
             reseeds = self.examination.uses_global_generator
-            first = np.concatenate(pool.broadcast(Simulator.begin, spec, reseeds))
-            nothing = np.zeros(count, np.float32)
-            last = Stepped(first, first, nothing, nothing > 0, nothing > 0, nothing)
-            choose = start(trials.task)
-            for time in range(spec.trial_steps):
-                valid = trials.valid[:, time] = episodes < spec.episodes_per_trial
-                if not valid.any():
-                    break
-                observation, action = last.observation, choose(last)
-                parts = pool.scatter(Simulator.step, vector_to_action(spec.action_space, action))
-                last = Stepped(*map(np.concatenate, zip(*parts, strict=True)))
-                values = (observation, action, last.reward, last.next_observation, *last[3:5])
-                for field, value in zip(trials.steps, values, strict=True):
-                    field[:, time] = value
-                success[:, time] = last.success
-                episodes += last.terminated | last.truncated
-        for field in trials.steps:
-            field[~trials.valid] = 0
-        info = {"success": success} if self.examination.reports_success else {}
-        return trials._replace(task_id=np.asarray(request.task_ids, np.int32), info=info)
+            outcomes[0] = np.concatenate(pool.broadcast(Simulator.begin, spec, reseeds))
+            turns = deque((lane, start(tasks, lane.rows), 0) for lane in pool.lanes())
+            while turns:
+                lane, choose, time = turns.popleft()
+                if time:
+                    np.concatenate(pool.gather(lane), out=outcomes[time, lane.rows])
+                if time < spec.trial_steps and np.count_nonzero(going_on[time, lane.rows]):
+                    action = choose(outcomes[time])
+                    pool.submit(lane, Simulator.step, action)
+                    actions[time, lane.rows] = action[lane.rows]
+                    turns.append((lane, choose, time + 1))
+        before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
+        valid = before.going_on > 0
+        steps: Any = [
+            np.where(valid[..., None], before.observation, 0),
+            np.where(valid[..., None], actions.swapaxes(0, 1), 0),
+            after.reward,
+            after.next_observation,
+            after.terminated > 0,
+            after.truncated > 0,
+        ]
+        info: Any = {"success": after.success} if self.examination.reports_success else {}
+        ids = np.asarray(request.task_ids, np.int32)
+        trials = Trials(Transition(*steps), valid, tasks, ids, info, None)
+        return jax.tree.map(np.ascontiguousarray, trials)
+
+    def _task_vectors(self, tasks: list[Any]) -> Any:
+        size = self.spec.task_size
+        if not size:
+            return np.zeros((len(tasks), 0), np.float32)
+        if any(np.size(task) != size or task is None for task in tasks):
+            raise UsageError(f"Every task must be {size} finite numbers, as the first were.")
+        return np.array(tasks, np.float32)
 
     def _tickets(self, request: Request) -> list[Ticket]:
         task_seeds, seeds = np.random.default_rng(request.key).integers(
@@ -194,14 +204,18 @@ class HostCollector:
         return (noise, tasks), (jnp.int32(0), memory, observation, action, extras)
 
 
+def _join_lanes(valid: Array, owners: Array, extras: list[Any]) -> Any:
+    rows = jnp.arange(len(owners))
+    return zero_padding(valid, jax.tree.map(lambda *x: jnp.stack(x)[owners, rows], *extras))
+
+
 def _observe_and_act(
     structure: Any, leaves: list[Array], fixed: Any, carry: Any, packed: Array
 ) -> Any:
     """Take in the last step, if there was one, and choose the next actions."""
     policy, (noise, tasks) = jax.tree.unflatten(structure, leaves), fixed
     time, memory, acted_in, action, extras = carry
-    following, observation = jnp.split(packed[:, :-3], 2, axis=1)
-    reward, terminated, truncated = packed[:, -3:].T
+    following, observation, reward, terminated, truncated, *_ = Stepped.view(packed)
     step = Transition(acted_in, action, reward, following, terminated > 0, truncated > 0)
     updated = jax.vmap(policy.observe)(memory, step)
     memory = jax.tree.map(lambda new, old: jnp.where(time > 0, new, old), updated, memory)

@@ -58,7 +58,7 @@ def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "o
             borders = np.arange(length + 1) * shape[axis] // length
             widths = np.diff(borders).astype(np.float32).reshape(-1, *[1] * (len(shape) - axis - 1))
             array = np.add.reduceat(array, borders[:-1], axis) / widths
-    vector = array.reshape(-1)
+    vector = array if array.ndim == 1 else array.reshape(-1)
     return vector - xp.asarray(space["start"], xp.float32) if "start" in space else vector
 
 
@@ -84,10 +84,10 @@ def action_scaling(space: Space) -> tuple[Any, Any, Any, Any]:
     return (near + far) / 2, np.where(far > near, (far - near) / 2, 1), low, high
 
 
-def vector_to_action(space: Space, vector: Any, xp: Any = np) -> Any:
+def vector_to_action(space: Space, vector: Any, xp: Any = np, scaling: Any = None) -> Any:
     """A legal action, in the space's own shape and type. Leading axes are kept."""
-    centre, radius, low, high = action_scaling(space)
-    action = xp.clip(centre + radius * vector, low, high)
+    centre, radius, low, high = scaling or action_scaling(space)
+    action = xp.minimum(xp.maximum(centre + radius * vector, low), high)
     dtype: Any = np.dtype(space["dtype"])
     if dtype.kind != "f":
         action = xp.round(action)
@@ -105,7 +105,7 @@ def random_action(space: Space, uniform: Any, xp: Any = np) -> Any:
 
 def checked(space: Space, vector: Any, name: str) -> Any:
     """`vector`, unless it is not finite or one of its discrete entries is not a legal value."""
-    if not np.isfinite(vector).all():
+    if np.count_nonzero(np.isfinite(vector)) < vector.size:
         raise ValueError(f"The {name} is not finite.")
     if space["kind"] != "box":
         counts = np.array(categories(space))

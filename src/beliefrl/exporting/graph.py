@@ -11,9 +11,10 @@ import jax
 import numpy as np
 import onnx
 from jax.extend.core import Literal
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from beliefrl.errors import UsageError
+from beliefrl.exporting.nodes import Nodes, Value
 
 _OPSET, _IR_VERSION = 18, 8
 _DIRECT = {
@@ -43,26 +44,24 @@ _DIRECT = {
     "tanh": "Tanh",
 }
 _REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_sum": "ReduceSum"}
-Value = str | np.ndarray
-"""The name of a tensor in the graph, or a constant."""
 
 
 def to_onnx(function: Callable[[dict[str, Any]], Any], sizes: dict[str, int], output: str) -> bytes:
-    """`function` takes float32 vectors by name and returns one."""
-    shapes = [jax.ShapeDtypeStruct((size,), np.float32) for size in sizes.values()]
-    traced = jax.make_jaxpr(lambda *given: function(dict(zip(sizes, given, strict=True))))(*shapes)
-    builder = _Builder()
+    """`function` takes float32 vectors by name and returns one.
+
+    In the graph each is a matrix of one row, for which ONNX Runtime fuses a layer into one node.
+    """
+    shapes = [jax.ShapeDtypeStruct((1, size), np.float32) for size in sizes.values()]
+    by_position = jax.vmap(lambda *given: function(dict(zip(sizes, given, strict=True))))
+    traced, builder = jax.make_jaxpr(by_position)(*shapes), _Builder()
     (result,) = builder.walk(traced, list(sizes))
-    builder.nodes.append(helper.make_node("Identity", [builder.name(result)], [output]))
+    nodes, constants = builder.nodes.finish(result, output)
 
-    def vector(name: str, size: int) -> onnx.ValueInfoProto:
-        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size])
+    def row(name: str, size: int) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, size])
 
-    inputs, outputs = (
-        [vector(*x) for x in sizes.items()],
-        [vector(output, traced.out_avals[0].size)],
-    )
-    graph = helper.make_graph(builder.nodes, output, inputs, outputs, builder.constants)
+    inputs, outputs = [row(*x) for x in sizes.items()], [row(output, traced.out_avals[0].size)]
+    graph = helper.make_graph(nodes, output, inputs, outputs, constants)
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="beliefrl"
@@ -73,8 +72,7 @@ def to_onnx(function: Callable[[dict[str, Any]], Any], sizes: dict[str, int], ou
 
 class _Builder:
     def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
+        self.nodes = Nodes()
 
     def walk(self, traced: Any, arguments: Sequence[Value]) -> list[Value]:
         """Translate what the outputs need, and compute now all that no input affects."""
@@ -106,34 +104,26 @@ class _Builder:
             values |= zip(equation.outvars, jax.tree.leaves(results), strict=True)
         return [*map(read, jaxpr.outvars)]
 
-    def name(self, value: Any) -> str:
-        if not isinstance(value, str):
-            array = value if isinstance(value, np.ndarray) else np.array(value, np.int64)
-            self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
-            return self.constants[-1].name
-        return value
-
-    def _node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        output = f"{kind.lower()}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, [*map(self.name, inputs)], [output], **attributes))
-        return output
-
     def _translate(self, equation: Any, inputs: list[Value]) -> str | list[str]:
-        kind, params, node = equation.primitive.name, equation.params, self._node
+        kind, params, node = equation.primitive.name, equation.params, self.nodes.add
         given, made = equation.invars[0].aval, equation.outvars[0].aval
         dtype = helper.np_dtype_to_tensor_dtype(np.dtype(made.dtype))
-        x = inputs[0]
+        x: Any = inputs[0]
         if kind in _DIRECT:
-            return node(_DIRECT[kind], *inputs)
+            whole = [atom.aval.shape == made.shape for atom in equation.invars]
+            return self.nodes.elementwise(_DIRECT[kind], inputs, whole)
         if kind in _REDUCTIONS:
             return node(_REDUCTIONS[kind], x, params["axes"], keepdims=0)
         match kind:
             case "reshape" | "squeeze" if params.get("dimensions") is None or kind == "squeeze":
-                return node("Reshape", x, made.shape)
+                return self.nodes.reshape(x, given.shape, made.shape)
             case "broadcast_in_dim":
                 lengths = dict(zip(params["broadcast_dimensions"], given.shape, strict=True))
-                aligned = node("Reshape", x, [lengths.get(axis, 1) for axis in range(made.ndim)])
+                shape = tuple(lengths.get(axis, 1) for axis in range(made.ndim))
+                aligned = self.nodes.reshape(x, given.shape, shape)
                 return aligned if given.size == made.size else node("Expand", aligned, made.shape)
+            case "transpose":
+                return node("Transpose", x, perm=params["permutation"])
             case "convert_element_type":
                 return node("Cast", x, to=dtype)
             case "concatenate":
@@ -149,10 +139,12 @@ class _Builder:
                 ends = np.cumsum(params["sizes"]).tolist()
                 pieces = zip([0, *ends], ends, strict=False)
                 return [node("Slice", x, [start], [end], [params["axis"]]) for start, end in pieces]
+            case "slice" if given.shape == made.shape:
+                return x
             case "slice" if not params["strides"]:
                 return node("Slice", x, params["start_indices"], params["limit_indices"])
             case "select_n" if len(inputs) == 3:
-                return node("Where", x, inputs[2], inputs[1])
+                return self.nodes.where(x, inputs[2], inputs[1])
             case "ne":
                 return node("Not", node("Equal", *inputs))
             case "argmax":

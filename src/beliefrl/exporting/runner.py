@@ -59,4 +59,4 @@ class _Graph:
 def _bound(bind: Any, port: Any) -> Any:
     array = np.zeros(port.shape, np.float32)
     bind(port.name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-    return array
+    return array[0]

@@ -25,6 +25,7 @@ class AgentCalls(ABC):
         self._observation_space, self._action_space = observation_space, action_space
         self._privileges, self._start, self._memory = privileges, start, start
         _, _, self._low, self._high = action_scaling(action_space)
+        self._dtype, self._shape = np.dtype(action_space["dtype"]), tuple(action_space["shape"])
         self._told: dict[str, Any] | None = None
         self._pending: tuple[Any, Any] | None = None
 
@@ -44,11 +45,13 @@ class AgentCalls(ABC):
             raise UsageError("act() was called twice in a row. Call observe() after each step.")
         vector = _vector(self._observation_space, observation, "observation")
         inputs = {"memory": self._memory, "observation": vector, **self._told}
-        action = self._act(inputs | self._privileged("exact_belief", exact_belief), deterministic)
+        if self._privileges or exact_belief is not None:
+            inputs |= self._privileged("exact_belief", exact_belief)
+        action = self._act(inputs, deterministic)
         self._pending = (vector, action)
         # Bounds that float32 cannot hold exactly are met here.
         legal = np.minimum(np.maximum(action, self._low), self._high)
-        return legal.astype(self._action_space["dtype"]).reshape(self._action_space["shape"])[()]
+        return legal.astype(self._dtype).reshape(self._shape)[()]
 
     def observe(
         self, next_observation: Any, reward: float, episode_end: bool, *, action: Any = None

@@ -6,17 +6,25 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from beliefrl.envs.host.conventions import five_values, observation_of, seed_globals, seeded_reset
 from beliefrl.envs.host.family import TaskFamily, task_source
-from beliefrl.envs.spaces import categories, checked, observation_to_vector, task_to_vector
+from beliefrl.envs.spaces import (
+    action_scaling,
+    categories,
+    checked,
+    observation_to_vector,
+    task_to_vector,
+    vector_to_action,
+)
 from beliefrl.envs.spec import Spec, Split
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxdict = _BRIEF.maxlist = _BRIEF.maxtuple = 12
 _BRIEF.maxother = _BRIEF.maxstring = 200
-NO_TRIAL = -1
+NO_TRIAL, _SCALARS = -1, 5
+Packed = Float[np.ndarray, "trial width"]
 
 
 class Ticket(NamedTuple):
@@ -29,15 +37,27 @@ class Ticket(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    """Zeros for the trials that are over."""
+    """What a step led to; zeros for the trials that are over. It travels as one array."""
 
-    next_observation: Float[np.ndarray, "trial observation"]
-    observation: Float[np.ndarray, "trial observation"]
+    next_observation: Float[np.ndarray, "*batch observation"]
+    observation: Float[np.ndarray, "*batch observation"]
     """The one to act in next: a reset observation after an episode's end."""
-    reward: Float[np.ndarray, " trial"]
-    terminated: Bool[np.ndarray, " trial"]
-    truncated: Bool[np.ndarray, " trial"]
-    success: Float[np.ndarray, " trial"]
+    reward: Float[np.ndarray, "*batch"]
+    terminated: Float[np.ndarray, "*batch"]
+    truncated: Float[np.ndarray, "*batch"]
+    success: Float[np.ndarray, "*batch"]
+    going_on: Float[np.ndarray, "*batch"]
+    """Whether the trial has another step."""
+
+    @staticmethod
+    def width(observation_size: int) -> int:
+        return 2 * observation_size + _SCALARS
+
+    @staticmethod
+    def view(packed: Any) -> "Stepped":
+        size = (packed.shape[-1] - _SCALARS) // 2
+        scalars = [packed[..., column] for column in range(-_SCALARS, 0)]
+        return Stepped(packed[..., :size], packed[..., size : 2 * size], *scalars)
 
 
 class Simulator:
@@ -61,7 +81,7 @@ class Simulator:
                 self.tasks.append(source[ticket.task % len(source)])
         return [(_BRIEF.repr(task), _numbers(task)) for task in self.tasks]
 
-    def begin(self, spec: Spec, reseeds_globals: bool) -> Float[np.ndarray, "trial observation"]:
+    def begin(self, spec: Spec, reseeds_globals: bool) -> Packed:
         """The first observations. `reseeds_globals` is for steps that use a global generator."""
         self._spec, self._reseeds_globals = spec, reseeds_globals
         count, space = len(self.tasks), spec.observation_space
@@ -69,7 +89,9 @@ class Simulator:
         self._steps, self._episodes = [0] * count, [0] * count
         self._plain = space["kind"] == "box" and len(space["shape"]) == 1
         self._size = len(categories(space))
-        observations = np.zeros((count, self._size), np.float32)
+        self._scaling = action_scaling(spec.action_space)
+        packed = np.zeros((count, Stepped.width(self._size)), np.float32)
+        _, observations, *_, going_on = Stepped.view(packed)
         for trial, (ticket, task) in enumerate(zip(self.tickets, self.tasks, strict=True)):
             self.at(trial, 0)
             seed_globals(ticket.seed)
@@ -78,13 +100,15 @@ class Simulator:
             seed_globals(ticket.seed)
             observations[trial] = self._vector(seeded_reset(env, ticket.seed))
         self._check(observations, np.zeros(count))
-        return observations
+        going_on[:] = 1
+        return packed
 
-    def step(self, actions: np.ndarray) -> Stepped:
-        count, spec, whereabouts = len(actions), self._spec, self.whereabouts
-        following = np.zeros((count, self._size), np.float32)
-        rewards, successes = np.zeros((2, count), np.float32)
-        terminations, truncations = np.zeros((2, count), bool)
+    def step(self, vectors: Float[np.ndarray, "trial action"]) -> Packed:
+        spec, whereabouts = self._spec, self.whereabouts
+        actions = vector_to_action(spec.action_space, vectors, np, self._scaling)
+        packed = np.zeros((len(vectors), Stepped.width(self._size)), np.float32)
+        following, observations, rewards, *flags = Stepped.view(packed)
+        terminations, truncations, successes, going_on = flags
         whereabouts[1] = self._time = self._time + 1
         resets = {}
         for trial in self._playing:
@@ -101,19 +125,19 @@ class Simulator:
             if info:
                 successes[trial] = bool(info.get("success", info.get("is_success", False)))
             if terminated or truncated or at_limit:
-                terminations[trial], truncations[trial] = terminated, not terminated
+                terminations[trial], truncations[trial] = bool(terminated), not terminated
                 self._steps[trial] = 0
                 self._episodes[trial] += 1
                 if self._episodes[trial] < spec.episodes_per_trial:
                     resets[trial] = self._vector(observation_of(env.reset()))
         self._check(following, rewards)
-        observations = following
+        observations[:] = following
         if resets:
-            observations = following.copy()
             observations[list(resets)] = list(resets.values())
             self._check(observations, rewards)
         self._playing = [t for t in self._playing if self._episodes[t] < spec.episodes_per_trial]
-        return Stepped(following, observations, rewards, terminations, truncations, successes)
+        going_on[self._playing] = 1
+        return packed
 
     def close(self) -> None:
         for env in self._envs.values():

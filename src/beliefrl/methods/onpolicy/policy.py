@@ -103,8 +103,8 @@ class ContextPolicy(Policy):
 
     def observe(self, memory: Memory, transition: Transition) -> Memory:
         ended = transition.episode_end
-        step, episode = jnp.unstack(memory.clock, axis=-1)
-        clock = jnp.stack([jnp.where(ended, 0, step + 1), episode + ended], axis=-1)
+        step, episode = (jnp.broadcast_to(unit, memory.clock.shape) for unit in jnp.eye(2))
+        clock = jnp.where(ended[..., None], memory.clock * episode + episode, memory.clock + step)
         if self.encoder is None or memory.hidden is None:
             return Memory(None, clock)
         inputs = self.features.of_step(*transition[:4])
