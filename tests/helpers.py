@@ -76,7 +76,8 @@ def request(count, seed=0, tasks=1, deterministic=False):
 def prepared(method, env, settings=None, count=8):
     """(learner, a state that has measured one batch, the next batch)"""
     settings = {"run.trials_per_iteration": count, "ppo.minibatches": 2} | (settings or {})
-    _, _, learner, collector, _ = plan(method, env, "default", 0, settings)
+    setup = plan(method, env, "default", 0, settings)
+    learner, collector = setup.learner, setup.collector
     tasks = collector.spec.train_tasks or 1
     state = learner.init(np.random.default_rng(0))
     trials = collector.collect(state.policy, request(count, 0, tasks))

@@ -14,12 +14,15 @@ if TYPE_CHECKING:
     from beliefrl.runs.folder import Run
     from beliefrl.runs.training import resume, train
     from beliefrl.workflows.check import EnvCheck, check_env
+    from beliefrl.workflows.collect import collect
     from beliefrl.workflows.demo import demo
+    from beliefrl.workflows.logs import DataInfo, data_convert, data_info
 
 __all__ = [
     "Agent",
     "BeliefRLError",
     "CompiledEnv",
+    "DataInfo",
     "EnvCheck",
     "Evaluation",
     "Run",
@@ -27,6 +30,9 @@ __all__ = [
     "TrainingError",
     "UsageError",
     "check_env",
+    "collect",
+    "data_convert",
+    "data_info",
     "demo",
     "evaluate",
     "export",
@@ -48,6 +54,8 @@ _HOMES = {
     "runs.evaluation": ["Evaluation", "evaluate"],
     "runs.folder": ["Run"],
     "runs.training": ["resume", "train"],
+    "workflows.collect": ["collect"],
+    "workflows.logs": ["DataInfo", "data_convert", "data_info"],
     "workflows.demo": ["demo"],
 }
 

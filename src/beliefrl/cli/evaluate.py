@@ -27,7 +27,8 @@ def evaluate(
         trials: By default, four times the setting run.evaluation_trials.
         checkpoint: `last`, `best`, or the frames of an earlier evaluation.
         seed: Chooses the tasks and the environment's noise.
-        env: Where the environment is now, if it has moved or was built in Python.
+        env: Where the environment is now, if it has moved or was built in Python; or one to
+            test in, for a run that was trained without any.
         method: The method again, if it is not built in.
         json: Print JSON.
     """

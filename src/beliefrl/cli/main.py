@@ -13,6 +13,8 @@ COMMANDS = {
     "train": "train an agent",
     "resume": "go on with a run, exactly where it stopped",
     "evaluate": "measure a run's returns",
+    "collect": "make logs, by training a controller on each task",
+    "data": "inspect logs (data info), or convert them (data convert)",
     "check-env": "find mistakes in a task family",
     "export": "write a run's agent as ONNX, for use without JAX",
     "report": "write one HTML page about one or more runs",

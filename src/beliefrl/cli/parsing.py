@@ -35,7 +35,10 @@ def split_settings(
             groups[-1].append(argument)
     rest = groups[0]
     settings: dict[str, str] = {}
-    positionals_given = len(rest) >= sum(p.kind == p.POSITIONAL_ONLY for p in parameters.values())
+    needed = [
+        p for p in parameters.values() if p.kind == p.POSITIONAL_ONLY and p.default is p.empty
+    ]
+    positionals_given = len(rest) >= len(needed)
     for flag, *values in groups[1:]:
         name = flag[2:].replace("-", "_")
         if name in own or flag == "-h":

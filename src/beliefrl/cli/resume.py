@@ -12,6 +12,8 @@ def resume(
     frames: WholeNumber | None = None,
     env: str | None = None,
     method: str | None = None,
+    data: str | None = None,
+    reward: str | None = None,
     max_seconds: float | None = None,
     max_memory_gb: float | None = None,
     quiet: bool = False,
@@ -23,6 +25,8 @@ def resume(
         frames: A new total, in place of the planned one.
         env: Where the environment is now, if it has moved or was built in Python.
         method: The method again, if it is not built in.
+        data: Where the logs are now, if they have moved.
+        reward: Where the reward function is now.
         max_seconds: Save and stop after this much more wall time.
         max_memory_gb: Save and stop when the process holds this much memory.
         quiet: Show no progress.
@@ -33,6 +37,8 @@ def resume(
         frames=total,
         env=env,
         method=method,
+        data=data,
+        reward=reward,
         max_seconds=max_seconds,
         max_memory_gb=max_memory_gb,
         progress=not quiet,

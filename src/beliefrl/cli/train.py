@@ -1,21 +1,21 @@
-import dataclasses
 from pathlib import Path
 from typing import Any
 
-import tyro
-
 import beliefrl
 from beliefrl.cli.parsing import WholeNumber, run_command, split_settings
-from beliefrl.settings.files import read_config
+from beliefrl.cli.settings_help import asks_for_settings, show_settings
+from beliefrl.settings.files import gather_settings
 
 
 def main(arguments: list[str]) -> None:
     def train(
         method: str,
-        env: str,
+        env: str | None = None,
         /,
         *,
         out: Path,
+        data: str | None = None,
+        reward: str | None = None,
         seed: int = 0,
         frames: WholeNumber | None = None,
         preset: str = "default",
@@ -31,7 +31,10 @@ def main(arguments: list[str]) -> None:
             method: A name from `beliefrl list`, or file.py:name.
             env: A name from `beliefrl list`, file.py:name, module:name, or gym:ID with
                 --vary name=low..high or name=a,b,c (and --vary-test for held-out values).
+                A method that learns from logs needs none.
             out: A new or empty folder for the run.
+            data: Logs to learn from: a CSV, Parquet or NPZ file, a Minari data set, or a folder.
+            reward: file.py:name of a function (task, obs, action, next_obs) that relabels them.
             seed: The same seed gives the same run.
             frames: Environment steps to train for, such as 2e6.
             preset: `default`, or `paper` for the published settings.
@@ -45,10 +48,12 @@ def main(arguments: list[str]) -> None:
             method,
             env,
             out=out,
+            data=data,
+            reward=reward,
             seed=seed,
             frames=total,
             preset=preset,
-            config=(read_config(config) if config else {}) | settings,
+            config=gather_settings(config) | settings,
             max_seconds=max_seconds,
             max_memory_gb=max_memory_gb,
             progress=not quiet,
@@ -56,25 +61,8 @@ def main(arguments: list[str]) -> None:
         print(run.path)
 
     arguments, settings = split_settings(train, arguments)
-    if {"-h", "--help"} & set(arguments) and not arguments[0].startswith("-"):
-        _show_settings(arguments)
+    if asks_for_settings(arguments):
+        method, env = arguments[:2]
+        env = env if not env.startswith("-") else "semicircle" if method == "sac" else "gridworld"
+        show_settings(f"train {method} {env} --out RUN", method, env, arguments)
     run_command(train, "train", arguments)
-
-
-def _show_settings(arguments: list[str]) -> None:
-    from beliefrl.runs.setup import default_sections
-
-    method, env = arguments[0], "gridworld" if arguments[1].startswith("-") else arguments[1]
-    preset = (
-        arguments[arguments.index("--preset") + 1] if "--preset" in arguments[:-1] else "default"
-    )
-    sections = default_sections(method, env, preset)
-    kind = dataclasses.make_dataclass("Settings", [(k, type(v)) for k, v in sections.items()])
-    tyro.cli(
-        kind,
-        default=kind(**sections),
-        args=["--help"],
-        prog=f"beliefrl train {method} {env} --out RUN",
-        description=f"The settings, with their values in the preset {preset!r}.",
-        config=(tyro.conf.FlagConversionOff, tyro.conf.AvoidSubcommands),
-    )

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import numpy as np
@@ -18,6 +18,7 @@ class Percept(NamedTuple):
     observation: Float[Array, "*batch observation"]
     task: Float[Array, "*batch task"] | None = None
     exact_belief: Float[Array, "*batch belief"] | None = None
+    task_id: Int[Array, "*batch"] | None = None
 
 
 class Belief(NamedTuple):
@@ -65,6 +66,12 @@ class Policy(eqx.Module):
     ) -> Float[Array, " step"] | None:
         """The decoded reward of each step, averaged over samples of one belief; None if unknown."""
         return None
+
+
+def privileged(policy: Policy, task: Any, task_id: Any) -> dict[str, Any]:
+    """What the policy has asked to be told of its task, as fields of `Percept`."""
+    known = {"task": task, "task_id": task_id}
+    return {name: value for name, value in known.items() if name in policy.privileges}
 
 
 class Stream(IntEnum):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Percept, Policy, Request
+from beliefrl.data.acting import Percept, Policy, Request, privileged
 from beliefrl.data.trials import Transition, Trials, zero_padding
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.base import CompiledEnv
@@ -53,7 +53,7 @@ class CompiledCollector:
         tasks = jax.vmap(self._task, (None, 0, 0))(testing, task_ids, keys[:, 0, 0])
         vectors = jax.vmap(lambda task: task_to_vector(task, jnp))(tasks)
         play = jax.vmap(self._play, (None, 0, 0, 0, 0))
-        valid, played = play(policy, tasks, vectors, keys, noise)
+        valid, played = play(policy, tasks, privileged(policy, vectors, task_ids), keys, noise)
         steps, info, extras = zero_padding(valid, played)
         return Trials(steps, valid, vectors, task_ids, info, extras)
 
@@ -70,16 +70,15 @@ class CompiledCollector:
         self,
         policy: Policy,
         task: PyTree,
-        task_vector: Float[Array, " task"],
+        shown: dict[str, Array],
         keys: PRNGKeyArray,
         noise: Float[Array, "time noise"],
     ) -> tuple[Bool[Array, " time"], PyTree]:
         env = self._env
-        shown_task = task_vector if "task" in policy.privileges else None
 
         def step(carry: Any, drawn: Any) -> tuple[Any, Any]:
             (position, memory, exact_belief), (step_keys, step_noise) = carry, drawn
-            percept = Percept(position.observation, shown_task, exact_belief)
+            percept = Percept(position.observation, exact_belief=exact_belief, **shown)
             action, extras = policy.act(memory, percept, step_noise)
             following, outcome = advance(env, task, position, action, step_keys, exact_belief)
             transition = Transition(

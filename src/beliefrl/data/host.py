@@ -1,18 +1,18 @@
 """Collecting trials from Python environments, around one compiled, batched policy step."""
 
 import os
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Percept, Policy, Request
+from beliefrl.data.acting import Percept, Policy, Request, privileged
 from beliefrl.data.trials import Transition, Trials, sum_by_episode, zero_padding
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
@@ -51,33 +51,29 @@ class HostCollector:
         self.spec = self._describe(tasks)
         self._pool: Pool | None = None
         self._start = compile_program(self._first_carry, static_argnums=3)
-        self._step = compile_program(_observe_and_act, static_argnums=0, donate_argnums=3)
-        self._finish = compile_program(_join_lanes)
+        self._step = compile_program(_observe_and_act, static_argnums=0, donate_argnums=2)
+        self._finish = compile_program(zero_padding)
 
     def collect(self, policy: Policy, request: Request) -> Trials:
-        leaves, structure = jax.tree.flatten(policy)
-        carries: list[Any] = []
-        owners = np.zeros(len(request.task_ids), np.int32)
+        carry: Any = None
+        layout = _Layout.of(policy)
 
-        # Each lane's call is as wide as the whole batch, so that a trial's arithmetic does not
-        # depend on how many lanes there are.
-        def start(tasks: np.ndarray, rows: slice) -> Choose:
-            shown = tasks if "task" in policy.privileges else None
+        def start(tasks: np.ndarray) -> Choose:
+            nonlocal carry
+            shown = privileged(policy, tasks, np.asarray(request.task_ids, np.int32))
             fixed, carry = self._start(
                 policy, request.key, request.deterministic, len(tasks), shown
             )
-            owners[rows] = lane = len(carries)
-            carries.append(carry)
 
             def choose(last: Packed) -> np.ndarray:
-                action, carries[lane] = self._step(structure, leaves, fixed, carries[lane], last)
+                nonlocal carry
+                action, carry = self._step(layout, fixed, carry, last)
                 return np.asarray(action)
 
             return choose
 
         trials = self._play(request, start)
-        extras = [carry[-1] for carry in carries]
-        return trials._replace(extras=self._finish(trials.valid, owners, extras))
+        return trials._replace(extras=self._finish(trials.valid, carry[-1]))
 
     def references(self) -> References:
         rng, space = np.random.default_rng(0), self.spec.action_space
@@ -85,7 +81,7 @@ class HostCollector:
         request = Request(np.zeros(2, np.uint32), "test", ids, deterministic=False)
         shape = (len(ids), len(self.spec.action_categories))
         trials = self._play(
-            request, lambda *_: lambda last: random_action(space, rng.random(shape))
+            request, lambda tasks: lambda last: random_action(space, rng.random(shape))
         )
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
@@ -95,7 +91,7 @@ class HostCollector:
             self._pool.close()
             self._pool = None
 
-    def _play(self, request: Request, start: Callable[[np.ndarray, slice], Choose]) -> Trials:
+    def _play(self, request: Request, start: Callable[[np.ndarray], Choose]) -> Trials:
         spec, count = self.spec, len(request.task_ids)
         if self._pool is None:
             options = self._options
@@ -109,16 +105,12 @@ class HostCollector:
             tasks = self._task_vectors(pool.draw(self._tickets(request)))
             reseeds = self.examination.uses_global_generator
             outcomes[0] = np.concatenate(pool.broadcast(Simulator.begin, spec, reseeds))
-            turns = deque((lane, start(tasks, lane.rows), 0) for lane in pool.lanes())
-            while turns:
-                lane, choose, time = turns.popleft()
-                if time:
-                    np.concatenate(pool.gather(lane), out=outcomes[time, lane.rows])
-                if time < spec.trial_steps and np.count_nonzero(going_on[time, lane.rows]):
-                    action = choose(outcomes[time])
-                    pool.submit(lane, Simulator.step, action)
-                    actions[time, lane.rows] = action[lane.rows]
-                    turns.append((lane, choose, time + 1))
+            choose = start(tasks)
+            for time in range(spec.trial_steps):
+                if not np.count_nonzero(going_on[time]):
+                    break
+                actions[time] = choose(outcomes[time])
+                np.concatenate(pool.scatter(Simulator.step, actions[time]), out=outcomes[time + 1])
         before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
         valid = before.going_on > 0
         steps: Any = [
@@ -186,7 +178,7 @@ class HostCollector:
         )
 
     def _first_carry(
-        self, policy: Policy, key_data: Array, deterministic: Array, count: int, tasks: Array | None
+        self, policy: Policy, key_data: Array, deterministic: Array, count: int, shown: Any
     ) -> tuple[Any, Any]:
         """(what stays fixed through the batch, what each step changes)"""
         spec = self.spec
@@ -195,31 +187,42 @@ class HostCollector:
         memory = jax.vmap(policy.start, axis_size=count)()
         observation = jnp.zeros((count, len(spec.observation_categories)))
         shapes = jax.eval_shape(
-            jax.vmap(policy.act), memory, Percept(observation, tasks), noise[:, 0]
+            jax.vmap(policy.act), memory, Percept(observation, **shown), noise[:, 0]
         )
         action = jnp.zeros(shapes[0].shape)
         extras = jax.tree.map(
             lambda x: jnp.zeros((count, spec.trial_steps, *x.shape[1:]), x.dtype), shapes[1]
         )
-        return (noise, tasks), (jnp.int32(0), memory, observation, action, extras)
+        fixed = (ravel_pytree(policy)[0], noise, shown)
+        return fixed, (jnp.int32(0), memory, observation, action, extras)
 
 
-def _join_lanes(valid: Array, owners: Array, extras: list[Any]) -> Any:
-    rows = jnp.arange(len(owners))
-    return zero_padding(valid, jax.tree.map(lambda *x: jnp.stack(x)[owners, rows], *extras))
+class _Layout(NamedTuple):
+    """Of a policy as one vector, which crosses into a compiled call faster than its many arrays."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], Any], ...]
+
+    @staticmethod
+    def of(policy: Policy) -> "_Layout":
+        leaves, structure = jax.tree.flatten(policy)
+        return _Layout(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+
+    def policy(self, vector: Array) -> Policy:
+        like = [np.empty(shape, dtype) for shape, dtype in self.leaves]
+        return jax.tree.unflatten(self.structure, ravel_pytree(like)[1](vector))
 
 
-def _observe_and_act(
-    structure: Any, leaves: list[Array], fixed: Any, carry: Any, packed: Array
-) -> Any:
+def _observe_and_act(layout: _Layout, fixed: Any, carry: Any, packed: Array) -> Any:
     """Take in the last step, if there was one, and choose the next actions."""
-    policy, (noise, tasks) = jax.tree.unflatten(structure, leaves), fixed
+    weights, noise, shown = fixed
+    policy = layout.policy(weights)
     time, memory, acted_in, action, extras = carry
     following, observation, reward, terminated, truncated, *_ = Stepped.view(packed)
     step = Transition(acted_in, action, reward, following, terminated > 0, truncated > 0)
     updated = jax.vmap(policy.observe)(memory, step)
     memory = jax.tree.map(lambda new, old: jnp.where(time > 0, new, old), updated, memory)
-    action, noted = jax.vmap(policy.act)(memory, Percept(observation, tasks), noise[:, time])
+    action, noted = jax.vmap(policy.act)(memory, Percept(observation, **shown), noise[:, time])
     extras = jax.tree.map(
         lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, time, 1), extras, noted
     )

@@ -22,6 +22,13 @@ def categories(space: Space) -> tuple[int, ...]:
     return (0,) * math.prod(space.get("shrunk") or space["shape"])
 
 
+def offsets(space: Space) -> Any:
+    """What an observation's vector lacks of its own values: the `start` of discrete entries."""
+    if space["kind"] in ("dict", "tuple"):
+        return np.concatenate([offsets(part) for _, part in space["parts"]])
+    return np.array(space.get("start", categories(space)), np.float32)
+
+
 def shrink_images(space: Space, side: int) -> Space:
     """The same space, with each large array averaged down to at most `side` along every axis."""
     if space["kind"] in ("dict", "tuple"):

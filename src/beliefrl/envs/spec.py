@@ -33,6 +33,8 @@ class Spec:
     """Every reward that can occur, in rising order, where they are few."""
     task_is_goal: bool = False
     """Whether a task is a place in observation space, which pictures can mark."""
+    logged_tasks: int = 0
+    """How many tasks the logs have to train on; 0 for a run that learns online."""
 
     @property
     def trial_steps(self) -> int:

@@ -37,27 +37,57 @@ def descend(
 
     The gradient of each named part is clipped, and reported, on its own.
     """
+    parts, _, state, metrics = descend_with_target(
+        lambda parts, _, batch: loss(parts, batch),
+        parts,
+        None,
+        state,
+        batches,
+        learning_rate,
+        max_grad_norm,
+        0,
+    )
+    return parts, state, metrics
+
+
+def descend_with_target(
+    loss: Callable[[Parts, Any, PyTree], tuple[Float[Array, ""], Metrics]],
+    parts: Parts,
+    target: Parts | None,
+    state: AdamState,
+    batches: PyTree,
+    learning_rate: ArrayLike,
+    max_grad_norm: float | None,
+    target_rate: float,
+) -> tuple[Parts, Any, AdamState, Metrics]:
+    """`descend`, where the loss also reads a copy that follows each step by `target_rate`."""
     vector, unravel = ravel_pytree(parts)
+    slow = None if target is None else ravel_pytree(target)[0]
     names = sorted(parts)
     borders = np.cumsum([sum(x.size for x in jax.tree.leaves(parts[name])) for name in names])[:-1]
 
     def step(carry: Any, batch: PyTree) -> tuple[Any, Array]:
-        vector, state = carry
-        gradient, metrics = jax.grad(lambda v: loss(unravel(v), batch), has_aux=True)(vector)
+        vector, slow, state = carry
+        target = jax.tree.map(unravel, slow)
+        gradient, metrics = jax.grad(lambda v: loss(unravel(v), target, batch), has_aux=True)(
+            vector
+        )
         pieces = []
         for name, piece in zip(names, jnp.split(gradient, borders), strict=True):
             norm = metrics[f"gradient/{name}"] = jnp.linalg.norm(piece)
             pieces.append(piece / jnp.maximum(1, norm / max_grad_norm) if max_grad_norm else piece)
         direction, state = optax.scale_by_adam().update(jnp.concatenate(pieces), state)
         keys.extend(metrics)
-        return (vector - learning_rate * direction, state), jnp.stack(list(metrics.values()))
+        vector -= learning_rate * direction
+        slow = None if slow is None else slow + target_rate * (vector - slow)
+        return (vector, slow, state), jnp.stack(list(metrics.values()))
 
     keys: list[str] = []
-    (vector, state), table = jax.lax.scan(step, (vector, state), batches)
+    (vector, slow, state), table = jax.lax.scan(step, (vector, slow, state), batches)
     # After one bad step every term is NaN, so report that step alone: it shows the cause.
     bad = ~jnp.isfinite(table).all(axis=1)
     summary = jnp.where(bad.any(), table[bad.argmax()], table.mean(axis=0))
     metrics = dict(zip(keys, summary, strict=False))
     for name, piece in zip(names, jnp.split(vector, borders), strict=True):
         metrics[f"weights/{name}"] = jnp.linalg.norm(piece)
-    return unravel(vector), state, metrics
+    return unravel(vector), jax.tree.map(unravel, slow), state, metrics

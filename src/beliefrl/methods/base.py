@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from beliefrl.data.acting import Policy
 from beliefrl.data.trials import Trials
-from beliefrl.envs.spec import Spec
+from beliefrl.envs.spec import Spec, Split
 from beliefrl.learners.descent import Metrics
 from beliefrl.settings.values import Count, Positive, Range
 
@@ -21,7 +21,7 @@ Update = Callable[[PyTree, Trials, PRNGKeyArray], tuple[PyTree, Metrics]]
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     frames: Count = 5_000_000
-    """Environment steps to train for."""
+    """Environment steps to train for; offline, logged steps to draw."""
     trials_per_iteration: Count = 64
     """Trials collected for each update."""
     train_tasks: Count | None = None
@@ -32,6 +32,10 @@ class RunConfig:
     """Evaluations over the run. The agent is kept at each."""
     evaluation_trials: Annotated[int, Range(2)] = 256
     """Trials in each of those evaluations."""
+    evaluation_split: Split = "test"
+    """The tasks that those evaluations play."""
+    keep_log: bool = False
+    """Keep every step of training in the run's folder."""
     checkpoint_seconds: Positive = 60.0
     """Longest time between checkpoints; one is also written at each evaluation."""
     keep_checkpoints: Count = 2
@@ -79,3 +83,5 @@ class Method:
     """Raises UsageError where the settings do not fit each other or the family."""
     presets: Mapping[str, Mapping[str, Settings]] = field(default_factory=dict)
     """Changes to the defaults, by preset and then by built-in environment."""
+    from_logs: bool = False
+    """Whether it learns from logs. Its settings then have `mixing`, and its learner `assess`."""

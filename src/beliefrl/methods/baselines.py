@@ -8,7 +8,7 @@ from beliefrl.methods.onpolicy import defaults as untuned
 from beliefrl.methods.onpolicy.config import OnPolicyConfig
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
 from beliefrl.methods.presets import read_presets
-from beliefrl.nets.actor_critic import InputName
+from beliefrl.nets.inputs import InputName
 
 
 def _defaults(spec: Spec, *inputs: InputName) -> OnPolicyConfig:

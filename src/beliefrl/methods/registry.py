@@ -5,11 +5,22 @@ from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import import_object
 from beliefrl.methods.base import Method, MethodConfig
 from beliefrl.methods.baselines import MEMORYLESS, ORACLE
+from beliefrl.methods.borel import BOREL, OFF_POLICY_VARIBAD
 from beliefrl.methods.rl2 import RL2
+from beliefrl.methods.single_task import DQN, SAC
 from beliefrl.methods.varibad import VARIBAD
 from beliefrl.settings.tree import override
 
-BUILT_IN = {"varibad": VARIBAD, "rl2": RL2, "oracle": ORACLE, "memoryless": MEMORYLESS}
+BUILT_IN = {
+    "varibad": VARIBAD,
+    "rl2": RL2,
+    "oracle": ORACLE,
+    "memoryless": MEMORYLESS,
+    "borel": BOREL,
+    "varibad-off-policy": OFF_POLICY_VARIBAD,
+    "dqn": DQN,
+    "sac": SAC,
+}
 
 
 def find_method(name: str) -> Method:

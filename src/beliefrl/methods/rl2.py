@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from beliefrl.envs.spec import Spec
 from beliefrl.methods.base import Method
+from beliefrl.methods.defaults import encoder_defaults
 from beliefrl.methods.onpolicy import defaults as untuned
 from beliefrl.methods.onpolicy.config import OnPolicyConfig
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
@@ -21,7 +22,7 @@ def defaults(spec: Spec) -> RL2Config:
         run=untuned.run_defaults(spec),
         policy=untuned.policy_defaults(spec, "state", "clock", "memory"),
         ppo=untuned.ppo_defaults(spec),
-        encoder=untuned.encoder_defaults(spec),
+        encoder=encoder_defaults(spec),
     )
 
 

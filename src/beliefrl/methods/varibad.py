@@ -6,6 +6,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.learners.belief import BeliefConfig
 from beliefrl.learners.decoding import DecoderConfig
 from beliefrl.methods.base import Method
+from beliefrl.methods.defaults import encoder_defaults
 from beliefrl.methods.onpolicy import defaults as untuned
 from beliefrl.methods.onpolicy.config import OnPolicyConfig
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
@@ -25,7 +26,7 @@ def defaults(spec: Spec) -> VariBADConfig:
         run=untuned.run_defaults(spec),
         policy=untuned.policy_defaults(spec, "state", "clock", "belief", "memory"),
         ppo=untuned.ppo_defaults(spec),
-        encoder=untuned.encoder_defaults(spec),
+        encoder=encoder_defaults(spec),
         belief=untuned.belief_defaults(spec),
     )
 

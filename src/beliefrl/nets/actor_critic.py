@@ -12,24 +12,13 @@ from jaxtyping import Array, Float
 from beliefrl.nets.distributions import Categorical, Gaussian
 from beliefrl.nets.features import feature_size
 from beliefrl.nets.hyper import HyperMLP
+from beliefrl.nets.inputs import SITUATION, InputConfig
 from beliefrl.nets.layers import MLP, TANH_GAIN, Embedding, Linear, parameter
 from beliefrl.settings.values import OptionalWidth, Positive, Range, Width
 
-InputName = Literal[
-    "state", "clock", "belief", "sample", "reward_map", "memory", "readout", "exact_belief", "task"
-]
-SITUATION = ("state", "clock")
-"""The inputs that say nothing about the task. The others are the context."""
-
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyConfig:
-    inputs: tuple[InputName, ...] = ("state", "clock", "belief")
-    """What the policy reads. `task` and `exact_belief` come from the environment."""
-    standardise: tuple[InputName, ...] = ("belief", "sample", "task")
-    """Context inputs to standardise by running moments. Real-valued states always are."""
-    one_hot: bool = True
-    """Encode discrete observations as one-hot vectors, in place of standardised numbers."""
+class PolicyConfig(InputConfig):
     embedding_size: OptionalWidth = 0
     """Width of a tanh layer for each input, shared by actor and critic; 0 for no such layer."""
     layers: tuple[Width, ...] = (64, 64)

@@ -61,3 +61,19 @@ class Gaussian(NamedTuple):
     def magnitude(self) -> Float[Array, "*batch"]:
         """E |a|^2 / 2. Up to a constant, this minus the entropy is the KL to N(0, I)."""
         return (self.mean**2 + jnp.exp(2 * self.log_std)).sum(axis=-1) / 2
+
+
+class TanhGaussian(NamedTuple):
+    """a = tanh u, for u from a diagonal Gaussian (Haarnoja et al., 2018)."""
+
+    mean: Action
+    log_std: Action
+
+    def sample(self, noise: Action) -> Action:
+        return jnp.tanh(self.mean + jnp.exp(self.log_std) * noise)
+
+    def log_prob_of_sample(self, noise: Action) -> Float[Array, "*batch"]:
+        """log N(u) - log(1 - tanh^2 u), written in u so that it stays exact at the bounds."""
+        size = jnp.abs(self.mean + jnp.exp(self.log_std) * noise)
+        log_slope = 2 * (math.log(2) - size - jnp.log(1 + jnp.exp(-2 * size)))
+        return -(noise**2 / 2 + self.log_std + math.log(2 * math.pi) / 2 + log_slope).sum(axis=-1)

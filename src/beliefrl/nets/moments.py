@@ -29,6 +29,8 @@ class Moments(NamedTuple):
         self, values: Float[Array, "*batch size"], valid: Bool[Array, "*batch"]
     ) -> "Moments":
         """Merge in a batch (Chan et al., 1979)."""
+        if not values.size:
+            return self
         values, mask = values.reshape(-1, values.shape[-1]), valid.reshape(-1, 1)
         count = mask.sum(dtype=jnp.float32)
         # Measured from one sample, so that a large offset costs no precision.

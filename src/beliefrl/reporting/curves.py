@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -14,7 +15,7 @@ from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.source import RunData
 from beliefrl.runs.scoring import reference_name
 
-_DASHES = {"oracle": ":", "random": "-."}
+_DASHES: Any = {"oracle": ":", "random": "-.", "thompson": (0, (8, 3))}
 _POINTS = 150
 
 
@@ -26,6 +27,7 @@ def returns(runs: Sequence[RunData]) -> Picture:
     episodes = np.arange(1, runs[0].record.spec.episodes_per_trial + 1)
     handles, labels = [], []
     for index, run in enumerate(runs):
+        assert run.evaluation is not None
         _learning_curve(curve, run, colour(index))
         means = np.array(run.evaluation.episode_returns)
         margins = means - np.array(run.evaluation.episode_intervals)[:, 0]
@@ -44,11 +46,12 @@ def returns(runs: Sequence[RunData]) -> Picture:
     by_episode.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     columns = 2 if max(map(len, labels)) > 30 else 4
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
-    caption = (
-        "Dots are evaluations with deterministic actions, with 95% intervals. The faint line is "
-        "the return in training, with exploration noise. An agent that adapts earns more in later "
-        "episodes."
-    )
+    caption = "Dots are evaluations with deterministic actions, with 95% intervals. "
+    if any(not run.record.logs for run in runs):
+        caption += "The faint line is the return in training, with exploration noise. "
+    if any(run.record.logs for run in runs):
+        caption += "Offline, frames are logged steps drawn, and the policy learns only last. "
+    caption += "An agent that adapts earns more in later episodes."
     return Picture(f"Returns on {runs[0].record.env_label}", caption, figure)
 
 
@@ -72,7 +75,8 @@ def metrics(run: RunData, title: str, caption: str, prefixes: tuple[str, ...]) -
 def _learning_curve(axes: Axes, run: RunData, shade: str) -> None:
     if "eval/return" not in run.metrics:
         return
-    axes.plot(*_smoothed(run, "train/return"), color=shade, alpha=0.3, linewidth=1)
+    if "train/return" in run.metrics:
+        axes.plot(*_smoothed(run, "train/return"), color=shade, alpha=0.3, linewidth=1)
     rows = np.isfinite(run.metrics["eval/return"])
     frames, mean, low, high = (
         run.metrics[name][rows] for name in ("frames", "eval/return", "eval/low", "eval/high")

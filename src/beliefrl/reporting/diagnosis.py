@@ -19,7 +19,7 @@ _GAUSSIAN_ENTROPY = math.log(0.05 * math.sqrt(2 * math.pi * math.e))
 
 def diagnose(run: RunData) -> Iterator[tuple[str, str]]:
     """(symptom, what it means and what to try)"""
-    returns = run.metrics.get("train/return", np.zeros(0))
+    returns = run.metrics.get("train/return", run.metrics.get("logs/return", np.zeros(0)))
     if len(returns) > 1 and np.ptp(returns) <= 1e-6 * np.abs(returns).max():
         yield (
             "No reward seen",
@@ -27,7 +27,8 @@ def diagnose(run: RunData) -> Iterator[tuple[str, str]]:
             "the reward easier to find: start nearer the goal, or pay for getting closer.",
         )
     yield from _of_memory(run)
-    yield from _of_actions(run)
+    if "ppo.entropy_weight" in run.record.settings:
+        yield from _of_actions(run)
 
 
 def _of_memory(run: RunData) -> Iterator[tuple[str, str]]:

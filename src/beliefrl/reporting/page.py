@@ -13,7 +13,7 @@ from beliefrl.reporting.drawing import Picture, data_url, style
 from beliefrl.reporting.replay import replay
 from beliefrl.reporting.source import RunData
 from beliefrl.runs.folder import PathLike
-from beliefrl.runs.scoring import EXAMPLES, reference_name
+from beliefrl.runs.scoring import EXAMPLES, Evaluation, reference_name
 from beliefrl.runs.storage import write_atomically
 
 
@@ -32,7 +32,7 @@ def report(*runs: PathLike, out: PathLike | None = None, method: str | None = No
         raise UsageError(f"A report is one HTML file, so its name must end in .html, not {path}.")
     data = [RunData.read(run, method) for run in runs]
     by_env = defaultdict(list)
-    for run in data:
+    for run in filter(lambda run: run.evaluation, data):
         by_env[run.record.env_label, str(run.record.env_settings)].append(run)
     with style():
         body = [_summary(data), *(_picture(curves.returns(group)) for group in by_env.values())]
@@ -67,20 +67,43 @@ def _summary(runs: Sequence[RunData]) -> str:
             run.record.seed,
             f"{run.frames:,}",
             f"{run.seconds:,.0f} s",
-            f"{run.evaluation.trial_return:.5g}",
-            "{:.5g} to {:.5g}".format(*run.evaluation.interval),
-            ", ".join(f"{reference_name(k)} {v:.5g}" for k, v in run.evaluation.references.items()),
+            *_scores(run.evaluation),
         )
         for run in runs
     ]
-    protocols = dict.fromkeys(f"{r.record.env_label}: {r.evaluation.protocol}." for r in runs)
+    protocols = dict.fromkeys(
+        f"{run.record.env_label}: {run.evaluation.protocol}." for run in runs if run.evaluation
+    )
     notes = "".join(f'<p class="note">Latest evaluation on {escape(x)}</p>' for x in protocols)
     return _table(header, rows) + notes
+
+
+def _scores(evaluation: Evaluation | None) -> tuple[str, str, str]:
+    if evaluation is None:
+        return "not measured", "", ""
+    return (
+        f"{evaluation.trial_return:.5g}",
+        "{:.5g} to {:.5g}".format(*evaluation.interval),
+        ", ".join(f"{reference_name(k)} {v:.5g}" for k, v in evaluation.references.items()),
+    )
+
+
+def _about_logs(run: RunData) -> str:
+    logs = run.record.logs
+    facts = [
+        f"{logs['transitions']:,} transitions from {logs['path']}, with "
+        f"{run.record.spec.logged_tasks} tasks to train on and {len(logs['held_out'])} held out.",
+        f"Source of rewards for relabelling: {logs['rewards']}.",
+        *logs["warnings"],
+    ]
+    return "<h2>The logs</h2><ul>" + "".join(f"<li>{escape(x)}</li>" for x in facts) + "</ul>"
 
 
 def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     if folded:
         yield f'<details class="run"><summary>{escape(run.name)}</summary>'
+    if run.record.logs:
+        yield _about_logs(run)
     if symptoms := list(diagnose(run)):
         items = "".join(
             f"<li><b>{escape(name)}.</b> {escape(text)}</li>" for name, text in symptoms
@@ -93,15 +116,22 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         yield _picture(beliefs.reward_map(run, trial))
         yield _picture(beliefs.latent(trial))
         total = trial.steps.reward.sum()
-        yield f'<p class="note">Shown on a trial with a typical return, {total:.4g}.</p>'
+        kind = "trial" if run.evaluation else "logged trial, which a controller played,"
+        yield f'<p class="note">Shown on a {kind} with a typical return, {total:.4g}.</p>'
     caption = "Each term before its weight, against frames."
     yield _picture(curves.metrics(run, "Loss terms", caption, ("loss/",)))
+    caption = (
+        "The belief model's terms on unmixed trials, of training tasks and of held-out ones. A wide "
+        "gap means too few tasks. They say nothing of how well the policy acts."
+    )
+    yield _picture(curves.metrics(run, "Held-out tasks", caption, ("logged/", "held_out/")))
     caption = "The policy's health, and the norms of each part's gradient and weights."
     yield _picture(
         curves.metrics(run, "Diagnostics", caption, ("policy/", "gradient/", "weights/"))
     )
     record = run.record
     settings = {"preset": record.preset} | record.settings | record.env_settings | record.versions
+    settings |= record.logs.get("settings", {})
     table = _table(("Setting", "Value"), settings.items())
     yield f"<details><summary>Settings and versions</summary>{table}</details>"
     if folded:

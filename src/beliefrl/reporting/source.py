@@ -24,7 +24,8 @@ class RunData:
     metrics: dict[str, Float[np.ndarray, " iteration"]]
     frames: int
     seconds: float
-    evaluation: Evaluation
+    evaluation: Evaluation | None
+    """None where there was no simulator; the examples then come from the logs."""
     examples: Trials
     policy: Policy
 

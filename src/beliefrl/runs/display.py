@@ -33,12 +33,11 @@ class Display:
     def advance(self, frames: int) -> None:
         self._bar.update(self._task, completed=frames)
 
-    def evaluated(self, frames: int, trial_return: float) -> None:
-        self._bar.update(self._task, description=f"return {trial_return:.4g}")
+    def evaluated(self, frames: int, trial_return: float | None) -> None:
+        result = "no return measured" if trial_return is None else f"return {trial_return:.5g}"
+        self._bar.update(self._task, description=result)
         if not self._live:
-            self.say(
-                f"{self._title}: {frames:,} of {self._total:,} frames, return {trial_return:.5g}"
-            )
+            self.say(f"{self._title}: {frames:,} of {self._total:,} frames, {result}")
 
     def say(self, message: str) -> None:
         self._console.print(message, markup=False)

@@ -5,7 +5,9 @@ from contextlib import closing
 from typing import Annotated, Any
 
 from beliefrl.data.acting import Stream
+from beliefrl.data.adapting import Adapted
 from beliefrl.envs.spec import Split
+from beliefrl.errors import UsageError
 from beliefrl.runs.folder import Folder, PathLike, env_for
 from beliefrl.runs.saving import load_policy
 from beliefrl.runs.scoring import Evaluation, Schedule, score
@@ -33,7 +35,7 @@ def evaluate(
         trials: By default, four times `run.evaluation_trials`.
         checkpoint: `last`, `best`, or the frames of an earlier evaluation.
         seed: Chooses the tasks and the environment's noise.
-        env: The family again, if it was built in Python.
+        env: The family again, if it was built in Python; or one to test in, if the run had none.
         method: The method again, if it is not built in.
     """
     split = read_value("split", split, Split)
@@ -41,11 +43,21 @@ def evaluate(
     seed = read_value("seed", seed, Natural)
     folder = Folder(run)
     record, file = folder.read_record(), folder.choose_agent(checkpoint)
-    _, config, learner, collector, _ = reopen(record, env_for(run, env), method)
-    with closing(collector):
-        policy, facts = load_policy(file, learner)
-        count = trials or 4 * config.run.evaluation_trials
-        schedule = Schedule(split, count, config.run.trials_per_iteration, Stream.EVALUATE, seed)
-        evaluation, _ = score(collector, policy, schedule, record.references)
-    protocol = f"{evaluation.protocol}; {facts['frames']:,} frames of training"
+    setup = reopen(record, env_for(run, env), method)
+    if setup.collector is None:
+        raise UsageError(
+            "This run was trained from logs with no environment. Returns cannot be measured from "
+            "logs, which show only what other controllers did. Give a simulator with --env."
+        )
+    with closing(setup):
+        policy, facts = load_policy(file, setup.learner)
+        references, settings = record.references, setup.config.run
+        if not record.has_simulator:
+            policy = Adapted(policy, record.spec, setup.collector.spec)
+            references = setup.collector.references()
+        count = trials or 4 * settings.evaluation_trials
+        schedule = Schedule(split, count, settings.trials_per_iteration, Stream.EVALUATE, seed)
+        evaluation, _ = score(setup.collector, policy, schedule, references)
+    origin = " from logs" if record.logs else ""
+    protocol = f"{evaluation.protocol}; {facts['frames']:,} frames of training{origin}"
     return dataclasses.replace(evaluation, protocol=protocol)

@@ -61,6 +61,13 @@ class Folder:
     def agent_file(self, frames: int) -> Path:
         return self.path / "agents" / f"{frames:012d}.safetensors"
 
+    def step_log_file(self, frames: int) -> Path:
+        return self.path / "steps" / f"{frames:012d}.safetensors"
+
+    def step_logs(self) -> dict[int, Path]:
+        """Each holds the steps since the one before, if `run.keep_log` is set."""
+        return _numbered(self.path / "steps")
+
     def checkpoints(self) -> dict[int, Path]:
         """Whole training states by their frames, oldest first."""
         return _numbered(self.path / "checkpoints")
@@ -79,6 +86,10 @@ class Folder:
             )
         if choice == "last":
             return kept[max(kept)]
+        if choice == "best" and not self.read_record().has_simulator:
+            raise UsageError(
+                f"{self.path} had no simulator, so none of its agents is known to be best."
+            )
         if choice == "best":
             latest_first = reversed(kept.values())
             return max(latest_first, key=lambda p: load_facts(p)["evaluation"]["trial_return"])

@@ -1,4 +1,4 @@
-"""The one training loop: collect, update, and now and then evaluate and save."""
+"""The one training loop: collect or draw trials, update, and now and then evaluate and save."""
 
 import math
 import time
@@ -17,8 +17,8 @@ from beliefrl.errors import EnvironmentFailure, TrainingError
 from beliefrl.methods.base import Update
 from beliefrl.runs.display import Display
 from beliefrl.runs.metrics import Row
+from beliefrl.runs.monitoring import Monitor
 from beliefrl.runs.saving import Progress, Saver
-from beliefrl.runs.scoring import Schedule, score
 from beliefrl.runs.setup import Setup
 from beliefrl.runs.stopping import Stopper
 
@@ -32,15 +32,14 @@ def run_loop(
     display: Display,
 ) -> str | None:
     """Train from `state` to the planned frames. Returns the reason, if it stopped before them."""
-    record, learner, collector, run = setup.record, setup.learner, setup.collector, setup.config.run
-    updates = [(phase.until_frames, _compiled(phase.update)) for phase in learner.phases]
-    monitor = Schedule(
-        "test", run.evaluation_trials, run.trials_per_iteration, Stream.MONITOR, record.seed
-    )
+    record, learner, run = setup.record, setup.learner, setup.config.run
+    source = "logs" if setup.offline else "train"
+    updates = [(phase.until_frames, _compiled(phase.update, source)) for phase in learner.phases]
+    monitor = Monitor(setup)
     started, reason = time.monotonic() - progress.seconds, None
     while progress.frames < run.frames and not (reason := stopper.reason()):
         try:
-            trials = collector.collect(learner.policy(state), _request(setup, progress.iteration))
+            trials = _next_trials(setup, state, progress.iteration)
         except EnvironmentFailure:
             saver.checkpoint(state, learner.policy(state), progress)
             raise
@@ -56,17 +55,11 @@ def run_loop(
         row = {"iteration": progress.iteration, "frames": progress.frames} | metrics
         evaluating = progress.frames * run.evaluations // run.frames > evaluations_done
         if evaluating:
-            evaluation, examples = score(
-                collector, learner.policy(state), monitor, record.references
-            )
-            row["eval/return"] = evaluation.trial_return
-            row["eval/low"], row["eval/high"] = evaluation.interval
-            if evaluation.success is not None:
-                row["eval/success"] = evaluation.success
-            _require_finite(row, progress)
+            measured, evaluation, examples = monitor(state)
+            _require_finite(row := row | measured, progress)
             saver.keep_agent(learner.policy(state), progress, evaluation, examples)
-            display.evaluated(progress.frames, evaluation.trial_return)
-        saver.log(row)
+            display.evaluated(progress.frames, evaluation.trial_return if evaluation else None)
+        saver.log(row, trials)
         display.advance(progress.frames)
         if evaluating or saver.overdue:
             saver.checkpoint(state, learner.policy(state), progress)
@@ -74,15 +67,21 @@ def run_loop(
     return reason
 
 
-def _request(setup: Setup, iteration: int) -> Request:
-    """Listed tasks are dealt out evenly, which steadies the gradient."""
+def _next_trials(setup: Setup, state: PyTree, iteration: int) -> Trials:
     rng = generator(setup.record.seed, Stream.COLLECT, iteration)
     tasks, count = setup.record.spec.train_tasks or 1, setup.config.run.trials_per_iteration
+    if setup.offline is not None:
+        return setup.offline.training.draw(rng, count)
+    # Listed tasks are dealt out evenly, which steadies the gradient.
     ids = np.resize(rng.choice(tasks, min(tasks, count), replace=False), count).astype(np.int32)
-    return Request(draw_key(rng), "train", ids, deterministic=False)
+    request = Request(draw_key(rng), "train", ids, deterministic=False)
+    assert setup.collector is not None
+    return setup.collector.collect(setup.learner.policy(state), request)
 
 
-def _compiled(update: Update) -> Callable[[PyTree, Trials, Any], tuple[PyTree, int, Row]]:
+def _compiled(
+    update: Update, source: str
+) -> Callable[[PyTree, Trials, Any], tuple[PyTree, int, Row]]:
     """The update as one program, which works in place and returns its metrics as one array."""
     names: list[str] = []
 
@@ -94,7 +93,7 @@ def _compiled(update: Update) -> Callable[[PyTree, Trials, Any], tuple[PyTree, i
         )
         collected = {
             "observation": jnp.where(observed, 0, jnp.nan),
-            "train/return": steps.reward.sum(axis=1).mean(),
+            f"{source}/return": steps.reward.sum(axis=1).mean(),
         }
         metrics = collected | dict(sorted(metrics.items()))
         names[:] = metrics

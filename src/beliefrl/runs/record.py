@@ -32,7 +32,17 @@ class Record:
     env_settings: dict[str, Any]
     spec: Spec
     references: References
+    logs: dict[str, Any] = field(default_factory=dict)
+    """Where an offline run's logs are, and how they were read and relabelled."""
     versions: dict[str, str] = field(default_factory=_versions)
+
+    @property
+    def has_simulator(self) -> bool:
+        return self.logs.get("simulator", True)
+
+    def asks_the_same(self, other: "Record") -> bool:
+        names = ("method", "env", "seed", "settings", "env_settings")
+        return all(json.dumps(getattr(self, x)) == json.dumps(getattr(other, x)) for x in names)
 
     def write(self, path: Path) -> None:
         content = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)

@@ -18,6 +18,7 @@ from beliefrl.runs import metrics
 from beliefrl.runs.events import write_events
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.scoring import EXAMPLES, Evaluation
+from beliefrl.runs.step_log import Piece, save_pieces, unpadded
 from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, writing
 
 _EVENTS_PER_CHECKPOINT = 10
@@ -47,7 +48,8 @@ def restore(folder: Folder, initial: PyTree) -> tuple[PyTree, Progress]:
 def discard_after(folder: Folder, progress: Progress) -> None:
     """Remove what a killed run wrote after its last checkpoint; it is about to be made again."""
     metrics.keep_rows(folder.metrics_file, progress.iteration)
-    stale = [path for frames, path in folder.evaluated_agents().items() if frames > progress.frames]
+    numbered = [*folder.evaluated_agents().items(), *folder.step_logs().items()]
+    stale = [path for frames, path in numbered if frames > progress.frames]
     events = folder.events_folder.glob("events.out.tfevents.*")
     stale += [path for path in events if path.suffix[1:] >= f"{progress.frames:012d}"]
     with writing(folder.path):
@@ -59,19 +61,23 @@ class Saver:
     def __init__(self, folder: Folder, config: RunConfig, progress: Progress) -> None:
         self._folder, self._config = folder, config
         self._rows: list[tuple[float, metrics.Row]] = []
+        self._steps: list[Piece] = []
         self._saved_frames, self._saved_at = progress.frames, time.monotonic()
 
     @property
     def overdue(self) -> bool:
         return time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
 
-    def log(self, row: metrics.Row) -> None:
+    def log(self, row: metrics.Row, trials: Trials) -> None:
         self._rows.append((time.time(), row))
+        if self._config.keep_log:
+            self._steps.append(unpadded(trials))
 
     def keep_agent(
-        self, policy: Policy, progress: Progress, evaluation: Evaluation, examples: Trials
+        self, policy: Policy, progress: Progress, evaluation: Evaluation | None, examples: Trials
     ) -> None:
-        facts = dataclasses.asdict(progress) | {"evaluation": dataclasses.asdict(evaluation)}
+        scored = None if evaluation is None else dataclasses.asdict(evaluation)
+        facts = dataclasses.asdict(progress) | {"evaluation": scored}
         tree = {"policy": policy, "examples": examples}
         save_tree(self._folder.agent_file(progress.frames), tree, facts)
 
@@ -83,6 +89,9 @@ class Saver:
         metrics.append_rows(folder.metrics_file, [row for _, row in self._rows])
         stride = max(1, len(self._rows) // _EVENTS_PER_CHECKPOINT)
         write_events(folder.events_folder, self._saved_frames, self._rows[::-stride][::-1])
+        if self._steps:
+            save_pieces(folder.step_log_file(progress.frames), self._steps)
+            self._steps = []
         save_tree(folder.last_agent_file, {"policy": policy}, facts)
         save_tree(folder.checkpoint_file(progress.frames), state, facts)
         with writing(folder.path):
@@ -97,6 +106,7 @@ def load_policy(file: Path, learner: Learner) -> tuple[Policy, dict[str, Any]]:
     return tree["policy"], facts
 
 
-def load_examples(file: Path, spec: Spec) -> tuple[Trials, Evaluation]:
+def load_examples(file: Path, spec: Spec) -> tuple[Trials, Evaluation | None]:
     tree, facts = load_tree(file, {"examples": blank_trials(spec, len(EXAMPLES))})
-    return jax.device_get(tree["examples"]), Evaluation(**facts["evaluation"])
+    scored = facts["evaluation"]
+    return jax.device_get(tree["examples"]), scored and Evaluation(**scored)

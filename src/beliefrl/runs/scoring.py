@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
 from beliefrl.data.acting import Collector, Policy, Request, Stream, draw_key, generator
 from beliefrl.data.trials import Trials, sum_by_episode
@@ -83,7 +83,7 @@ def score(
             hits = sum_by_episode(trials, trials.info["success"], spec.episodes_per_trial)
             successes.append(hits > 0)
         if examples is None:
-            examples = _examples(trials, returns[0][:count].sum(axis=1))
+            examples = choose_examples(trials, returns[0][:count].sum(axis=1))
     by_episode = np.concatenate(returns)[:count]
     columns = np.column_stack([by_episode.sum(axis=1), by_episode])
     means, margins = columns.mean(axis=0), _margins(columns, listed if all_tasks else None)
@@ -102,8 +102,9 @@ def score(
     return evaluation, examples
 
 
-def _examples(trials: Trials, returns: Float[np.ndarray, " trial"]) -> Trials:
-    rows = np.argsort(returns, kind="stable")[[len(returns) // 2, 0, -1]]
+def choose_examples(trials: Trials, returns: Float[ArrayLike, " trial"]) -> Trials:
+    order = np.argsort(returns, kind="stable")
+    rows = order[[len(order) // 2, 0, -1]]
     return jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
 
 

@@ -3,66 +3,103 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from beliefrl.data.acting import Collector
 from beliefrl.data.compiled import CompiledCollector
 from beliefrl.data.host import HostCollector, HostOptions
+from beliefrl.data.logs.config import DataConfig
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.host.family import Recipe
+from beliefrl.envs.host.family import Recipe, as_task_family
 from beliefrl.envs.registry import Env, find_env
-from beliefrl.envs.spec import Split
+from beliefrl.envs.spec import Spec, Split
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference
-from beliefrl.methods.base import Learner, MethodConfig, RunConfig
+from beliefrl.methods.base import Learner, Method, MethodConfig, RunConfig
 from beliefrl.methods.registry import BUILT_IN, find_method, preset_config
+from beliefrl.runs.offline import Offline, Reward, open_logs, prepare, prepare_again
 from beliefrl.runs.record import Record
 from beliefrl.settings.tree import flatten, override, section
 
 
-class Setup(NamedTuple):
+@dataclass(frozen=True)
+class Setup:
+    """Only a run that learns from logs has `offline`, and only such a run may lack the rest."""
+
     record: Record
-    config: MethodConfig
+    config: Any
     learner: Learner
-    collector: Collector
-    env: Env
+    collector: Collector | None
+    env: Env | None
+    offline: Offline | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        of_family = self.collector.warnings if self.collector else []
+        return of_family + (self.offline.facts["warnings"] if self.offline else [])
+
+    def close(self) -> None:
+        if self.collector is not None:
+            self.collector.close()
 
 
-def plan(method: str, env: Any, preset: str, seed: int, settings: Mapping[str, Any]) -> Setup:
+def plan(
+    method: str,
+    env: Any,
+    preset: str,
+    seed: int,
+    settings: Mapping[str, Any],
+    data: Any = None,
+    reward: Reward = None,
+) -> Setup:
     """Check and resolve all that a new run was given. Writes nothing."""
     definition = find_method(method)
+    of_env, of_data = section(settings, "env."), section(settings, "data.")
+    _check_sources(method, definition, env, data, bool(reward or of_data), of_env)
     name = absolute_reference(env) if isinstance(env, str) else None
-    family = override(find_env(env), section(settings, "env."), "env.")
-    collector = _collector(family, override(RunConfig(), section(settings, "run."), "run."))
-    own = {key: value for key, value in settings.items() if not key.startswith("env.")}
-    config = override(preset_config(definition, preset, name, collector.spec), own)
-    learner = definition.build(config, collector.spec)
+    family = collector = opened = offline = None
+    if env is not None:
+        family = override(find_env(env), of_env, "env.")
+        collector = _collector(family, override(RunConfig(), section(settings, "run."), "run."))
+    spec: Any = collector and collector.spec
+    if data is not None:
+        opened = open_logs(data, of_data, family, spec)
+        spec = opened.spec
+    own = {key: value for key, value in settings.items() if key not in of_env | of_data}
+    config: Any = _changed(preset_config(definition, preset, name, spec), own)
+    learner = definition.build(config, spec)
+    if opened is not None:
+        offline = prepare(opened, config.mixing, reward)
     try:
-        references = collector.references()
+        references = collector.references() if collector else {}
     except BaseException:
-        collector.close()
+        if collector:
+            collector.close()
         raise
+    label = env if name else getattr(env, "__name__", type(env).__name__)
     record = Record(
         method=absolute_reference(method),
         env=name,
-        env_label=env if name else getattr(env, "__name__", type(env).__name__),
+        env_label=str(data) if env is None else label,
         preset=preset,
         seed=seed,
         settings=flatten(config),
         env_settings=flatten(family, "env."),
-        spec=collector.spec,
+        spec=spec,
         references=references,
+        logs=offline.facts if offline else {},
     )
-    return Setup(record, config, learner, collector, family)
+    return Setup(record, config, learner, collector, family, offline)
 
 
-def default_sections(method: str, env: str, preset: str) -> dict[str, Any]:
+def default_sections(method: str, env: str, preset: str, run: RunConfig) -> dict[str, Any]:
     """The dataclasses whose fields are the settings of `method` on `env`."""
     definition, family = find_method(method), find_env(env)
-    config = preset_config(definition, preset, env, _collector(family, RunConfig()).spec)
-    return vars(config) | (
-        {"env": family} if isinstance(family, CompiledEnv | Recipe) and flatten(family) else {}
-    )
+    sections = dict(vars(preset_config(definition, preset, env, _collector(family, run).spec)))
+    if isinstance(family, CompiledEnv | Recipe) and flatten(family):
+        sections["env"] = family
+    return sections | ({"data": DataConfig()} if definition.from_logs else {})
 
 
 def rebuild_learner(record: Record, method: str | None) -> tuple[MethodConfig, Learner]:
@@ -78,7 +115,10 @@ def rebuild_learner(record: Record, method: str | None) -> tuple[MethodConfig, L
 
 
 def reopen(record: Record, env: Any, method: str | None) -> Setup:
+    """Without its logs. An environment for a run that never had one is taken unchecked."""
     config, learner = rebuild_learner(record, method)
+    if env is None and not record.has_simulator:
+        return Setup(record, config, learner, None, None)
     if env is None and record.env is None:
         raise UsageError(
             f"This run's environment, {record.env_label}, was built in Python. "
@@ -88,14 +128,63 @@ def reopen(record: Record, env: Any, method: str | None) -> Setup:
     if env is None or isinstance(env, str):
         family = override(family, record.env_settings, "env.")
     collector = _collector(family, config.run)
-    now = json.loads(json.dumps(dataclasses.asdict(collector.spec)))
-    for name, before in dataclasses.asdict(record.spec).items():
-        if now[name] != before:
+    if record.has_simulator:
+        _require_same(record.spec, collector.spec)
+    return Setup(record, config, learner, collector, family)
+
+
+def with_logs(setup: Setup, data: Any, reward: Reward) -> Setup:
+    """A reopened run that can go on training."""
+    record = setup.record
+    if not record.logs:
+        if data is not None or reward is not None:
+            raise UsageError("This run learns online. Leave out --data and --reward.")
+        return setup
+    if setup.env is not None and not record.has_simulator:
+        raise UsageError("This run was started with no environment. Leave out --env.")
+    offline = prepare_again(record.logs, setup.env, record.spec, setup.config.mixing, data, reward)
+    record = dataclasses.replace(record, logs=offline.facts)
+    return dataclasses.replace(setup, record=record, offline=offline)
+
+
+def _check_sources(
+    name: str, method: Method, env: Any, data: Any, about_logs: bool, of_env: Mapping[str, Any]
+) -> None:
+    if method.from_logs and data is None:
+        raise UsageError(
+            f"{name} learns from logs. Give them with --data, or make some with `beliefrl collect`."
+        )
+    if not method.from_logs and (data is not None or about_logs):
+        raise UsageError(f"{name} learns online and reads no logs. To learn from logs, use borel.")
+    if env is None and not method.from_logs:
+        raise UsageError(f"{name} needs an environment. `beliefrl list` shows the built-in ones.")
+    if env is None and of_env:
+        setting = min(of_env)
+        other = " Use data.episodes_per_trial." * (setting == "env.episodes_per_trial")
+        raise UsageError(f"There is no environment for {setting} to change.{other}")
+
+
+def _changed(config: MethodConfig, settings: Mapping[str, Any]) -> MethodConfig:
+    """A new `run.frames` stretches every other count of frames that is not given too."""
+    changed = override(config, settings)
+    ratio = changed.run.frames / config.run.frames
+    stretched = {
+        name: max(1, round(frames * ratio))
+        for name, frames in flatten(config).items()
+        if name.endswith("frames") and frames and name not in ("run.frames", *settings)
+    }
+    return override(changed, stretched)
+
+
+def _require_same(before: Spec, now: Spec) -> None:
+    now = dataclasses.replace(now, logged_tasks=before.logged_tasks)
+    found = json.loads(json.dumps(dataclasses.asdict(now)))
+    for name, value in dataclasses.asdict(before).items():
+        if found[name] != value:
             raise UsageError(
                 f"The environment is not the one that this run was trained on: its {name} was "
-                f"{before} and is now {now[name]}."
+                f"{value} and is now {found[name]}."
             )
-    return Setup(record, config, learner, collector, family)
 
 
 def _collector(env: Env, run: RunConfig) -> Collector:
@@ -105,4 +194,4 @@ def _collector(env: Env, run: RunConfig) -> Collector:
     options = HostOptions(
         task_counts=counts, workers=run.workers, timeout=run.env_timeout, image_size=run.image_size
     )
-    return HostCollector(env.family() if isinstance(env, Recipe) else env, options)
+    return HostCollector(as_task_family(env), options)

@@ -80,12 +80,18 @@ def load_facts(path: Path) -> dict[str, Any]:
         return json.loads(header["facts"])
 
 
-def load_tree(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
-    """The stored arrays that `like` has places for, and the stored facts."""
+def load_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All stored arrays by name, and the stored facts."""
     with _opened(path) as (file, header):
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(arrays, header["facts"]) != header["crc32"]:
             raise DamagedFile(f"{path} is damaged: its checksum does not match.")
+        return arrays, json.loads(header["facts"])
+
+
+def load_tree(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
+    """The stored arrays that `like` has places for, and the stored facts."""
+    arrays, facts = load_arrays(path)
     wanted = _named(like)
     for name, leaf in wanted.items():
         if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (
@@ -97,7 +103,7 @@ def load_tree(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
                 "Restore the run.json that it was written with."
             )
     tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
-    return jax.device_put(tree), json.loads(header["facts"])
+    return jax.device_put(tree), facts
 
 
 @contextmanager

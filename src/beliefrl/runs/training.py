@@ -16,19 +16,21 @@ from beliefrl.errors import UsageError
 from beliefrl.runs.display import Display
 from beliefrl.runs.folder import Folder, PathLike, Run, env_for
 from beliefrl.runs.loop import run_loop
+from beliefrl.runs.offline import Reward
 from beliefrl.runs.saving import Progress, Saver, discard_after, restore
-from beliefrl.runs.setup import Setup, plan, reopen
+from beliefrl.runs.setup import Setup, plan, reopen, with_logs
 from beliefrl.runs.stopping import Stopper
-from beliefrl.settings.files import read_config
-from beliefrl.settings.tree import dotted
+from beliefrl.settings.files import gather_settings
 from beliefrl.settings.values import Count, Natural, read_value
 
 
 def train(
     method: str,
-    env: Any,
+    env: Any = None,
     *,
     out: PathLike,
+    data: PathLike | None = None,
+    reward: Reward = None,
     seed: int = 0,
     frames: int | None = None,
     preset: str = "default",
@@ -44,8 +46,11 @@ def train(
     Args:
         method: A name from `beliefrl list`, or `file.py:name`.
         env: A name from `beliefrl list`, `file.py:name`, `module:name` or `gym:ID`; or a
-            family, an environment, or a function that makes either.
+            family, an environment, or a function that makes either. A method that learns from
+            logs needs none, and uses one only to evaluate and for its `logged_reward`.
         out: A new or empty folder.
+        data: Logs to learn from: a CSV, Parquet or NPZ file, a Minari data set, or a folder.
+        reward: A function `(task, obs, action, next_obs)` that relabels them, or `file.py:name`.
         seed: The same seed gives the same run.
         frames: Environment steps to train for; short for the setting `run.frames`.
         preset: `default`, or `paper` for the published settings.
@@ -55,14 +60,12 @@ def train(
         progress: Show progress on standard error.
     """
     stopper, folder = Stopper(max_seconds, max_memory_gb), Folder(out)
-    settings = dotted(config) if isinstance(config, Mapping) else {}
-    if config is not None and not isinstance(config, Mapping):
-        settings = read_config(Path(config))
+    settings = gather_settings(config)
     if frames is not None:
         settings["run.frames"] = read_value("frames", frames, Count)
     folder.require_free()
-    setup = plan(method, env, preset, read_value("seed", seed, Natural), settings)
-    with stopper, closing(setup.collector):
+    setup = plan(method, env, preset, read_value("seed", seed, Natural), settings, data, reward)
+    with stopper, closing(setup):
         state = jax.device_put(_initial_state(setup))
         with folder.created(setup.record):
             _go_on(folder, setup, state, Progress(), stopper, progress)
@@ -75,6 +78,8 @@ def resume(
     frames: int | None = None,
     env: Any = None,
     method: str | None = None,
+    data: PathLike | None = None,
+    reward: Reward = None,
     max_seconds: float | None = None,
     max_memory_gb: float | None = None,
     progress: bool = True,
@@ -86,6 +91,8 @@ def resume(
         frames: A new total. Annealing then follows the new total from here on.
         env: The family again, if it was built in Python.
         method: The method again, if it is not built in.
+        data: Where the logs are now, if they have moved.
+        reward: The reward function again, if it was given as one.
         max_seconds: Stop after this much more wall time.
         max_memory_gb: Stop when the process holds this much memory.
         progress: Show progress on standard error.
@@ -102,28 +109,58 @@ def resume(
                     f"frames is the new total, so it must be above that, not {frames:,}."
                 )
             record = dataclasses.replace(record, settings=record.settings | {"run.frames": frames})
-        setup = reopen(record, env, method)
-        with closing(setup.collector):
-            state, position = restore(folder, _initial_state(setup))
-            discard_after(folder, position)
-            record.write(folder.record_file)
-            _go_on(folder, setup, state, position, stopper, progress)
+        with closing(setup := with_logs(reopen(record, env, method), data, reward)):
+            _go_on(folder, setup, *_restored(folder, setup), stopper, progress)
     return Run(run, env)
 
 
+def start_or_continue(
+    folder: Folder, setup: Setup, stopper: Stopper, shown: bool, title: str
+) -> None:
+    """For a command that keeps a run of its own, and is resumed by being given again."""
+    again = "the same command"
+    if not folder.record_file.exists():
+        folder.require_free()
+        state = jax.device_put(_initial_state(setup))
+        with folder.created(setup.record):
+            _go_on(folder, setup, state, Progress(), stopper, shown, title, again)
+        return
+    with folder.locked():
+        if not folder.read_record().asks_the_same(setup.record):
+            raise UsageError(
+                f"{folder.path} holds unfinished work with other settings. Give the command as it "
+                "was, or remove that folder."
+            )
+        _go_on(folder, setup, *_restored(folder, setup), stopper, shown, title, again)
+
+
+def _restored(folder: Folder, setup: Setup) -> tuple[PyTree, Progress]:
+    state, position = restore(folder, _initial_state(setup))
+    discard_after(folder, position)
+    setup.record.write(folder.record_file)
+    return state, position
+
+
 def _go_on(
-    folder: Folder, setup: Setup, state: PyTree, position: Progress, stopper: Stopper, shown: bool
+    folder: Folder,
+    setup: Setup,
+    state: PyTree,
+    position: Progress,
+    stopper: Stopper,
+    shown: bool,
+    title: str | None = None,
+    command: str | None = None,
 ) -> None:
     record, config = setup.record, setup.config.run
-    title = f"{Path(record.method).name} on {Path(record.env_label).name}"
-    for message in setup.collector.warnings:
+    title = title or f"{Path(record.method).name} on {Path(record.env_label).name}"
+    for message in setup.warnings:
         print(f"Warning: {message}", file=sys.stderr)
     with Display(title, position.frames, config.frames, shown) as display:
         reason = run_loop(setup, state, position, Saver(folder, config, position), stopper, display)
     if reason:
         display.say(
             f"Stopped by {reason} and saved at {position.frames:,} frames. "
-            f"Go on with: beliefrl resume {folder.path}"
+            f"Go on with: {command or f'beliefrl resume {folder.path}'}"
         )
 
 

@@ -1,7 +1,11 @@
 """Config files: TOML, in the encodings that editors save it in."""
 
 import codecs
+import json
+import os
 import tomllib
+from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +13,22 @@ from beliefrl.errors import UsageError
 from beliefrl.settings.tree import dotted
 
 
+def gather_settings(config: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
+    """By dotted name, from a mapping or from a file."""
+    if config is None or isinstance(config, Mapping):
+        return dotted(config or {})
+    return read_config(Path(config))
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """The settings in a TOML file, by dotted name."""
     try:
-        content = path.read_bytes()
+        content, encoding = path.read_bytes(), text_encoding(path)
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
     try:
         # Text pasted from a web page brings no-break spaces.
-        text = _decode(content).replace("\N{NO-BREAK SPACE}", " ")
+        text = content.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
         return dotted(tomllib.loads("\n".join(text.splitlines())))
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
         raise UsageError(
@@ -26,10 +37,13 @@ def read_config(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
+def text_encoding(path: Path) -> str:
+    """A form of Unicode, or else the code page that Western Windows programs save in."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+        file.seek(0)
+        try:
+            deque(codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), encoding), maxlen=0)
+        except UnicodeDecodeError:
+            return "cp1252"
+    return encoding

@@ -6,18 +6,17 @@ from beliefrl.methods import registry as methods
 
 def catalogue() -> str:
     lines = ["Methods"]
-    lines += [f"  {name:<15} {method.summary}" for name, method in methods.BUILT_IN.items()]
+    lines += [f"  {name:<18} {method.summary}" for name, method in methods.BUILT_IN.items()]
     lines += ["", "Environments"]
     for name, kind in envs.BUILT_IN.items():
         extra = f" [extra: {kind.extra}]" if hasattr(kind, "extra") else ""
-        lines.append(f"  {name:<15} {kind.__doc__}{extra}")
-    lines.append(f"  {'gym:ID':<15} Any Gymnasium environment, with --vary name=low..high.")
-    lines.append(f"  {'file.py:name':<15} Your own; module:name works too.")
-    lines += ["", "Presets", f"  {'default':<15} every method on every environment"]
+        lines.append(f"  {name:<18} {kind.__doc__}{extra}")
+    lines.append(f"  {'gym:ID':<18} Any Gymnasium environment, with --vary name=low..high.")
+    lines.append(f"  {'file.py:name':<18} Your own; module:name works too.")
+    lines += ["", "Presets", f"  {'default':<18} every method on every environment"]
     for name, method in methods.BUILT_IN.items():
         for preset, by_env in method.presets.items():
             if preset != "default":
-                lines.append(f"  {preset:<15} {name} on {', '.join(by_env)}")
-    return "\n".join(
-        [*lines, "", "`export` needs the onnx extra. Install one with: pip install '.[NAME]'"]
-    )
+                lines.append(f"  {preset:<18} {name} on {', '.join(by_env)}")
+    lines += ["", "`export` needs the onnx extra, and Minari data sets the minari extra."]
+    return "\n".join([*lines, "Install one with: pip install '.[NAME]'"])

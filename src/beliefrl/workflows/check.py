@@ -7,7 +7,7 @@ from typing import Any
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.as_host import as_family
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.host.family import Recipe
+from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.host.pool import examine_family
 from beliefrl.envs.registry import find_env
 from beliefrl.errors import EnvironmentFailure
@@ -43,10 +43,10 @@ def check_env(env: Any, *, config: Mapping[str, Any] | None = None) -> EnvCheck:
     if isinstance(family, CompiledEnv):
         describe.check(family)
         family, in_worker = as_family(family), False
-    elif isinstance(family, Recipe):
-        family = family.family()
     try:
-        findings = examine_family(family, _TASKS, _STEPS, run.env_timeout, in_worker)[0].findings
+        findings = examine_family(
+            as_task_family(family), _TASKS, _STEPS, run.env_timeout, in_worker
+        )[0].findings
     except EnvironmentFailure as error:
         return EnvCheck((str(error),), ())
     return EnvCheck(

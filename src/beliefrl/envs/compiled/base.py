@@ -24,6 +24,9 @@ class CompiledEnv(ABC):
     """Every reward that can occur, where they are few. The classifying decoders need it."""
     task_is_goal: bool = False
     """Whether a task is a place in observation space, which the report can mark."""
+    logged_reward: Any = None
+    """A method of (task, observation, action, next observation), each of the last three a flat
+    vector, for relabelling logs. Define it only if all tasks have the same dynamics."""
 
     # A subclass gives these four as plain attributes, dataclass fields or properties.
     observation_space: gymnasium.Space

@@ -6,7 +6,7 @@ import numpy as np
 
 Cell = tuple[int, int]
 MOVES = ((0, 0), (0, 1), (1, 0), (0, -1), (-1, 0))
-_SEARCH_BUDGET = 50_000
+_SEARCH_BUDGET, _THOMPSON_CELLS = 50_000, 1_000_000
 
 
 def goals(size: int) -> list[Cell]:
@@ -27,6 +27,34 @@ def random_hits(size: int, episodes: int, steps: int) -> list[float]:
             np.add.at(occupancy, ((x + dx).clip(0, size - 1), (y + dy).clip(0, size - 1)), share)
         visits += occupancy
     return [float(visits[*np.transpose(goals(size))].mean())] * episodes
+
+
+@cache
+def thompson_hits(size: int, episodes: int, steps: int) -> list[float]:
+    """Each episode, draw a goal from those still possible and take a shortest way to it.
+
+    The way turns once, along either axis first. On finding the goal it stays, and later goes
+    straight there. Unlike the others, this is a mean over random trials.
+    """
+    rng, cells = np.random.default_rng(0), np.array(goals(size))
+    trials = np.arange(len(cells) * (_THOMPSON_CELLS // len(cells) ** 2 + 1))
+    goal = trials % len(cells)
+    worth = np.maximum(0, steps + 1 - cells.sum(axis=1))
+    (x, y), (to_x, to_y) = cells.T, cells.T[:, :, None]
+    ways = np.stack(
+        [
+            ((y == 0) & (x <= to_x)) | ((x == to_x) & (y <= to_y)),
+            ((x == 0) & (y <= to_y)) | ((y == to_y) & (x <= to_x)),
+        ]
+    ) & (worth > 0)
+    possible, found, hits = np.ones((len(trials), len(cells)), bool), trials < 0, []
+    for _ in range(episodes):
+        guess = (rng.random(possible.shape, np.float32) + possible).argmax(axis=1)
+        passed = ways[rng.integers(2, size=len(trials)), guess]
+        found |= passed[trials, goal]
+        possible &= ~passed
+        hits.append(float((found * worth[goal]).mean()))
+    return hits
 
 
 @cache

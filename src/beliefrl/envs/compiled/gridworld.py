@@ -28,6 +28,8 @@ class Gridworld(CompiledEnv):
     """Episodes played on each goal."""
     max_episode_steps: Count = 15
     """Steps in an episode."""
+    varied_starts: bool = False
+    """Start on any cell but the goal, as `collect` does."""
 
     reward_values = (MISS, HIT)
     task_is_goal = True
@@ -44,12 +46,20 @@ class Gridworld(CompiledEnv):
 
     def reset(self, task: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
         start = jnp.zeros(2, jnp.int32)
+        if self.varied_starts:
+            away = jax.random.randint(key, (), 1, self.size**2)
+            start = jnp.stack(
+                jnp.divmod((task[0] * self.size + task[1] + away) % self.size**2, self.size)
+            )
         return start, start
 
     def step(self, task: Array, state: Array, action: Array, key: PRNGKeyArray) -> Step:
         cell = jnp.clip(state + jnp.array(grid_values.MOVES)[action], 0, self.size - 1)
-        found = (cell == task).all()
-        return cell, cell, jnp.where(found, HIT, MISS), False, {"success": found}
+        reward = self.logged_reward(task, state, action, cell)
+        return cell, cell, reward, False, {"success": reward > 0}
+
+    def logged_reward(self, task: Array, state: Array, action: Array, following: Array) -> Array:
+        return jnp.where((following == task).all(), HIT, MISS)
 
     def prior(self) -> Float[Array, " cell"]:
         possible = np.zeros((self.size, self.size), np.float32)
@@ -62,10 +72,13 @@ class Gridworld(CompiledEnv):
         return weights / weights.sum()
 
     def references(self) -> References:
+        if self.varied_starts:
+            return {}
         shape = (self.size, self.episodes_per_trial, self.max_episode_steps)
         steps_on_goal = {
             "random": grid_values.random_hits(*shape),
             "bayes_optimal": grid_values.bayes_optimal_hits(*shape),
+            "thompson": grid_values.thompson_hits(*shape),
             "oracle": grid_values.oracle_hits(*shape),
         }
         return {

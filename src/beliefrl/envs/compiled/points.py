@@ -21,9 +21,15 @@ SPEED = 0.1
 class _PointEnv(CompiledEnv):
     observation_space = spaces.Box(-np.inf, np.inf, (2,))
     action_space = spaces.Box(-1, 1, (2,))
+    varied_starts: bool
 
     def reset(self, task: Point, key: PRNGKeyArray) -> tuple[Point, Point]:
-        return jnp.zeros(2), jnp.zeros(2)
+        start = self.varied_start(key) if self.varied_starts else jnp.zeros(2)
+        return start, start
+
+    def varied_start(self, key: PRNGKeyArray) -> Point:
+        low, high = jnp.array([-1.5, -0.5]), jnp.array([1.5, 1.5])
+        return jax.random.uniform(key, (2,), minval=low, maxval=high)
 
 
 class _GoalOnArc(_PointEnv):
@@ -32,6 +38,17 @@ class _GoalOnArc(_PointEnv):
 
     def sample_task(self, key: PRNGKeyArray) -> Point:
         return _on_arc(jax.random.uniform(key, maxval=jnp.pi))
+
+    def step(self, task: Point, state: Point, action: Point, key: PRNGKeyArray) -> Step:
+        point = state + SPEED * action
+        found = jnp.linalg.norm(point - task) <= self.radius
+        return (
+            point,
+            point,
+            self.logged_reward(task, state, action, point),
+            False,
+            {"success": found},
+        )
 
     def references(self) -> References:
         def oracle(goal: Point, memory: None, at: Position, reward: Array, key: Array) -> Any:
@@ -48,13 +65,13 @@ class Semicircle(_GoalOnArc):
     """Episodes played on each goal."""
     max_episode_steps: Count = 60
     """Steps in an episode."""
+    varied_starts: bool = False
+    """Start anywhere in [-1.5, 1.5] x [-0.5, 1.5], as `collect` does."""
 
     reward_values = (0.0, 1.0)
 
-    def step(self, task: Point, state: Point, action: Point, key: PRNGKeyArray) -> Step:
-        point = state + SPEED * action
-        found = jnp.linalg.norm(point - task) <= self.radius
-        return point, point, found, False, {"success": found}
+    def logged_reward(self, task: Point, state: Point, action: Point, point: Point) -> Array:
+        return jnp.linalg.norm(point - task) <= self.radius
 
     def references(self) -> References:
         def sweep(hidden: Point, memory: Any, at: Position, reward: Array, key: Array) -> Any:
@@ -67,8 +84,22 @@ class Semicircle(_GoalOnArc):
             target = jnp.where(found, spot, 0.85 * _on_arc(angle))
             return (found, spot), (target - at.observation) / SPEED
 
-        start = (jnp.array(False), jnp.zeros(2))
-        return {"scripted": simulate(self, sweep, start)} | super().references()
+        def thompson(hidden: Point, memory: Any, at: Position, reward: Array, key: Array) -> Any:
+            """Each episode, go to a goal that is still possible. Where it pays, stay."""
+            possible, guess, last = memory
+            near = jnp.linalg.norm(goals - last[None], axis=1) <= self.radius
+            possible = possible & (near == (reward > 0))
+            drawn = (jax.random.uniform(key, possible.shape) + possible).argmax()
+            paid = (reward > 0) & (at.step > 0)
+            guess = jnp.where(at.step == 0, goals[drawn], jnp.where(paid, at.observation, guess))
+            action = jnp.clip((guess - at.observation) / SPEED, -1, 1)
+            return (possible, guess, at.observation + SPEED * action), action
+
+        goals = _on_arc(jnp.linspace(0, jnp.pi, 128)).T
+        return {
+            "scripted": simulate(self, sweep, (jnp.array(False), jnp.zeros(2))),
+            "thompson": simulate(self, thompson, (jnp.ones(128, bool), *jnp.zeros((2, 2)))),
+        } | super().references()
 
 
 @dataclass
@@ -81,13 +112,12 @@ class PointRobot(_GoalOnArc):
     """Steps in an episode."""
     dense: bool = False
     """Pay minus the distance everywhere instead."""
+    varied_starts: bool = False
+    """Start anywhere in [-1.5, 1.5] x [-0.5, 1.5], as `collect` does."""
 
-    def step(self, task: Point, state: Point, action: Point, key: PRNGKeyArray) -> Step:
-        point = state + SPEED * action
+    def logged_reward(self, task: Point, state: Point, action: Point, point: Point) -> Array:
         distance = jnp.linalg.norm(point - task)
-        found = distance <= self.radius
-        reward = -distance if self.dense else jnp.where(found, 1 - distance, 0)
-        return point, point, reward, False, {"success": found}
+        return -distance if self.dense else jnp.where(distance <= self.radius, 1 - distance, 0)
 
 
 @dataclass
@@ -98,9 +128,15 @@ class Wind(_PointEnv):
     """Episodes played in each wind."""
     max_episode_steps: Count = 75
     """Steps in an episode."""
+    varied_starts: bool = False
+    """Start up to 1.2 from the goal, and often close to it, as `collect` does."""
 
     reward_values = (0.0, 1.0)
     goal = (0.0, 1.0)
+
+    def varied_start(self, key: PRNGKeyArray) -> Point:
+        angle, distance = jax.random.uniform(key, (2,))
+        return jnp.array(self.goal) + 1.2 * distance**2 * _on_arc(2 * jnp.pi * angle)
 
     def sample_task(self, key: PRNGKeyArray) -> Point:
         return jax.random.uniform(key, (2,), minval=-0.08, maxval=0.08)

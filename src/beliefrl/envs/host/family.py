@@ -68,3 +68,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def family(self) -> TaskFamily: ...
+
+
+def as_task_family(env: TaskFamily | Recipe) -> TaskFamily:
+    return env.family() if isinstance(env, Recipe) else env

@@ -176,8 +176,12 @@ class AntGoal(Locomotion):
         return -np.abs(robot.data.qpos[:2] - robot.task).sum() - 0.1 * effort - robot.contact_cost()
 
 
+@dataclass(frozen=True)
 class AntSemicircle(Locomotion):
     """Find a goal on the unit semicircle, on four legs; only being within 0.2 of it pays."""
+
+    varied_starts: bool = False
+    """Start anywhere in [-1.5, 1.5] x [-0.5, 1.5] but on the arc, as `collect` does."""
 
     model_file = "ant.xml"
 
@@ -185,13 +189,20 @@ class AntSemicircle(Locomotion):
         return _direction(rng.uniform(0, np.pi))
 
     def disturb(self, data: Any, rng: np.random.Generator) -> None:
-        """Every episode starts alike."""
+        while self.varied_starts:
+            data.qpos[:2] = rng.uniform([-1.5, -0.5], [1.5, 1.5])
+            if abs(np.linalg.norm(data.qpos[:2]) - 1) > 0.2:
+                break
 
     def observe(self, data: Any) -> Vector:
         return np.concatenate([data.qpos, data.qvel])
 
     def reward(self, robot: Robot, velocity: Vector, effort: float) -> float:
-        return float(np.linalg.norm(robot.data.qpos[:2] - robot.task) <= 0.2) - 0.1 * effort
+        return float(self.logged_reward(robot.task, None, robot.data.ctrl, robot.data.qpos))
+
+    def logged_reward(self, task: Vector, state: Any, action: Any, following: Any) -> Any:
+        found = np.linalg.norm(following[..., :2] - task, axis=-1) <= 0.2
+        return found - 0.1 * np.square(action).sum(axis=-1)
 
 
 class _RandomPhysics(Locomotion):

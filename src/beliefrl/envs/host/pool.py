@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +14,6 @@ from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.members import Call, InProcess, InWorker, pack
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket
 from beliefrl.errors import EnvironmentFailure, UsageError
-
-
-class Lane(NamedTuple):
-    """Simulators that step together, and the trials of the batch that they play."""
-
-    members: range
-    rows: slice
 
 
 class Pool:
@@ -37,27 +30,20 @@ class Pool:
         borders = np.linspace(0, len(tickets), len(self.members) + 1).astype(int)
         self._shares = [slice(*pair) for pair in itertools.pairwise(borders)]
         self._tickets = tickets
-        everyone = Lane(range(len(self.members)), slice(None))
-        self.submit(everyone, Simulator.draw, tickets)
-        drawn = [task for part in self.gather(everyone) for task in part]
+        drawn = [task for part in self.scatter(Simulator.draw, tickets) for task in part]
         self._tasks = [text for text, _ in drawn]
         return [vector for _, vector in drawn]
 
-    def lanes(self) -> list[Lane]:
-        """Two halves where there are workers for them: one steps while the other's policy acts."""
-        middle, count = len(self.members) // 2, len(self.members)
-        halves = [half for half in (range(middle), range(middle, count)) if half]
-        return [Lane(x, slice(self._shares[x[0]].start, self._shares[x[-1]].stop)) for x in halves]
-
-    def submit(self, lane: Lane, function: Call, batch: Any) -> None:
-        """Start `function(simulator, its share of the batch)` in each of the lane's members."""
-        for index in lane.members:
-            self.members[index].submit(function, batch[self._shares[index]])
+    def scatter(self, function: Call, batch: Any) -> list[Any]:
+        """`function(simulator, its share of the batch)` from each."""
+        for member, share in zip(self.members, self._shares, strict=True):
+            member.submit(function, batch[share])
+        return self._gather()
 
     def broadcast(self, function: Call, *arguments: Any) -> list[Any]:
         for member in self.members:
             member.submit(function, *arguments)
-        return self.gather(Lane(range(len(self.members)), slice(None)))
+        return self._gather()
 
     def in_use(self) -> AbstractContextManager[None]:
         """Calls must be made inside this."""
@@ -68,10 +54,9 @@ class Pool:
         while self.members:
             self.members.pop().close()
 
-    def gather(self, lane: Lane) -> list[Any]:
+    def _gather(self) -> list[Any]:
         results = []
-        for index in lane.members:
-            member, share = self.members[index], self._shares[index]
+        for member, share in zip(self.members, self._shares, strict=True):
             outcome, value = member.result()
             if outcome == "refused":
                 raise UsageError(value)

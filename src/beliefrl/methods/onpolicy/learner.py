@@ -3,13 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.data.acting import Percept
 from beliefrl.data.buffer import TrialBuffer
 from beliefrl.data.trials import Trials
 from beliefrl.envs.spec import Spec
@@ -17,8 +15,10 @@ from beliefrl.learners import ppo
 from beliefrl.learners.belief import train_belief
 from beliefrl.learners.descent import AdamState, Metrics, adam_state
 from beliefrl.methods.base import Phase
-from beliefrl.methods.onpolicy.config import FROM_ENCODER, Assembly, OnPolicyConfig
-from beliefrl.methods.onpolicy.policy import ContextPolicy, Inputs
+from beliefrl.methods.context import Inputs
+from beliefrl.methods.onpolicy.config import Assembly, OnPolicyConfig
+from beliefrl.methods.onpolicy.policy import PPOPolicy
+from beliefrl.nets.inputs import FROM_ENCODER
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.moments import Moments
 
@@ -30,7 +30,7 @@ class BeliefState(NamedTuple):
 
 
 class State(NamedTuple):
-    policy: ContextPolicy
+    policy: PPOPolicy
     adam: AdamState
     return_moments: Moments
     belief: BeliefState | None
@@ -54,7 +54,7 @@ class OnPolicyLearner:
         )
 
     def init(self, rng: np.random.Generator) -> State:
-        policy, belief = ContextPolicy(rng, self.assembly, self.spec), None
+        policy, belief = PPOPolicy(rng, self.assembly, self.spec), None
         if self.assembly.belief is not None:
             batch = self.assembly.run.trials_per_iteration
             capacity = batch * math.ceil(self.assembly.belief.buffer_trials / batch)
@@ -66,7 +66,7 @@ class OnPolicyLearner:
         adam = adam_state(self._ppo_parts(policy))
         return State(policy, adam, Moments.unit(1), belief, parameter(np.zeros(())))
 
-    def policy(self, state: State) -> ContextPolicy:
+    def policy(self, state: State) -> PPOPolicy:
         return state.policy
 
     def measure(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
@@ -86,14 +86,14 @@ class OnPolicyLearner:
         state, belief_metrics = self._train_belief(state, belief_key)
         return state, metrics | belief_metrics
 
-    def targets(self, policy: ContextPolicy, trials: Trials, returns: Moments) -> ppo.Batch:
+    def targets(self, policy: PPOPolicy, trials: Trials, returns: Moments) -> ppo.Batch:
         """The batch for PPO, with axes (trial, time)."""
         inputs = policy.scaled(_inputs_when_acting(policy, trials))
         _, value = policy.actor_critic(inputs)
         final_value = None
         if self.assembly.bootstraps:
             memory = policy.observe(trials.extras.memory, trials.steps)
-            percept = _percept(policy, trials, after=True)
+            percept = policy.percept(trials, after=True)
             final_inputs = policy.inputs(memory, percept, trials.extras.noise)
             _, final_value = policy.actor_critic(policy.scaled(final_inputs))
         steps_left = self.spec.max_episode_steps - 1 - trials.extras.memory.clock[..., 0]
@@ -117,7 +117,7 @@ class OnPolicyLearner:
             step_inputs = policy.features.of_step(*trials.steps[:4])
             hidden = policy.encoder.unroll(step_inputs, trials.steps.episode_end)[:, :-1]
             memory = notes.memory._replace(hidden=hidden)
-            inputs = policy.inputs(memory, _percept(policy, trials), notes.noise)
+            inputs = policy.inputs(memory, policy.percept(trials), notes.noise)
             return policy.actor_critic(policy.scaled(inputs))
 
         if self.assembly.policy_trains_encoder:
@@ -146,7 +146,7 @@ class OnPolicyLearner:
         policy = _with(state.policy, parts)
         return state._replace(policy=policy, belief=belief._replace(adam=adam)), metrics
 
-    def _ppo_parts(self, policy: ContextPolicy) -> dict[str, Any]:
+    def _ppo_parts(self, policy: PPOPolicy) -> dict[str, Any]:
         if self.assembly.policy_trains_encoder:
             return {"policy": policy.actor_critic, "memory": policy.encoder}
         return {"policy": policy.actor_critic}
@@ -157,21 +157,11 @@ class OnPolicyLearner:
 
 def _absorb(state: State, trials: Trials, ignored: tuple[str, ...] = ()) -> State:
     """Take a batch into the running scales and the buffer."""
-    policy, steps, valid = state.policy, trials.steps, trials.valid
-    inputs = _inputs_when_acting(policy, trials)
-    input_moments = {
-        name: moments if name in ignored else moments.update(inputs[name], valid)
-        for name, moments in policy.input_moments.items()
-    }
-    features = policy.features.update(
-        steps.observation, steps.reward, steps.next_observation, valid
-    )
-    policy = eqx.tree_at(lambda p: (p.features, p.input_moments), policy, (features, input_moments))
+    valid, inputs = trials.valid, _inputs_when_acting(state.policy, trials)
+    policy = state.policy.measuring_inputs(inputs, valid, ignored).measuring_steps(trials)
     belief = state.belief
     if belief is not None:
-        task_moments = belief.task_moments
-        if trials.task.size:
-            task_moments = task_moments.update(trials.task, valid[:, 0])
+        task_moments = belief.task_moments.update(trials.task, valid[:, 0])
         belief = BeliefState(belief.adam, belief.buffer.add(trials), task_moments)
     return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum())
 
@@ -185,19 +175,9 @@ _FIELDS = {
 }
 
 
-def _with(policy: ContextPolicy, parts: dict[str, Any]) -> ContextPolicy:
-    return eqx.tree_at(lambda p: [getattr(p, _FIELDS[x]) for x in parts], policy, [*parts.values()])
+def _with(policy: PPOPolicy, parts: dict[str, Any]) -> PPOPolicy:
+    return policy.replace(**{_FIELDS[name]: part for name, part in parts.items()})
 
 
-def _percept(policy: ContextPolicy, trials: Trials, *, after: bool = False) -> Percept:
-    """What the policy was shown at each step, or would be in the true state after it."""
-    task = None
-    if "task" in policy.privileges:
-        task = jnp.broadcast_to(trials.task[:, None], (*trials.valid.shape, trials.task.shape[1]))
-    if after:
-        return Percept(trials.steps.next_observation, task, trials.info.get("next_exact_belief"))
-    return Percept(trials.steps.observation, task, trials.info.get("exact_belief"))
-
-
-def _inputs_when_acting(policy: ContextPolicy, trials: Trials) -> Inputs:
-    return policy.inputs(trials.extras.memory, _percept(policy, trials), trials.extras.noise)
+def _inputs_when_acting(policy: PPOPolicy, trials: Trials) -> Inputs:
+    return policy.inputs(trials.extras.memory, policy.percept(trials), trials.extras.noise)

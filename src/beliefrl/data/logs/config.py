@@ -1,0 +1,51 @@
+"""The `data.*` settings: how to read logs, and what they do not say themselves."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from beliefrl.settings.values import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnNames:
+    task: str | None = None
+    """The column that names the task."""
+    episode: str | None = None
+    """The column that names the episode within its task."""
+    step: str | None = None
+    """The column that orders an episode's rows."""
+    obs: tuple[str, ...] = ()
+    """The observation's columns in order, or the stem that they share before their number."""
+    action: tuple[str, ...] = ()
+    """The action's columns, or their stem."""
+    reward: str | None = None
+    """The column of the reward."""
+    next_obs: tuple[str, ...] = ()
+    """The next observation's columns, or their stem."""
+    terminated: str | None = None
+    """The column that is true where an episode ended by itself."""
+    truncated: str | None = None
+    """The column that is true where an episode was cut off."""
+    task_param: tuple[str, ...] = ()
+    """The columns that describe the task, or their stem."""
+    split: str | None = None
+    """The column that says `train` or `test`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    columns: ColumnNames = field(default_factory=ColumnNames)
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    """The decimal mark of a CSV file. The other mark then groups thousands."""
+    test_tasks: tuple[str, ...] = ()
+    """Names of tasks to hold out from training."""
+    episodes_per_trial: Count | None = None
+    """With no environment: none takes the logs' own number, or 2."""
+    actions: Literal["auto", "discrete", "continuous"] = "auto"
+    """With no environment: `auto` takes whole numbers in a range of up to 32 as discrete."""
+    action_low: tuple[float, ...] = ()
+    """With no environment: the least action, for all entries or for each; else the least logged."""
+    action_high: tuple[float, ...] = ()
+    """The same for the greatest action."""
+    observations: Literal["auto", "discrete", "continuous"] = "auto"
+    """With no environment: `auto` is continuous, unless the logs store their space."""

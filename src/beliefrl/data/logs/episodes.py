@@ -1,0 +1,111 @@
+"""From rows in any order to whole episodes, or to the row where one is broken."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from beliefrl.data.logs.rows import Rows
+from beliefrl.data.logs.source import BLOCK_ROWS
+from beliefrl.errors import UsageError
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """With numbers by their value, so that site 2 comes before site 10."""
+
+    def key(name: str) -> Any:
+        parts = re.split(r"([0-9]{1,18})", name)
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+    return sorted(names, key=key)
+
+
+def sort_rows(rows: Rows) -> Int[np.ndarray, " episode_plus_1"]:
+    """Sorts in place, numbers tasks in their natural order, and returns the episodes' borders."""
+    arrays = rows.arrays
+    for role in arrays:
+        arrays[role] = arrays[role][: rows.count]
+    for role, known in (("task", rows.tasks), ("episode", rows.episodes)):
+        rank = np.argsort([known[name] for name in natural_order(known)]).astype(np.int32)
+        for start in range(0, rows.count, BLOCK_ROWS):
+            block = arrays[role][start : start + BLOCK_ROWS]
+            block[:] = rank[block]
+    keys = [role for role in ("step", "episode", "task") if role in arrays]
+    if not _is_sorted([arrays[role] for role in keys]):
+        order = np.lexsort([arrays[role] for role in keys])
+        for role in arrays:
+            arrays[role] = arrays[role][order]
+    task, episode = arrays["task"], arrays.pop("episode")
+    changes = (task[1:] != task[:-1]) | (episode[1:] != episode[:-1])
+    return np.concatenate([[0], np.flatnonzero(changes) + 1, [rows.count]])
+
+
+def check_episodes(rows: Rows, borders: Int[np.ndarray, " episode_plus_1"]) -> None:
+    arrays, last = rows.arrays, np.zeros(rows.count, bool)
+    last[borders[1:] - 1] = True
+    hint = "" if "step" in arrays else " If the rows are not in order, add a step column."
+    if "step" in arrays:
+        _check_steps(rows, arrays.pop("step"), last)
+    if (wrong := (arrays["terminated"] | arrays["truncated"]) != last).any():
+        row = int(wrong.argmax())
+        if last[row]:
+            raise UsageError(
+                f"{rows.place(row, 'truncated')}: the episode stops here, but is neither "
+                f"terminated nor truncated. Mark it as truncated if it was cut off.{hint}"
+            )
+        role = "terminated" if arrays["terminated"][row] else "truncated"
+        raise UsageError(
+            f"{rows.place(row, role)} ends the episode, but it goes on at "
+            f"{rows.place(row + 1, '')}. Give each episode of a task its own number.{hint}"
+        )
+    if "next_obs" in arrays:
+        _check_continuity(rows, last, hint)
+
+
+def _is_sorted(keys: list[Any]) -> bool:
+    """By the last key first, as `np.lexsort` sorts."""
+    in_order = np.ones(len(keys[0]) - 1, bool)
+    for key in keys:
+        in_order = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & in_order)
+    return bool(in_order.all())
+
+
+def _check_steps(rows: Rows, step: Any, last: Bool[np.ndarray, " row"]) -> None:
+    """Steps may be times, so a gap is a stride well above the usual one."""
+    inner = ~last[:-1]
+    if (repeated := (step[1:] == step[:-1]) & inner).any():
+        row = int(repeated.argmax())
+        raise UsageError(
+            f"{rows.place(row + 1, 'step')} repeats step {step[row]:g} of its episode, from "
+            f"{rows.place(row, '')}. Remove one."
+        )
+    usual = None
+    for start in range(0, rows.count - 1, BLOCK_ROWS):
+        strides, counted = np.diff(step[start : start + BLOCK_ROWS + 1]), inner[start:][:BLOCK_ROWS]
+        if not counted.any():
+            continue
+        usual = usual or np.quantile(strides[counted], 0.5, method="lower")
+        if (gap := (strides > 1.5 * usual) & counted).any():
+            row = start + int(gap.argmax())
+            raise UsageError(
+                f"{rows.place(row + 1, 'step')} jumps from step {step[row]:g} to {step[row + 1]:g}. "
+                "Restore the missing rows, or start a new episode there."
+            )
+
+
+def _check_continuity(rows: Rows, last: Bool[np.ndarray, " row"], hint: str) -> None:
+    for start in range(0, rows.count - 1, BLOCK_ROWS):
+        block = slice(start, min(start + BLOCK_ROWS, rows.count - 1))
+        promised, found = rows.arrays["next_obs"][block], rows.arrays["obs"][1:][block]
+        if ((promised != found) & ~last[block, None]).any():
+            # The two may have been rounded differently.
+            limit = 1e-3 * np.ptp(found, axis=0) + 1e-6 * np.abs(found)
+            if (apart := (np.abs(promised - found) > limit) & ~last[block, None]).any():
+                row, entry = np.argwhere(apart)[0]
+                raise UsageError(
+                    f"{rows.place(start + row, 'next_obs', entry)} is {promised[row, entry]:g}, but "
+                    f"the episode goes on from {found[row, entry]:g} at "
+                    f"{rows.place(start + row + 1, 'obs', entry)}. A row may be missing.{hint}"
+                )

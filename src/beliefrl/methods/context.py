@@ -1,0 +1,236 @@
+"""What a policy knows when it acts: the state, the clock, its belief and any privileged inputs."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from beliefrl.data.acting import Belief, Percept, Policy
+from beliefrl.data.trials import Transition, Trials
+from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
+from beliefrl.learners.belief import BeliefConfig, decoder_input
+from beliefrl.learners.decoding import DecoderConfig, Decoders
+from beliefrl.methods.base import RunConfig
+from beliefrl.nets.encoder import Encoder, EncoderConfig
+from beliefrl.nets.features import Features
+from beliefrl.nets.inputs import FROM_ENCODER, SITUATION, InputConfig
+from beliefrl.nets.layers import relu
+from beliefrl.nets.moments import Moments
+
+Inputs = dict[str, Float[Array, "*batch _"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextParts:
+    """The settings of the parts that on-policy and off-policy agents share."""
+
+    run: RunConfig
+    policy: InputConfig
+    encoder: EncoderConfig | None = None
+    decoder: DecoderConfig | None = None
+    belief: BeliefConfig | None = None
+
+    def check(self, spec: Spec) -> None:
+        if self.decoder is not None:
+            self.decoder.check(spec)
+        if self.belief is not None and self.belief.pretrain_frames >= self.run.frames:
+            raise UsageError(
+                "belief.pretrain_frames leaves the policy none of run.frames. Lower it."
+            )
+        inputs = set(self.policy.inputs)
+        if not inputs:
+            raise UsageError("policy.inputs needs at least one entry, such as state.")
+        if self.encoder is None and (unmet := inputs & set(FROM_ENCODER)):
+            raise UsageError(
+                f"This method has no memory, so it cannot read {min(unmet)}. "
+                "Remove it from policy.inputs, or use varibad."
+            )
+        if self.belief is None and (unmet := inputs & {"belief", "sample"}):
+            raise UsageError(
+                f"This method learns no belief, so it cannot read {min(unmet)}. "
+                "Use memory or readout in policy.inputs, or use varibad."
+            )
+        if "sample" in inputs and self.belief and self.belief.latent == "deterministic":
+            raise UsageError("A deterministic latent has no sample. Use belief in policy.inputs.")
+        decoder = self.decoder
+        has_map = decoder is not None and "none" not in (decoder.reward, decoder.reward_heads)
+        if "reward_map" in inputs and not has_map:
+            raise UsageError(
+                "The input reward_map needs a reward decoder with decoder.reward_heads. "
+                "Set that, or remove reward_map from policy.inputs."
+            )
+        if "exact_belief" in inputs and not spec.exact_belief_size:
+            raise UsageError(
+                "This environment has no exact belief (no prior and posterior). "
+                "Remove exact_belief from policy.inputs."
+            )
+        if "task" in inputs and not spec.task_size:
+            raise UsageError(
+                "This environment's tasks are not numbers, so no policy can read them."
+            )
+
+
+class Memory(NamedTuple):
+    hidden: Float[Array, "*batch hidden"] | None
+    clock: Float[Array, "*batch 2"]
+    """Steps into the episode, and episodes into the trial."""
+
+
+class ContextPolicy(Policy):
+    """A subclass adds the network that turns the inputs into an action."""
+
+    features: Features
+    input_moments: dict[str, Moments]
+    encoder: Encoder | None
+    decoders: Decoders | None
+    assembly: ContextParts = eqx.field(static=True)
+    spec: Spec = eqx.field(static=True)
+
+    def __init__(self, rng: np.random.Generator, assembly: ContextParts, spec: Spec) -> None:
+        self.assembly, self.spec = assembly, spec
+        observations = spec.observation_categories
+        if not assembly.policy.one_hot:
+            observations = (0,) * len(observations)
+        self.features = Features.create(observations, spec.action_categories)
+        self.encoder = self.decoders = None
+        if assembly.encoder is not None:
+            sizes, latent = self.features.sizes, assembly.encoder.latent_size
+            self.encoder = Encoder(rng, assembly.encoder, sizes, spec.trial_steps)
+            if assembly.decoder is not None and assembly.belief is not None:
+                decoded = 2 * latent if assembly.belief.latent == "deterministic" else latent
+                self.decoders = Decoders(rng, assembly.decoder, spec, decoded, sizes)
+        self.input_moments = {
+            name: Moments.unit(size)
+            for name, size in self.input_sizes().items()
+            if name in assembly.policy.standardise and name not in SITUATION
+        }
+
+    def input_sizes(self) -> dict[str, int]:
+        assembly, spec = self.assembly, self.spec
+        sizes = {"state": self.features.sizes["state"], "clock": 2}
+        sizes |= {"task": spec.task_size, "exact_belief": spec.exact_belief_size}
+        if assembly.encoder is not None:
+            latent = assembly.encoder.latent_size
+            sizes |= {"belief": 2 * latent, "readout": 2 * latent, "sample": latent}
+            sizes["memory"] = assembly.encoder.hidden_size
+        if assembly.decoder is not None:
+            sizes["reward_map"] = math.prod(assembly.decoder.head_counts(spec))
+        return {name: sizes[name] for name in assembly.policy.inputs}
+
+    @property
+    def privileges(self) -> tuple[str, ...]:
+        return tuple(x for x in ("task", "exact_belief") if x in self.assembly.policy.inputs)
+
+    def start(self) -> Memory:
+        hidden = None if self.encoder is None else jnp.zeros(self.encoder.gru.size)
+        return Memory(hidden, jnp.zeros(2))
+
+    @abstractmethod
+    def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array: ...
+
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape noise"]:
+        """The action's noise, then that of the belief's sample if the policy reads one."""
+        if not self._sample_size:
+            return self.action_noise(key, shape)
+        action_key, latent_key = jax.random.split(key)
+        latent_noise = jax.random.normal(latent_key, (*shape, self._sample_size))
+        return jnp.concatenate([self.action_noise(action_key, shape), latent_noise], -1)
+
+    def for_action(self, noise: Array) -> Array:
+        return noise[..., : noise.shape[-1] - self._sample_size]
+
+    def observe(self, memory: Memory, transition: Transition) -> Memory:
+        ended = transition.episode_end
+        step, episode = (jnp.broadcast_to(unit, memory.clock.shape) for unit in jnp.eye(2))
+        clock = jnp.where(ended[..., None], memory.clock * episode + episode, memory.clock + step)
+        if self.encoder is None or memory.hidden is None:
+            return Memory(None, clock)
+        inputs = self.features.of_step(*transition[:4])
+        return Memory(self.encoder.step(memory.hidden, inputs, ended), clock)
+
+    def inputs(self, memory: Memory, percept: Percept, noise: Array) -> Inputs:
+        """The chosen inputs, before `scaled`, for any leading axes."""
+        limits = jnp.array([self.spec.max_episode_steps, self.spec.episodes_per_trial])
+        # An agent in use may outlast its trial; the clock then stays where training ended.
+        limits = jnp.broadcast_to(limits, memory.clock.shape)
+        available = {
+            "state": self.features.state(percept.observation),
+            "clock": (2 * jnp.minimum(memory.clock, limits - 1) + 1) / limits - 1,
+            "task": percept.task,
+            "exact_belief": percept.exact_belief,
+        }
+        chosen = self.assembly.policy.inputs
+        if self.encoder is not None and memory.hidden is not None:
+            mean, log_std = self.encoder.belief(memory.hidden)
+            belief = jnp.concatenate([mean, 2 * log_std], axis=-1)
+            available |= {"belief": belief, "readout": relu(belief), "memory": memory.hidden}
+            if "sample" in chosen:
+                available["sample"] = mean + jnp.exp(log_std) * noise[..., -self._sample_size :]
+            if "reward_map" in chosen:
+                assert self.assembly.belief and self.decoders and self.decoders.reward
+                latent = decoder_input(self.assembly.belief, mean, log_std, jnp.zeros_like(mean))
+                available["reward_map"] = self.decoders.reward.reward_map(latent)
+        return {name: x for name, x in available.items() if name in chosen and x is not None}
+
+    def scaled(self, inputs: Inputs) -> Inputs:
+        return inputs | {
+            name: m.standardise(inputs[name]) for name, m in self.input_moments.items()
+        }
+
+    def without_history(self, memory: Memory) -> Memory | None:
+        return None if memory.hidden is None else memory._replace(hidden=self.start().hidden)
+
+    def belief(self, memory: Memory) -> Belief | None:
+        if self.encoder is None or self.decoders is None or memory.hidden is None:
+            return None
+        mean, log_std = self.encoder.belief(memory.hidden)
+        return Belief(mean, jnp.exp(log_std))
+
+    def expected_reward(self, belief: Belief, noise: Array, steps: Transition) -> Array | None:
+        if self.assembly.belief is None or self.decoders is None or self.decoders.reward is None:
+            return None
+        mean, std = (jnp.broadcast_to(x, noise.shape) for x in belief)
+        latent = decoder_input(self.assembly.belief, mean, jnp.log(std), noise)
+        return self.decoders.reward.expected_reward(latent, steps, self.features).mean(axis=0)
+
+    def percept(self, trials: Trials, *, after: bool = False) -> Percept:
+        """What it was shown at each step, or would be in the true state after it."""
+        task = None
+        if "task" in self.privileges:
+            shape = (*trials.valid.shape, trials.task.shape[1])
+            task = jnp.broadcast_to(trials.task[:, None], shape)
+        if after:
+            return Percept(
+                trials.steps.next_observation, task, trials.info.get("next_exact_belief")
+            )
+        return Percept(trials.steps.observation, task, trials.info.get("exact_belief"))
+
+    def measuring_steps(self, trials: Trials) -> Self:
+        steps = trials.steps
+        features = self.features.update(
+            steps.observation, steps.reward, steps.next_observation, trials.valid
+        )
+        return self.replace(features=features)
+
+    def measuring_inputs(self, inputs: Inputs, valid: Array, ignored: tuple[str, ...] = ()) -> Self:
+        moments = {
+            name: moments if name in ignored else moments.update(inputs[name], valid)
+            for name, moments in self.input_moments.items()
+        }
+        return self.replace(input_moments=moments)
+
+    def replace(self, **fields: Any) -> Self:
+        return eqx.tree_at(
+            lambda p: [getattr(p, name) for name in fields], self, [*fields.values()]
+        )
+
+    @property
+    def _sample_size(self) -> int:
+        return self.input_sizes().get("sample", 0)

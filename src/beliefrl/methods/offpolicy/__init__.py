@@ -1,0 +1,1 @@
+"""The parts that BOReL, off-policy VariBAD, DQN and SAC are assembled from."""

@@ -1,0 +1,34 @@
+"""DQN and SAC on the observation alone, for a family of one task."""
+
+from dataclasses import dataclass, field
+
+from beliefrl.learners.dqn import DQNConfig
+from beliefrl.learners.sac import SACConfig
+from beliefrl.methods.base import Method
+from beliefrl.methods.offpolicy.config import OffPolicyConfig, ReplayConfig
+from beliefrl.methods.offpolicy.defaults import single_task
+from beliefrl.methods.offpolicy.learner import OnlineLearner
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNMethodConfig(OffPolicyConfig):
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    dqn: DQNConfig = field(default_factory=DQNConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACMethodConfig(OffPolicyConfig):
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    sac: SACConfig = field(default_factory=SACConfig)
+
+
+DQN = Method(
+    summary="Q-learning for one task with discrete actions",
+    defaults=lambda spec: DQNMethodConfig(**single_task(spec)),
+    build=OnlineLearner,
+)
+SAC = Method(
+    summary="Soft actor-critic for one task with continuous actions",
+    defaults=lambda spec: SACMethodConfig(**single_task(spec)),
+    build=OnlineLearner,
+)

@@ -1,0 +1,21 @@
+"""What a policy reads."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+InputName = Literal[
+    "state", "clock", "belief", "sample", "reward_map", "memory", "readout", "exact_belief", "task"
+]
+SITUATION = ("state", "clock")
+"""The inputs that say nothing about the task. The others are the context."""
+FROM_ENCODER = ("belief", "sample", "reward_map", "memory", "readout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputConfig:
+    inputs: tuple[InputName, ...] = ("state", "clock", "belief")
+    """What the policy reads. `task` and `exact_belief` come from the environment."""
+    standardise: tuple[InputName, ...] = ("belief", "sample", "task")
+    """Context inputs to standardise by running moments. Real-valued states always are."""
+    one_hot: bool = True
+    """Encode discrete observations as one-hot vectors, in place of standardised numbers."""

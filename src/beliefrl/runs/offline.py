@@ -1,0 +1,170 @@
+"""The logs that a run learns from: opened, checked against its family, and ready to draw from."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from beliefrl.data.logs import minari_set, rewards
+from beliefrl.data.logs.config import DataConfig
+from beliefrl.data.logs.fitting import check_fit, infer_spec
+from beliefrl.data.logs.mixing import LoggedTrials, MixingConfig
+from beliefrl.data.logs.overlap import ambiguity_warning, overlap
+from beliefrl.data.logs.reading import read_logs
+from beliefrl.data.logs.table import Logs
+from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.family import TaskFamily
+from beliefrl.envs.registry import Env
+from beliefrl.envs.spaces import task_to_vector
+from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
+from beliefrl.importing import absolute_reference, import_object
+from beliefrl.settings.tree import flatten, override
+
+Reward = str | Callable[..., Any] | None
+_SPACE_SETTINGS = ("episodes_per_trial", "actions", "action_low", "action_high", "observations")
+_IN_PYTHON = "a function in Python"
+
+
+class Offline(NamedTuple):
+    training: LoggedTrials
+    held_out: LoggedTrials | None
+    facts: dict[str, Any]
+    """What the run's record keeps of the logs."""
+
+
+class Opened(NamedTuple):
+    logs: Logs
+    config: DataConfig
+    spec: Spec
+    env: Env | None
+
+
+def open_logs(data: Any, settings: dict[str, Any], env: Env | None, spec: Spec | None) -> Opened:
+    """`settings` are the `data.*` ones; `spec` is that of `env`."""
+    config = override(DataConfig(), settings, "data.")
+    given = [x for x in _SPACE_SETTINGS if getattr(config, x) != getattr(DataConfig, x)]
+    if env is not None and given:
+        raise UsageError(f"The environment decides what data.{given[0]} would. Leave it out.")
+    logs = read_logs(data, config)
+    logs = dataclasses.replace(logs, held_out=logs.held_out | _held_out_by(env, logs))
+    if (count := int((~logs.held_out).sum())) < 2:
+        only = f"only one task, {logs.tasks[logs.held_out.argmin()]!r}," if count else "no task"
+        raise UsageError(
+            f"{logs.name} has {only} to train on. Learning to tell tasks apart needs at least 2."
+        )
+    family = "the environment" if spec is not None else "the space taken for these logs"
+    spec = spec or infer_spec(logs, config)
+    # Inferred spaces come from the training tasks, which held-out ones need not fit.
+    check_fit(logs, spec, family, ~logs.held_out if env is None else None)
+    return Opened(logs, config, dataclasses.replace(spec, logged_tasks=count), env)
+
+
+def prepare(opened: Opened, mixing: MixingConfig, reward: Reward) -> Offline:
+    logs, spec = opened.logs, opened.spec
+    warnings, relabel = list(logs.notes), None
+    if mixing.rewards in ("auto", "function"):
+        relabel = _reward_function(opened, reward, warnings)
+    elif reward is not None:
+        raise UsageError(f"mixing.rewards = {mixing.rewards} uses no function. Leave out --reward.")
+    if relabel is None and mixing.rewards == "function":
+        raise UsageError(
+            "mixing.rewards = function needs --reward file.py:name, or an environment with "
+            "logged_reward and logs with task_param columns."
+        )
+    mixes = mixing.share > 0 and (relabel is not None or mixing.rewards == "learned")
+    if not mixes and (warning := ambiguity_warning(overlap(logs))):
+        warnings.append(warning)
+    if opened.env is None:
+        warnings.append(
+            "With no environment, returns cannot be measured: nothing will show how well this agent "
+            "explores or acts. Test it before use, with `beliefrl evaluate RUN --env ENV`."
+        )
+    training, held_out = np.flatnonzero(~logs.held_out), np.flatnonzero(logs.held_out)
+    source = "none" if not mixes else "learned" if relabel is None else "the environment"
+    if reward is not None:
+        source = absolute_reference(reward) if isinstance(reward, str) else _IN_PYTHON
+    return Offline(
+        LoggedTrials(logs, spec, training, mixing if mixes else None, relabel if mixes else None),
+        LoggedTrials(logs, spec, held_out) if len(held_out) else None,
+        {
+            "path": str(Path(minari_set.resolve(logs.name)).resolve()),
+            "fingerprint": logs.fingerprint(),
+            "settings": flatten(opened.config, "data."),
+            "transitions": len(logs.steps.reward),
+            "held_out": [logs.tasks[task] for task in held_out],
+            "rewards": source,
+            "simulator": opened.env is not None,
+            "warnings": warnings,
+        },
+    )
+
+
+def prepare_again(
+    facts: dict[str, Any],
+    env: Env | None,
+    spec: Spec,
+    mixing: MixingConfig,
+    data: Any,
+    reward: Reward,
+) -> Offline:
+    """For a stored run, whose logs and source of rewards must be the ones that it began with."""
+    if data is None and not Path(facts["path"]).exists():
+        raise UsageError(
+            f"The logs are no longer at {facts['path']}. Give their place with --data."
+        )
+    opened = open_logs(data or facts["path"], facts["settings"], env, spec if env else None)
+    if opened.logs.fingerprint() != facts["fingerprint"]:
+        raise UsageError(
+            f"{opened.logs.name} is not the data that this run was trained on. Give the same with "
+            "--data, or start a new run."
+        )
+    own_function = facts["rewards"] not in ("none", "learned", "the environment")
+    if reward is None and facts["rewards"] == _IN_PYTHON:
+        raise UsageError("This run's reward function came from Python. Give it again with reward=.")
+    if reward is not None and not own_function:
+        raise UsageError("This run was started with no reward function. Leave out --reward.")
+    return prepare(opened, mixing, reward or (facts["rewards"] if own_function else None))
+
+
+def _reward_function(opened: Opened, reward: Reward, warnings: list[str]) -> rewards.Relabel | None:
+    logs = opened.logs
+    if reward is None:
+        relabel = rewards.from_environment(opened.env, logs, opened.spec.task_size)
+        if relabel is not None and (difference := rewards.disagreement(relabel, logs)):
+            raise UsageError(f"These are not this environment's logs. Its reward {difference}.")
+        return relabel
+    function = import_object(reward) if isinstance(reward, str) and ":" in reward else reward
+    if not callable(function):
+        raise UsageError(f"The reward must be a function or file.py:name, not {reward!r}.")
+    relabel = rewards.from_function(function, logs.tasks)
+    if difference := rewards.disagreement(relabel, logs):
+        warnings.append(f"The reward function {difference}. Unless rewards are noisy, fix it.")
+    return relabel
+
+
+def _held_out_by(env: Env | None, logs: Logs) -> Any:
+    """The logged tasks that the family lists only for testing, by their name or their numbers."""
+    train = test = None
+    if isinstance(env, CompiledEnv):
+        train, test = env.tasks("train"), env.tasks("test")
+    elif isinstance(env, TaskFamily):
+        train, test = env.train_tasks, env.test_tasks
+
+    def among(tasks: Any) -> Any:
+        tasks = () if tasks is None else tasks
+        matches = np.isin(logs.tasks, [x for x in tasks if isinstance(x, str)])
+        for task in tasks:
+            try:
+                vector = task_to_vector(task)
+            except (TypeError, ValueError):
+                continue
+            if vector.size and vector.size == logs.parameters.shape[1]:
+                matches |= np.isclose(logs.parameters, vector, 1e-6, 0).all(axis=1)
+            elif not logs.parameters.size and np.isscalar(task):
+                matches |= np.isin(logs.tasks, [str(task), f"{vector[0]:g}"])
+        return matches
+
+    return among(test) & ~among(train)
