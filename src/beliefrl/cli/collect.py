@@ -3,7 +3,7 @@ from typing import Any, Literal
 
 import beliefrl
 from beliefrl.cli.parsing import WholeNumber, run_command, split_settings
-from beliefrl.cli.settings_help import asks_for_settings, show_settings
+from beliefrl.cli.settings_help import asks_for_settings, preset_in, show_settings
 from beliefrl.settings.files import gather_settings
 
 
@@ -24,13 +24,14 @@ def main(arguments: list[str]) -> None:
         quiet: bool = False,
     ) -> None:
         """Train one DQN or SAC controller on each training task, and write every step of that.
-        If it is stopped, the same command goes on. `beliefrl collect ENV --help` lists its settings.
+        If it is stopped, the same command goes on. `beliefrl collect ENV --help` lists settings.
 
         Args:
             env: A name from `beliefrl list`, file.py:name, module:name or gym:ID.
             out: A new .parquet, .npz or .csv file, a new folder, or minari:name-v0.
             seed: The same seed gives the same logs.
-            tasks: How many to draw, where the family does not list them: 80, or 20 in Python.
+            tasks: How many to draw, where the family does not list them. By default 80 for a
+                compiled family and 20 for a Python one, unless the preset has its own number.
             frames: Environment steps over all tasks.
             fixed_starts: Start episodes as evaluation does, even if the family can vary them.
             replaying: The chance that another task's controller plays an episode.
@@ -59,6 +60,6 @@ def main(arguments: list[str]) -> None:
         from beliefrl.workflows.collect import METHOD, settings_for
 
         env = arguments[0]
-        tasks = settings_for(env, {}, False).get("run.train_tasks")
+        tasks = settings_for(env, preset_in(arguments), {}, False).get("run.train_tasks")
         show_settings(f"collect {env} --out DATA", METHOD, env, arguments, tasks)
     run_command(collect, "collect", arguments)

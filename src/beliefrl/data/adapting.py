@@ -25,7 +25,7 @@ class Adapted(Policy):
             own, outer = (len(getattr(x, f"{what}_categories")) for x in (self.own, self.outer))
             if own != outer:
                 raise UsageError(
-                    f"An {what} has {own} entries in this run's logs, but {outer} in the environment."
+                    f"An {what} has {own} entries in the logs, but {outer} in the environment."
                 )
         if all(self.outer.action_categories) and not all(self.own.action_categories):
             raise UsageError(

@@ -112,7 +112,7 @@ class HostCollector:
                 actions[time] = choose(outcomes[time])
                 np.concatenate(pool.scatter(Simulator.step, actions[time]), out=outcomes[time + 1])
         before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
-        valid = before.going_on > 0
+        valid: Any = before.going_on > 0
         steps: Any = [
             np.where(valid[..., None], before.observation, 0),
             np.where(valid[..., None], actions.swapaxes(0, 1), 0),
@@ -122,7 +122,7 @@ class HostCollector:
             after.truncated > 0,
         ]
         info: Any = {"success": after.success} if self.examination.reports_success else {}
-        ids = np.asarray(request.task_ids, np.int32)
+        ids: Any = np.asarray(request.task_ids, np.int32)
         trials = Trials(Transition(*steps), valid, tasks, ids, info, None)
         return jax.tree.map(np.ascontiguousarray, trials)
 
@@ -218,7 +218,8 @@ def _observe_and_act(layout: _Layout, fixed: Any, carry: Any, packed: Array) -> 
     weights, noise, shown = fixed
     policy = layout.policy(weights)
     time, memory, acted_in, action, extras = carry
-    following, observation, reward, terminated, truncated, *_ = Stepped.view(packed)
+    last: Any = Stepped.view(packed)
+    following, observation, reward, terminated, truncated, *_ = last
     step = Transition(acted_in, action, reward, following, terminated > 0, truncated > 0)
     updated = jax.vmap(policy.observe)(memory, step)
     memory = jax.tree.map(lambda new, old: jnp.where(time > 0, new, old), updated, memory)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 Space = dict[str, Any]
-_SCALARS = (float, int, np.floating, np.bool_)
 
 
 def categories(space: Space) -> tuple[int, ...]:
@@ -122,8 +121,6 @@ def checked(space: Space, vector: Any, name: str) -> Any:
 
 
 def finite_numbers(name: str, value: Any, size: int) -> Any:
-    if size == 1 and isinstance(value, _SCALARS) and abs(float(value)) < 1e38:
-        return np.array([value], np.float32)
     try:
         vector = task_to_vector(value)
     except (TypeError, ValueError):

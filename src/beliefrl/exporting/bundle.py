@@ -52,13 +52,8 @@ def export(
     from beliefrl.exporting.graph import to_onnx
 
     spec = agent.spec
-    seen = {"memory": agent.start.size, "observation": len(spec.observation_categories)}
-    outcome = {
-        "action": len(spec.action_categories),
-        "reward": 1,
-        "next_observation": seen["observation"],
-        "episode_end": 1,
-    }
+    sizes = calls.vector_sizes(spec.observation_space, spec.action_space, agent.start.size)
+    seen = {name: sizes[name] for name in ("memory", "observation")}
     facts = {
         "format_version": runner.EXPORT_VERSION,
         "observation_space": spec.observation_space,
@@ -70,7 +65,7 @@ def export(
         "act.onnx": to_onnx(
             lambda x: agent.act(x, agent.no_noise), seen | agent.privileges, "action"
         ),
-        "observe.onnx": to_onnx(agent.observe, seen | outcome, "next_memory"),
+        "observe.onnx": to_onnx(agent.observe, sizes, "next_memory"),
         "agent.json": json.dumps(facts).encode(),
         "agent.py": _one_file([spaces, calls, runner]).encode(),
     }

@@ -1,6 +1,7 @@
 """The part of an export's `agent.py` that runs the ONNX files."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,38 +26,37 @@ class Agent(AgentCalls):
         super().__init__(
             facts["observation_space"], facts["action_space"], facts["privileges"], start
         )
-        self._acting, self._observing = _Graph(folder / "act.onnx"), _Graph(folder / "observe.onnx")
+        vectors = self._vectors | {"next_memory": np.zeros_like(start)}
+        self._next_memory = vectors["next_memory"]
+        self._acting = _bound(folder / "act.onnx", vectors)
+        self._observing = _bound(folder / "observe.onnx", vectors)
 
-    def _act(self, inputs: dict[str, Any], deterministic: bool) -> Any:
+    def __reduce__(self) -> Any:
+        raise TypeError("An exported agent cannot be copied or pickled. Make another Agent().")
+
+    def _act(self, deterministic: bool) -> None:
         if not deterministic:
             raise UsageError("An exported agent acts only deterministically.")
-        return self._acting.run(inputs)
+        self._acting()
 
-    def _observe(self, inputs: dict[str, Any]) -> Any:
-        return self._observing.run(inputs)
-
-
-class _Graph:
-    """Its inputs and its output are bound to arrays once, which saves much of each call's time."""
-
-    def __init__(self, file: Path) -> None:
-        options = onnxruntime.SessionOptions()
-        # For networks this small, waking a second thread takes longer than the work.
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-        self._session, self._binding = session, session.io_binding()
-        self._inputs = {x.name: _bound(self._binding.bind_input, x) for x in session.get_inputs()}
-        self._output = _bound(self._binding.bind_output, session.get_outputs()[0])
-
-    def run(self, inputs: dict[str, Any]) -> Any:
-        for name, array in self._inputs.items():
-            array[...] = inputs[name]
-        self._session.run_with_iobinding(self._binding)
-        return self._output.copy()
+    def _observe(self) -> None:
+        self._observing()
+        self._vectors["memory"][:] = self._next_memory
 
 
-def _bound(bind: Any, port: Any) -> Any:
-    array = np.zeros(port.shape, np.float32)
-    bind(port.name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-    return array[0]
+def _bound(file: Path, vectors: dict[str, Any]) -> Any:
+    """A call that runs a graph on the memory of `vectors`, which the caller must keep alive."""
+    options = onnxruntime.SessionOptions()
+    # For networks this small, waking a second thread takes longer than the work.
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for bind, ports in (
+        (binding.bind_input, session.get_inputs()),
+        (binding.bind_output, session.get_outputs()),
+    ):
+        for port in ports:
+            vector = vectors[port.name]
+            bind(port.name, "cpu", 0, np.float32, (1, len(vector)), vector.ctypes.data)
+    return partial(session.run_with_iobinding, binding)

@@ -74,6 +74,11 @@ class Learner(Protocol):
     def policy(self, state: PyTree) -> Policy: ...
 
 
+class LearnsFromLogs(Learner, Protocol):
+    def assess(self, state: PyTree, trials: Trials, key: PRNGKeyArray) -> Metrics:
+        """Losses on trials that it does not learn from."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
     summary: str
@@ -84,4 +89,4 @@ class Method:
     presets: Mapping[str, Mapping[str, Settings]] = field(default_factory=dict)
     """Changes to the defaults, by preset and then by built-in environment."""
     from_logs: bool = False
-    """Whether it learns from logs. Its settings then have `mixing`, and its learner `assess`."""
+    """Whether it learns from logs. It then has `mixing` settings and a `LearnsFromLogs`."""

@@ -102,7 +102,7 @@ class ControllersLearner:
             run, trials_per_iteration=run.trials_per_iteration // self._tasks
         )
         settings = {x.name: getattr(config, x.name) for x in dataclasses.fields(_EachConfig)}
-        self._each = OnlineLearner(_EachConfig(**settings | {"run": each}), spec)
+        self._each = OnlineLearner(dataclasses.replace(_EachConfig(**settings), run=each), spec)
 
     @property
     def phases(self) -> tuple[Phase, ...]:

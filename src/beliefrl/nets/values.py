@@ -37,7 +37,7 @@ def _value_network(
 
 
 class ActionValues(eqx.Module):
-    """Q(s, a) = V(s) + A(s, a) - mean A(s, .) for each combination of choices (Wang et al., 2016)."""
+    """Q(s, a) = V(s) + A(s, a) - mean A(s, .) for every joint choice (Wang et al., 2016)."""
 
     network: MLP
     counts: tuple[int, ...] = eqx.field(static=True)

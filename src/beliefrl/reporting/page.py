@@ -121,8 +121,8 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     caption = "Each term before its weight, against frames."
     yield _picture(curves.metrics(run, "Loss terms", caption, ("loss/",)))
     caption = (
-        "The belief model's terms on unmixed trials, of training tasks and of held-out ones. A wide "
-        "gap means too few tasks. They say nothing of how well the policy acts."
+        "The belief model's terms on unmixed trials, of training tasks and of held-out ones. A "
+        "wide gap means too few tasks. They say nothing of how well the policy acts."
     )
     yield _picture(curves.metrics(run, "Held-out tasks", caption, ("logged/", "held_out/")))
     caption = "The policy's health, and the norms of each part's gradient and weights."

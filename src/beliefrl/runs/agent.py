@@ -60,10 +60,11 @@ class Agent(AgentCalls):
     @property
     def belief(self) -> Belief | None:
         """The Gaussian over the latent task, as NumPy `mean` and `std`; None without one."""
-        return jax.device_get(self._belief_program(self._memory))
+        return jax.device_get(self._belief_program(self._vectors["memory"]))
 
-    def _act(self, inputs: dict[str, Any], deterministic: bool) -> Any:
-        return np.asarray(self._act_program(inputs, draw_key(self._rng), deterministic))
+    def _act(self, deterministic: bool) -> None:
+        action = self._act_program(self._vectors, draw_key(self._rng), deterministic)
+        self._vectors["action"][:] = action
 
-    def _observe(self, inputs: dict[str, Any]) -> Any:
-        return self._observe_program(inputs)
+    def _observe(self) -> None:
+        self._vectors["memory"][:] = self._observe_program(self._vectors)

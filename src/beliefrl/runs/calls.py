@@ -8,11 +8,15 @@ import numpy as np
 from beliefrl.envs.spaces import (
     Space,
     action_scaling,
+    categories,
     checked,
     finite_numbers,
     observation_to_vector,
+    offsets,
 )
 from beliefrl.errors import UsageError
+
+_SCALARS = (float, int, np.floating, np.bool_)
 
 
 class AgentCalls(ABC):
@@ -23,34 +27,37 @@ class AgentCalls(ABC):
     ) -> None:
         """`privileges` has the size of each privileged input; `start` is the first memory."""
         self._observation_space, self._action_space = observation_space, action_space
-        self._privileges, self._start, self._memory = privileges, start, start
+        self._privileges, self._start = privileges, start
         _, _, self._low, self._high = action_scaling(action_space)
         self._dtype, self._shape = np.dtype(action_space["dtype"]), tuple(action_space["shape"])
-        self._told: dict[str, Any] | None = None
-        self._pending: tuple[Any, Any] | None = None
+        sizes = vector_sizes(observation_space, action_space, len(start)) | privileges
+        # Written in place: allocating and passing arrays would take as long as the networks do.
+        self._vectors = {name: np.zeros(size, np.float32) for name, size in sizes.items()}
+        self._vectors["memory"][:] = start
+        self._plain = observation_space["kind"] == "box" and len(observation_space["shape"]) == 1
+        self._started = self._acted = False
 
     def new_task(self, task: Any = None) -> None:
         """Start a trial: forget everything. Only an agent that reads the task takes `task`."""
-        self._told = self._privileged("task", task)
-        self._memory, self._pending = self._start, None
+        self._tell("task", task)
+        self._vectors["memory"][:] = self._start
+        self._started, self._acted = True, False
 
     def act(self, observation: Any, *, deterministic: bool = True, exact_belief: Any = None) -> Any:
         """The action to take, in the environment's own type.
 
         Only an agent that was trained on the exact belief takes `exact_belief`.
         """
-        if self._told is None:
+        if not self._started:
             raise UsageError("Call new_task() before the first act().")
-        if self._pending is not None:
+        if self._acted:
             raise UsageError("act() was called twice in a row. Call observe() after each step.")
-        vector = _vector(self._observation_space, observation, "observation")
-        inputs = {"memory": self._memory, "observation": vector, **self._told}
-        if self._privileges or exact_belief is not None:
-            inputs |= self._privileged("exact_belief", exact_belief)
-        action = self._act(inputs, deterministic)
-        self._pending = (vector, action)
+        self._see("observation", observation)
+        self._tell("exact_belief", exact_belief)
+        self._act(deterministic)
+        self._acted = True
         # Bounds that float32 cannot hold exactly are met here.
-        legal = np.minimum(np.maximum(action, self._low), self._high)
+        legal = np.minimum(np.maximum(self._vectors["action"], self._low), self._high)
         return legal.astype(self._dtype).reshape(self._shape)[()]
 
     def observe(
@@ -61,50 +68,69 @@ class AgentCalls(ABC):
         At an episode's end, give the final observation here and the reset one to the next `act`.
         Give `action` if another one was executed than `act` returned.
         """
-        if self._pending is None:
+        if not self._acted:
             raise UsageError("observe() must follow act(), once for each step.")
-        observation, executed = self._pending
+        self._see("next_observation", next_observation)
+        self._note("reward", reward)
+        self._note("episode_end", episode_end)
         if action is not None:
-            start = np.array(self._action_space.get("start", 0), np.float32)
-            executed = _vector(self._action_space, action, "action") + start
-        inputs = {
-            "memory": self._memory,
-            "observation": observation,
-            "action": executed,
-            "reward": _numbers("reward", reward, 1),
-            "next_observation": _vector(self._observation_space, next_observation, "observation"),
-            "episode_end": _numbers("episode_end", episode_end, 1),
-        }
-        self._memory, self._pending = self._observe(inputs), None
+            space = self._action_space
+            self._vectors["action"][:] = _vector(space, action, "action") + offsets(space)
+        self._observe()
+        self._acted = False
 
     @abstractmethod
-    def _act(self, inputs: dict[str, Any], deterministic: bool) -> Any:
-        """The action as a float vector in the environment's units."""
+    def _act(self, deterministic: bool) -> None:
+        """Write the vector "action", in the environment's units."""
 
     @abstractmethod
-    def _observe(self, inputs: dict[str, Any]) -> Any:
-        """The next memory."""
+    def _observe(self) -> None:
+        """Write the vector "memory"."""
 
-    def _privileged(self, name: str, value: Any) -> dict[str, Any]:
+    def _see(self, name: str, value: Any) -> None:
+        vector = self._vectors[name]
+        floats = type(value) is np.ndarray and value.dtype.kind == "f"
+        if self._plain and floats and value.shape == vector.shape:
+            vector[:] = value
+            if np.count_nonzero(np.isfinite(vector)) == len(vector):
+                return
+        vector[:] = _vector(self._observation_space, value, "observation")
+
+    def _note(self, name: str, value: Any) -> None:
+        vector = self._vectors[name]
+        if isinstance(value, _SCALARS) and len(vector) == 1 and abs(float(value)) < 1e38:
+            vector[0] = value
+            return
+        try:
+            vector[:] = finite_numbers(name, value, len(vector))
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+    def _tell(self, name: str, value: Any) -> None:
         if name not in self._privileges:
             if value is not None:
                 raise UsageError(f"This agent does not read the {name}. Leave out {name}=.")
-            return {}
-        if value is None:
+        elif value is None:
             raise UsageError(f"This agent was trained to read the {name}. Give it with {name}=.")
-        return {name: _numbers(name, value, self._privileges[name])}
+        else:
+            self._note(name, value)
+
+
+def vector_sizes(observation_space: Space, action_space: Space, memory: int) -> dict[str, int]:
+    """Of all that `observe` reads. `act` reads the first two, and any privileged inputs."""
+    observation = len(categories(observation_space))
+    return {
+        "memory": memory,
+        "observation": observation,
+        "action": len(categories(action_space)),
+        "reward": 1,
+        "next_observation": observation,
+        "episode_end": 1,
+    }
 
 
 def _vector(space: Space, value: Any, name: str) -> Any:
     try:
-        # A copy, in case the environment goes on to change its array.
-        return checked(space, observation_to_vector(space, value, name=name).copy(), name)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-
-
-def _numbers(name: str, value: Any, size: int) -> Any:
-    try:
-        return finite_numbers(name, value, size)
+        return checked(space, observation_to_vector(space, value, name=name), name)
     except ValueError as error:
         raise UsageError(str(error)) from None

@@ -1,6 +1,6 @@
 """The evaluations during a run."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from jaxtyping import PyTree
@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Stream, draw_key, generator
 from beliefrl.data.trials import Trials
+from beliefrl.methods.base import LearnsFromLogs
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.scoring import Evaluation, Schedule, choose_examples, score
 from beliefrl.runs.setup import Setup
@@ -34,12 +35,15 @@ class Monitor:
         )
 
         def assess(state: PyTree, trials: Trials, key_data: Any) -> Any:
-            return learner.assess(state, trials, jax.random.wrap_key_data(key_data))  # type: ignore[attr-defined]
+            return cast(LearnsFromLogs, learner).assess(
+                state, trials, jax.random.wrap_key_data(key_data)
+            )
 
         self._assess = compile_program(assess)
 
     def __call__(self, state: PyTree) -> Checkup:
-        setup, row = self._setup, {}
+        setup = self._setup
+        row: Row = {}
         offline, rng = setup.offline, generator(setup.record.seed, Stream.MONITOR, 1)
         if offline is not None and offline.held_out is not None:
             for name, source in (("logged", offline.training), ("held_out", offline.held_out)):

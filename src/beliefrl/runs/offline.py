@@ -79,8 +79,8 @@ def prepare(opened: Opened, mixing: MixingConfig, reward: Reward) -> Offline:
         warnings.append(warning)
     if opened.env is None:
         warnings.append(
-            "With no environment, returns cannot be measured: nothing will show how well this agent "
-            "explores or acts. Test it before use, with `beliefrl evaluate RUN --env ENV`."
+            "With no environment, returns cannot be measured: nothing will show how well this "
+            "agent explores or acts. Test it before use, with `beliefrl evaluate RUN --env ENV`."
         )
     training, held_out = np.flatnonzero(~logs.held_out), np.flatnonzero(logs.held_out)
     source = "none" if not mixes else "learned" if relabel is None else "the environment"

@@ -15,6 +15,7 @@ from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.registry import find_env
 from beliefrl.errors import UsageError
+from beliefrl.methods.controllers import CONTROLLERS
 from beliefrl.runs.folder import Folder, PathLike
 from beliefrl.runs.setup import Setup, plan
 from beliefrl.runs.step_log import read_step_log
@@ -50,7 +51,8 @@ def collect(
         env: Anything that `train` takes as its environment.
         out: A new `.parquet`, `.npz` or `.csv` file, a new folder, or `minari:name-v0`.
         seed: The same seed gives the same logs.
-        tasks: How many to draw, where the family does not list them: 80, or 20 in Python.
+        tasks: How many to draw, where the family does not list them. By default 80 for a
+            compiled family and 20 for a Python one, unless the preset has its own number.
         frames: Environment steps over all tasks.
         fixed_starts: Start episodes as evaluation does, even if the family can vary its starts.
         replaying: The chance that another task's controller plays an episode.
@@ -66,7 +68,7 @@ def collect(
         "replaying.share": replaying,
     }
     settings = gather_settings(config) | {name: x for name, x in given.items() if x is not None}
-    settings = settings_for(env, settings, fixed_starts) | {"run.keep_log": True}
+    settings = settings_for(env, preset, settings, fixed_starts) | {"run.keep_log": True}
     setup = plan(METHOD, env, preset, read_value("seed", seed, Natural), settings)
     folder, stopper = Folder(to.path.with_name(f"{to.path.name}.collecting")), Stopper(None, None)
     with stopper, closing(setup):
@@ -84,7 +86,9 @@ def collect(
     return to.path
 
 
-def settings_for(env: Any, settings: dict[str, Any], fixed_starts: bool) -> dict[str, Any]:
+def settings_for(
+    env: Any, preset: str, settings: dict[str, Any], fixed_starts: bool
+) -> dict[str, Any]:
     """With a fixed set of tasks, and varied starts where the family has them."""
     family = override(find_env(env), section(settings, "env."), "env.")
     if "varied_starts" in flatten(family):
@@ -93,7 +97,17 @@ def settings_for(env: Any, settings: dict[str, Any], fixed_starts: bool) -> dict
         listed, count = family.tasks("train"), _COMPILED_TASKS
     else:
         listed, count = as_task_family(family).train_tasks, _HOST_TASKS
-    return settings if listed is not None else {"run.train_tasks": count} | settings
+    if listed is not None:
+        return settings
+    tuned = CONTROLLERS.presets.get(preset, {}).get(env, {}) if isinstance(env, str) else {}
+    usual = tuned.get("run.train_tasks", count)
+    count = read_value("run.train_tasks", settings.get("run.train_tasks", usual), Count)
+    totals = tuned.keys() & {"run.frames", "run.trials_per_iteration"}
+    return (
+        {name: tuned[name] * count // usual for name in sorted(totals)}
+        | settings
+        | {"run.train_tasks": count}
+    )
 
 
 def _require_memory(setup: Setup) -> None:
@@ -103,6 +117,6 @@ def _require_memory(setup: Setup) -> None:
     )
     if needed > (total := psutil.virtual_memory().total):
         raise UsageError(
-            f"Logs of {frames:,} frames need {needed / 1e9:,.1f} GB of memory, and this machine has "
-            f"{total / 1e9:.1f} GB. Lower --frames."
+            f"Logs of {frames:,} frames need {needed / 1e9:,.1f} GB of memory, and this machine "
+            f"has {total / 1e9:.1f} GB. Lower --frames."
         )

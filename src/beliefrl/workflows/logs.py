@@ -30,7 +30,7 @@ class DataInfo:
     returns: dict[str, float]
     """The `mean`, `min` and `max` over episodes."""
     overlap: float | None
-    """The share of one task's steps that lie where another has been, over pairs of training tasks."""
+    """The share of one task's steps that lie where another has been, on average."""
     ambiguous: bool
     observation_size: int
     actions: str

@@ -90,8 +90,8 @@ def _check_steps(rows: Rows, step: Any, last: Bool[np.ndarray, " row"]) -> None:
         if (gap := (strides > 1.5 * usual) & counted).any():
             row = start + int(gap.argmax())
             raise UsageError(
-                f"{rows.place(row + 1, 'step')} jumps from step {step[row]:g} to {step[row + 1]:g}. "
-                "Restore the missing rows, or start a new episode there."
+                f"{rows.place(row + 1, 'step')} jumps from step {step[row]:g} to "
+                f"{step[row + 1]:g}. Restore the missing rows, or start a new episode there."
             )
 
 
@@ -105,7 +105,7 @@ def _check_continuity(rows: Rows, last: Bool[np.ndarray, " row"], hint: str) -> 
             if (apart := (np.abs(promised - found) > limit) & ~last[block, None]).any():
                 row, entry = np.argwhere(apart)[0]
                 raise UsageError(
-                    f"{rows.place(start + row, 'next_obs', entry)} is {promised[row, entry]:g}, but "
-                    f"the episode goes on from {found[row, entry]:g} at "
+                    f"{rows.place(start + row, 'next_obs', entry)} is {promised[row, entry]:g}, "
+                    f"but the episode goes on from {found[row, entry]:g} at "
                     f"{rows.place(start + row + 1, 'obs', entry)}. A row may be missing.{hint}"
                 )

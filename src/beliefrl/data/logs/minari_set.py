@@ -39,7 +39,7 @@ def open_minari(folder: Path, task_key: str) -> Source:
     if not {"observation_space", "action_space"} <= metadata.keys():
         # Minari would build the environment that the file names in order to find them.
         raise UsageError(f"{folder} does not store its spaces. Save it again with a newer Minari.")
-    dataset = minari.MinariDataset(folder / "data")
+    dataset = minari.MinariDataset(folder.resolve() / "data")
     if not dataset.total_episodes:
         raise UsageError(f"{folder} has no episodes.")
     observations = describe_observations(dataset.observation_space)
@@ -116,7 +116,8 @@ def write_minari(folder: Path, logs: Logs, family: tuple[Space, Space], dataset_
         named = {"task": logs.tasks[task], "split": "test" if logs.held_out[task] else "train"}
         return named | ({"task_param": logs.parameters[task]} if logs.parameters.size else {})
 
-    folder.mkdir()
+    # Minari's HDF5 storage fails on a relative path.
+    (folder := folder.resolve()).mkdir()
     storage = minari.dataset.minari_storage.MinariStorage.new(
         folder / "data", observations, actions
     )

@@ -58,8 +58,9 @@ def open_npz(path: Path) -> Source:
 
 
 def write_npz(path: Path, arrays: dict[str, Any], facts: dict[str, Any]) -> None:
+    arrays = arrays | {FACTS_KEY: facts_text(facts)}
     with path.open("wb") as file:
-        np.savez(file, **arrays | {FACTS_KEY: facts_text(facts)})
+        np.savez(file, **arrays)
 
 
 def _layout(file: IO[bytes]) -> _Layout:

@@ -46,15 +46,16 @@ def ambiguity_warning(value: float | None) -> str | None:
         return None
     return (
         f"The logs are ambiguous: only {value:.0%} of a task's steps lie where another task has "
-        "been, so an agent may not learn to rule a task out. If tasks differ only in their rewards, "
-        "train with --reward or --mixing.rewards learned. Otherwise log with varied starts, or "
-        "run each controller on other tasks too."
+        "been, so an agent may not learn to rule a task out. If tasks differ only in their "
+        "rewards, train with --reward or --mixing.rewards learned. Otherwise log with varied "
+        "starts, or run each controller on other tasks too."
     )
 
 
 def _spread_out(points: Float[np.ndarray, "point size"], count: int) -> np.ndarray:
     """Each next centre is the point farthest from the others, so regions are alike in size."""
-    centres, nearest = [], np.full(len(points), np.inf)
+    centres: list[np.ndarray] = []
+    nearest = np.full(len(points), np.inf)
     while len(centres) < count and nearest.max() > 0:
         centres.append(points[nearest.argmax()])
         nearest = np.minimum(nearest, ((points - centres[-1]) ** 2).sum(axis=1))

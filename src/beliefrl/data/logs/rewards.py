@@ -41,8 +41,8 @@ def from_function(function: Callable[..., Any], tasks: Any) -> Relabel:
                 result = function(task, *arguments)
             except Exception as error:
                 raise TrainingError(
-                    f"The reward function failed on task {task!r}: {describe_failure(error)}. It is "
-                    "called as reward(task, obs, action, next_obs), with a row for each step."
+                    f"The reward function failed on task {task!r}: {describe_failure(error)}. "
+                    "It is called as reward(task, obs, action, next_obs), with a row for each step."
                 ) from error
             if isinstance(result, tuple) and len(result) == 2:
                 terminated = np.zeros(len(task_ids), bool) if terminated is None else terminated

@@ -119,8 +119,8 @@ class Rows:
         needed = total * (4 * (3 * observation + action + 1) + 22 + _SORTING_BYTES)
         if needed > (free := psutil.virtual_memory().available):
             raise UsageError(
-                f"{first.name}{' and the files beside it' * (len(self._tables) > 1)}: {total:,} rows "
-                f"need {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
+                f"{first.name}{' and the files beside it' * (len(self._tables) > 1)}: {total:,} "
+                f"rows need {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
                 "Use fewer episodes or columns."
             )
         kinds = {
