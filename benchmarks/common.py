@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).parents[1]
 CORES = sorted(os.sched_getaffinity(0))[:2]
 BELIEFRL = (sys.executable, "-m", "beliefrl")
+NO_SIMULATOR = object()
 Results = dict[str, Any]
 
 
@@ -71,11 +72,16 @@ def execute(
 def train_and_evaluate(
     out: Path, method: str, env: str, *flags: object, cores: Sequence[int], trials: int = 4096
 ) -> Results:
-    trained = execute(*BELIEFRL, "train", method, env, "--out", out, *flags, cores=cores)
-    evaluated = execute(*BELIEFRL, "evaluate", out, "--json", "--trials", trials, cores=cores)
+    """With the flag NO_SIMULATOR, `env` is given only for the evaluation."""
+    early, late = ((), ("--env", env)) if NO_SIMULATOR in flags else ((env,), ())
+    flags = tuple(flag for flag in flags if flag is not NO_SIMULATOR)
+    trained = execute(*BELIEFRL, "train", method, *early, "--out", out, *flags, cores=cores)
+    asked = ("--json", "--trials", trials, *late)
+    evaluated = execute(*BELIEFRL, "evaluate", out, *asked, cores=cores)
     evaluation = json.loads(evaluated.lines[-1][1])
     kept = {name: evaluation[name] for name in ("trial_return", "episode_returns", "references")}
-    return kept | {"seconds": trained.seconds, "frames": trained.evaluations()[-1][1]}
+    frames = int(max(Path(out, "checkpoints").glob("*.safetensors")).stem)
+    return kept | {"seconds": trained.seconds, "frames": frames}
 
 
 def side_by_side(job: Callable[[Any, list[int]], Any], items: Iterable[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.common import (
     BELIEFRL,
+    NO_SIMULATOR,
     Results,
     execute,
     main,
@@ -21,12 +22,14 @@ from benchmarks.common import (
 )
 
 SEEDS = range(3)
-UNMIXED = ("--mixing.rewards", "none")
-FROM_FIXED = {"reward relabelling": (), "no remedy": UNMIXED}
+RELABELLED = {"reward relabelling": ()}
+UNTUNED = {
+    "learned rewards, no simulator, no preset": (NO_SIMULATOR, "--mixing.rewards", "learned")
+}
 # The flags of `collect` for each kind of logs, and those of each run on them.
 SPARSE = {
-    "fixed starts": (("--fixed-starts",), FROM_FIXED),
-    "varied starts": ((), {"reward relabelling": ()}),
+    "varied starts": ((), RELABELLED | UNTUNED),
+    "fixed starts": (("--fixed-starts",), RELABELLED | {"no remedy": ("--mixing.rewards", "none")}),
 }
 STUDIES = {
     "gridworld": SPARSE,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from beliefrl.data.logs.mixing import MixingConfig
 from beliefrl.envs.spec import Spec
 from beliefrl.learners.belief import BeliefConfig
@@ -14,7 +16,7 @@ from beliefrl.learners.td import TDConfig
 from beliefrl.methods.base import Method, RunConfig
 from beliefrl.methods.defaults import buffer_trials, difficulty, encoder_defaults, is_small
 from beliefrl.methods.offpolicy.config import BeliefRewardsConfig, OffPolicyConfig, ReplayConfig
-from beliefrl.methods.offpolicy.defaults import discount, trials_for
+from beliefrl.methods.offpolicy.defaults import trials_for
 from beliefrl.methods.offpolicy.learner import OfflineLearner, OnlineLearner
 from beliefrl.methods.presets import read_presets
 from beliefrl.nets.encoder import EncoderConfig
@@ -50,6 +52,11 @@ def _shared(spec: Spec) -> dict[str, Any]:
         ),
         "encoder": encoder_defaults(spec),
         "decoder": DecoderConfig(reward="bernoulli" if two_rewards else "squared"),
+        # A search needs a shorter horizon than the episode's, and errors grow with it.
+        "td": TDConfig(
+            discount=round(float(np.clip(1 - 4 / spec.max_episode_steps, 0.9, 0.97)), 3),
+            learning_rate=2e-3,
+        ),
         "dqn": DQNConfig(gap=0.5),
     }
 
@@ -57,18 +64,17 @@ def _shared(spec: Spec) -> dict[str, Any]:
 def offline_defaults(spec: Spec) -> BOReLConfig:
     trials = 16 * max(4, round(trials_for(spec, 16_000) / 16))
     frames = trials * spec.trial_steps
-    updates = min(trials // 16, 8)
+    updates = min(trials // 16, 16)
     return BOReLConfig(
-        run=RunConfig(frames=1000 * frames, trials_per_iteration=trials, evaluation_trials=128),
+        run=RunConfig(frames=1200 * frames, trials_per_iteration=trials, evaluation_trials=128),
         belief=BeliefConfig(
-            learning_rate=3e-3,
+            learning_rate=6e-3,
             updates=updates,
-            batch_trials=min(trials // updates, 32),
-            kl_weight=0.02,
-            pretrain_frames=400 * frames,
+            batch_trials=16,
+            kl_weight=0.001,
+            pretrain_frames=600 * frames,
         ),
         reward_model=RewardModelConfig(frames=150 * frames),
-        td=TDConfig(discount=discount(spec)),
         **_shared(spec),
     )
 
@@ -80,7 +86,6 @@ def online_defaults(spec: Spec) -> OffPolicyVariBADConfig:
             frames=frames, trials_per_iteration=max(4, trials_for(spec, 1000)), evaluation_trials=64
         ),
         belief=BeliefConfig(learning_rate=3e-3, updates=6, kl_weight=0.02),
-        td=TDConfig(discount=discount(spec)),
         replay=ReplayConfig(
             buffer_trials=buffer_trials(spec),
             batch_trials=trials_for(spec, 12_000),

@@ -24,7 +24,7 @@ class SACMethodConfig(OffPolicyConfig):
 
 DQN = Method(
     summary="Q-learning for one task with discrete actions",
-    defaults=lambda spec: DQNMethodConfig(**single_task(spec)),
+    defaults=lambda spec: DQNMethodConfig(dqn=DQNConfig(gap=0.5), **single_task(spec)),
     build=OnlineLearner,
 )
 SAC = Method(

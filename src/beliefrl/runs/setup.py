@@ -61,7 +61,7 @@ def plan(
     family = collector = opened = offline = None
     if env is not None:
         family = override(find_env(env), of_env, "env.")
-        collector = _collector(family, override(RunConfig(), section(settings, "run."), "run."))
+        collector = make_collector(family, override(RunConfig(), section(settings, "run."), "run."))
     spec: Any = collector and collector.spec
     if data is not None:
         opened = open_logs(data, of_data, family, spec)
@@ -96,7 +96,7 @@ def plan(
 def default_sections(method: str, env: str, preset: str, run: RunConfig) -> dict[str, Any]:
     """The dataclasses whose fields are the settings of `method` on `env`."""
     definition, family = find_method(method), find_env(env)
-    sections = dict(vars(preset_config(definition, preset, env, _collector(family, run).spec)))
+    sections = dict(vars(preset_config(definition, preset, env, make_collector(family, run).spec)))
     if isinstance(family, CompiledEnv | Recipe) and flatten(family):
         sections["env"] = family
     return sections | ({"data": DataConfig()} if definition.from_logs else {})
@@ -127,7 +127,7 @@ def reopen(record: Record, env: Any, method: str | None) -> Setup:
     family = find_env(record.env if env is None else env)
     if env is None or isinstance(env, str):
         family = override(family, record.env_settings, "env.")
-    collector = _collector(family, config.run)
+    collector = make_collector(family, config.run)
     if record.has_simulator:
         _require_same(record.spec, collector.spec)
     return Setup(record, config, learner, collector, family)
@@ -187,7 +187,7 @@ def _require_same(before: Spec, now: Spec) -> None:
             )
 
 
-def _collector(env: Env, run: RunConfig) -> Collector:
+def make_collector(env: Env, run: RunConfig) -> Collector:
     counts: dict[Split, int | None] = {"train": run.train_tasks, "test": run.test_tasks}
     if isinstance(env, CompiledEnv):
         return CompiledCollector(env, counts)

@@ -25,12 +25,15 @@ def single_task(spec: Spec) -> dict[str, Any]:
     frames = int(round(60_000 * difficulty(spec), -4))
     return {
         "run": RunConfig(
-            frames=frames, trials_per_iteration=trials_for(spec, 200), evaluation_trials=16
+            frames=frames, trials_per_iteration=trials_for(spec, 800), evaluation_trials=16
         ),
         "policy": ValuePolicyConfig(
-            inputs=("state",), layers=(64, 64) if is_small(spec) else (128, 128)
+            inputs=("state",),
+            layers=(64, 64) if is_small(spec) else (128, 128),
+            # Without it, DQN's values can grow without bound under a long horizon.
+            layer_norm=all(spec.action_categories),
         ),
-        "td": TDConfig(discount=discount(spec), learning_rate=2e-3, updates=100, batch_steps=128),
+        "td": TDConfig(discount=discount(spec), target_rate=0.01, updates=128, batch_steps=128),
         "replay": ReplayConfig(
             buffer_trials=buffer_trials(spec),
             batch_trials=trials_for(spec, 16_000),
