@@ -1,5 +1,6 @@
 import json
 import runpy
+from contextlib import closing
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from beliefrl.data.compiled import CompiledCollector
 from beliefrl.reporting.beliefs import queries
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.saving import load_policy
-from beliefrl.runs.setup import rebuild_learner
+from beliefrl.runs.setup import plan, rebuild_learner
 from beliefrl.runs.stopping import Stopper
 
 SMALL = {
@@ -124,7 +125,8 @@ def test_held_out_tasks_never_reach_training(tmp_path, file, run):
     rows = corridor_rows(("left", "right", "left again"), slip=0.3)
     for row in rows:
         if row[0] == "left again":
-            row[2:6] = row[2] + 100, 7, 0.25, row[5] + 100
+            row[2:] = row[2] + 100, 7, 0.25, row[5] + 100, row[7], False
+    rows += [["left again", 999, 0, 0, 0, 0, False, step == 20] for step in range(21)]
     other = train(
         tmp_path / "run",
         save(tmp_path / "logs.csv", rows, CORRIDOR_HEADER),
@@ -158,7 +160,7 @@ def test_a_familys_own_test_tasks_are_held_out_and_it_steps_only_to_evaluate(tmp
 def test_mixing_teaches_that_an_empty_goal_means_the_other_one(tmp_path):
     file = save(tmp_path / "logs.csv", corridor_rows(), CORRIDOR_HEADER)
     settings = SMALL | {
-        "run.frames": 120_100,
+        "run.frames": 121_000,
         "mixing.episodes": "first_half",
         "mixing.share": 0.63,
     }
@@ -236,3 +238,40 @@ def test_refusals(tmp_path, file, capsys, arguments, expected):
     arguments = [file if word == "LOGS" else word for word in arguments.split()]
     assert expected in refusal(capsys, "train", *arguments, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_tasks_that_vary_test_holds_out_are_found_by_their_rounded_numbers(tmp_path):
+    header = [
+        "task",
+        "episode",
+        "obs_0",
+        "obs_1",
+        "obs_2",
+        "action",
+        "reward",
+        *CORRIDOR_HEADER[-2:],
+    ]
+    rows = [[f"g {g}", 0, 1, 0, 0, 0.5, -g, False, True, g] for g in (8, 8.5, 12.33)]
+    settings = {"env.vary": "g=8..9", "env.vary_test": "g=12.333333,14", "run.workers": 0}
+    for columns, held_out in ((["task_param"], ["g 12.33"]), (["other"], [])):
+        file = save(tmp_path / "logs.csv", rows, header + columns)
+        with closing(
+            setup := plan(
+                "borel",
+                "gym:Pendulum-v1",
+                "default",
+                0,
+                settings | {"env.max_episode_steps": 5},
+                file,
+            )
+        ):
+            assert setup.record.logs["held_out"] == held_out
+            assert any("cannot be matched" in text for text in setup.warnings) == (not held_out)
+
+
+def test_a_very_short_run_still_has_every_phase(file):
+    setup = plan(
+        "borel", None, "default", 0, {"run.frames": 2000, "mixing.rewards": "learned"}, file
+    )
+    ends = [0, *(phase.until_frames for phase in setup.learner.phases[:-1]), 2000]
+    assert np.diff(ends).min() >= 16 * setup.config.run.trials_per_iteration

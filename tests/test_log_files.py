@@ -73,6 +73,15 @@ SAVED = {
     "typeset minus": as_text(ROWS).replace("-", "\N{MINUS SIGN}").encode(),
     "decomposed accents": unicodedata.normalize("NFD", as_text(ROWS)).encode(),
     "trailing delimiters": as_text([[*row, ""] for row in ROWS]).encode(),
+    "times as steps": as_text(
+        [
+            [*r[:2], f"2026-01-01 10:00:0{r[2] * (1 + (r[0] == TASKS[2]))}", *r[3:]]
+            for r in ROWS[::-1]
+        ]
+    ).encode(),
+    "a note of two lines": as_text(
+        [[*row, "fine,\nthen not"] for row in ROWS], [*HEADER, "note"]
+    ).encode(),
     "no last newline": as_text(ROWS).rstrip().encode(),
 }
 
@@ -123,6 +132,27 @@ def test_a_folder_may_have_one_file_for_each_task(tmp_path):
     (tmp_path / "notes.docx").touch()
     assert_is_sample(logs := read(tmp_path))
     assert "notes.docx" in logs.notes[0]
+
+
+def test_an_old_code_page_is_named_or_given(tmp_path):
+    tasks = ("Казань", "Москва", "Тверь")
+    (file := tmp_path / "logs.csv").write_bytes(as_text(sample_rows(tasks)).encode("cp1251"))
+    assert "data.encoding" in read(file).notes[0]
+    assert_is_sample(read(file, encoding="cp1251"), tasks)
+
+
+def test_converting_keeps_fractions_that_only_a_held_out_task_has(tmp_path):
+    file = save(tmp_path / "logs.csv", edited(0, "action", 0.4))
+    out = beliefrl.data_convert(
+        file, out=tmp_path / "out", format="minari", config={"data.test_tasks": "Köln_2"}
+    )
+    assert read(out).steps.action[0] == np.float32(0.4) and read(out).held_out.tolist() == [
+        True,
+        False,
+        False,
+    ]
+    with pytest.raises(beliefrl.UsageError, match=r"row 2, column action is 0\.4"):
+        beliefrl.data_convert(file, out=tmp_path / "out.npz", config={"data.actions": "discrete"})
 
 
 def test_thousands_are_never_guessed(tmp_path):
@@ -232,12 +262,18 @@ def edited(row, column, value):
         (as_text(edited(4, "truncated", "maybe")), "row 6, column truncated is 'maybe'"),
         (
             as_text(edited(1, "truncated", False)[::-1]),
-            "row 27, column truncated: the episode stops",
+            "row 27, column truncated: episode 0 of task 'Köln 2' stops",
         ),
         (as_text(edited(2, "terminated", True)), "row 4, column terminated ends the episode"),
         (as_text(ROWS[:6] + ROWS[7:]), "row 8, column step jumps from step 0 to 2"),
         (as_text(*without(ROWS[:6] + ROWS[7:], "step")), "row 7, column next_obs_0"),
         (as_text([*ROWS, ROWS[0]]), "row 29, column step repeats"),
+        (
+            as_text([[*row, "x"] for row in ROWS], [*HEADER, "note"]).replace(
+                "True,x", 'True,"', 2
+            ),
+            "row 3, column note opens",
+        ),
         (as_text([*ROWS[:3], ROWS[3][:7]]), "row 5, has 7 cells"),
         (as_text([[*row, 2] for row in ROWS], [*HEADER, "format_version"]), "Upgrade beliefrl"),
     ],

@@ -96,6 +96,17 @@ def test_a_time_limit_bootstraps_from_the_true_final_state(inputs, bootstraps):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+def test_ending_an_episode_early_brings_later_rewards_no_closer():
+    learner, state, trials = prepared("varibad", Doors(), RAW, count=32)
+    steps, ends = trials.steps, np.asarray(trials.steps.episode_end)
+    second_starts = np.pad(ends & (ends.cumsum(axis=1) == 1), ((0, 0), (1, 0)))[:, :-1]
+    richer = trials._replace(steps=steps._replace(reward=steps.reward + second_starts))
+    targets = jax.jit(learner.targets)
+    before, after = (targets(state.policy, t, Moments.unit(1)).target for t in (trials, richer))
+    assert set(second_starts.argmax(axis=1)) == {2, 3, 4}
+    np.testing.assert_allclose((after - before)[:, 0], 0.9**4, atol=1e-5)
+
+
 def test_an_update_does_not_depend_on_the_scale_of_rewards():
     results = []
     for scale in (1.0, 1024.0, 1 / 1024):

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Request, Stream, draw_key, generator
 from beliefrl.data.trials import Trials
-from beliefrl.errors import EnvironmentFailure, TrainingError
+from beliefrl.errors import TrainingError
 from beliefrl.methods.base import Update
 from beliefrl.runs.display import Display
 from beliefrl.runs.metrics import Row
@@ -40,7 +40,7 @@ def run_loop(
     while progress.frames < run.frames and not (reason := stopper.reason()):
         try:
             trials = _next_trials(setup, state, progress.iteration)
-        except EnvironmentFailure:
+        except TrainingError:
             saver.checkpoint(state, learner.policy(state), progress)
             raise
         update = next(update for until, update in updates if progress.frames < until)

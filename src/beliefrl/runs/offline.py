@@ -10,21 +10,18 @@ import numpy as np
 from beliefrl.data.logs import minari_set, rewards
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.data.logs.fitting import check_fit, infer_spec
+from beliefrl.data.logs.held_out import held_out_by
 from beliefrl.data.logs.mixing import LoggedTrials, MixingConfig
 from beliefrl.data.logs.overlap import ambiguity_warning, overlap
 from beliefrl.data.logs.reading import read_logs
 from beliefrl.data.logs.table import Logs
-from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.host.family import TaskFamily
 from beliefrl.envs.registry import Env
-from beliefrl.envs.spaces import task_to_vector
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference, import_object
 from beliefrl.settings.tree import flatten, override
 
 Reward = str | Callable[..., Any] | None
-_SPACE_SETTINGS = ("episodes_per_trial", "actions", "action_low", "action_high", "observations")
 _IN_PYTHON = "a function in Python"
 
 
@@ -45,11 +42,11 @@ class Opened(NamedTuple):
 def open_logs(data: Any, settings: dict[str, Any], env: Env | None, spec: Spec | None) -> Opened:
     """`settings` are the `data.*` ones; `spec` is that of `env`."""
     config = override(DataConfig(), settings, "data.")
-    given = [x for x in _SPACE_SETTINGS if getattr(config, x) != getattr(DataConfig, x)]
-    if env is not None and given:
+    if env is not None and (given := config.about_spaces):
         raise UsageError(f"The environment decides what data.{given[0]} would. Leave it out.")
     logs = read_logs(data, config)
-    logs = dataclasses.replace(logs, held_out=logs.held_out | _held_out_by(env, logs))
+    if env is not None and spec is not None and spec.holds_out_tasks:
+        logs = _with_test_tasks_of(env, logs)
     if (count := int((~logs.held_out).sum())) < 2:
         only = f"only one task, {logs.tasks[logs.held_out.argmin()]!r}," if count else "no task"
         raise UsageError(
@@ -110,7 +107,7 @@ def prepare_again(
     data: Any,
     reward: Reward,
 ) -> Offline:
-    """For a stored run, whose logs and source of rewards must be the ones that it began with."""
+    """For a stored run, whose logs must be the ones that it began with."""
     if data is None and not Path(facts["path"]).exists():
         raise UsageError(
             f"The logs are no longer at {facts['path']}. Give their place with --data."
@@ -129,10 +126,25 @@ def prepare_again(
     return prepare(opened, mixing, reward or (facts["rewards"] if own_function else None))
 
 
+def _with_test_tasks_of(env: Env, logs: Logs) -> Logs:
+    if (held_out := held_out_by(env, logs)) is not None:
+        return dataclasses.replace(logs, held_out=logs.held_out | held_out)
+    note = (
+        "The environment holds tasks out, but the logged tasks cannot be matched with them. If any "
+        "is a test task, name it with --data.test-tasks."
+    )
+    return logs if logs.held_out.any() else dataclasses.replace(logs, notes=[*logs.notes, note])
+
+
 def _reward_function(opened: Opened, reward: Reward, warnings: list[str]) -> rewards.Relabel | None:
     logs = opened.logs
     if reward is None:
         relabel = rewards.from_environment(opened.env, logs, opened.spec.task_size)
+        if relabel is None and getattr(opened.env, "logged_reward", None) is not None:
+            warnings.append(
+                f"The environment could relabel these logs if they had its {opened.spec.task_size} "
+                f"task_param columns. They have {logs.parameters.shape[1]}."
+            )
         if relabel is not None and (difference := rewards.disagreement(relabel, logs)):
             raise UsageError(f"These are not this environment's logs. Its reward {difference}.")
         return relabel
@@ -143,28 +155,3 @@ def _reward_function(opened: Opened, reward: Reward, warnings: list[str]) -> rew
     if difference := rewards.disagreement(relabel, logs):
         warnings.append(f"The reward function {difference}. Unless rewards are noisy, fix it.")
     return relabel
-
-
-def _held_out_by(env: Env | None, logs: Logs) -> Any:
-    """The logged tasks that the family lists only for testing, by their name or their numbers."""
-    train = test = None
-    if isinstance(env, CompiledEnv):
-        train, test = env.tasks("train"), env.tasks("test")
-    elif isinstance(env, TaskFamily):
-        train, test = env.train_tasks, env.test_tasks
-
-    def among(tasks: Any) -> Any:
-        tasks = () if tasks is None else tasks
-        matches = np.isin(logs.tasks, [x for x in tasks if isinstance(x, str)])
-        for task in tasks:
-            try:
-                vector = task_to_vector(task)
-            except (TypeError, ValueError):
-                continue
-            if vector.size and vector.size == logs.parameters.shape[1]:
-                matches |= np.isclose(logs.parameters, vector, 1e-6, 0).all(axis=1)
-            elif not logs.parameters.size and np.isscalar(task):
-                matches |= np.isin(logs.tasks, [str(task), f"{vector[0]:g}"])
-        return matches
-
-    return among(test) & ~among(train)

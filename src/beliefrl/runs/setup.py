@@ -22,6 +22,8 @@ from beliefrl.runs.offline import Offline, Reward, open_logs, prepare, prepare_a
 from beliefrl.runs.record import Record
 from beliefrl.settings.tree import flatten, override, section
 
+_LEAST_ITERATIONS = 16
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -68,6 +70,11 @@ def plan(
         spec = opened.spec
     own = {key: value for key, value in settings.items() if key not in of_env | of_data}
     config: Any = _changed(preset_config(definition, preset, name, spec), own)
+    if definition.from_logs and "run.trials_per_iteration" not in own:
+        # So that even a short run gives each phase its iterations.
+        most = max(1, config.run.frames // (_LEAST_ITERATIONS * spec.trial_steps))
+        trials = min(most, config.run.trials_per_iteration)
+        config = override(config, {"run.trials_per_iteration": trials})
     learner = definition.build(config, spec)
     if opened is not None:
         offline = prepare(opened, config.mixing, reward)

@@ -70,7 +70,7 @@ def collect(
     settings = gather_settings(config) | {name: x for name, x in given.items() if x is not None}
     settings = settings_for(env, preset, settings, fixed_starts) | {"run.keep_log": True}
     setup = plan(METHOD, env, preset, read_value("seed", seed, Natural), settings)
-    folder, stopper = Folder(to.path.with_name(f"{to.path.name}.collecting")), Stopper(None, None)
+    folder, stopper = Folder(to.beside("{}.collecting")), Stopper(None, None)
     with stopper, closing(setup):
         _require_memory(setup)
         if progress and not fixed_starts and "env.varied_starts" not in settings:

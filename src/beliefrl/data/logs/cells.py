@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,19 @@ def flags(column: Any, where: Where) -> Bool[np.ndarray, " row"]:
     return choice(column, where, _TRUE, _FALSE, "true or false")
 
 
+def seconds(column: Any) -> Any:
+    """Dates and times, also as ISO text, in seconds. Anything else is left as it is."""
+    column = _decoded(column)
+    if pa.types.is_duration(column.type):
+        return pc.cast(column, pa.int64())
+    if pa.types.is_temporal(column.type) or pa.types.is_string(column.type):
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowException):
+                time = pc.cast(column, pa.timestamp("ns", zone))
+                return pc.divide(pc.cast(pc.cast(time, pa.int64()), "float64", False), 1e9)
+    return column
+
+
 class Numbers:
     """Reads the numbers of one file, which must all use the same decimal mark."""
 
@@ -55,8 +69,6 @@ class Numbers:
         column = _decoded(column)
         try:
             textual = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-            if pa.types.is_temporal(column.type):
-                column = pc.cast(column, pa.int64())
             parsed = self._parse(column, where) if textual else pc.cast(column, "float64", False)
         except pa.ArrowException:
             raise UsageError(f"{where(0)} holds {column.type}, not numbers.") from None
@@ -134,9 +146,12 @@ def _decoded(column: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    if value is None or value != value:
+    if value is None or value != value or value in ("NaN", "nan"):
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return unicodedata.normalize("NFC", text).strip()
+    text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+    # After a space, a CSV reader does not see the quotation marks as such.
+    quoted = text.startswith(' "') and text.endswith('"')
+    return (text[2:-1] if quoted else text).strip()

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from beliefrl.data.logs.config import ColumnNames
 from beliefrl.errors import UsageError
@@ -30,6 +31,7 @@ _VECTORS = ("obs", "action", "next_obs", "task_param")
 _REQUIRED = ("task", "episode", "obs", "action", "reward", "terminated", "truncated")
 
 
+@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """A column's name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
@@ -54,10 +56,12 @@ def match_roles(header: Sequence[str], names: ColumnNames, file: str, needs_task
                 f"one to use with --data.columns.{role}."
             )
     if len(roles.get("next_obs", roles["obs"])) != len(roles["obs"]):
-        short = min("obs", "next_obs", key=lambda role: len(roles[role]))
+        short, long = sorted(("obs", "next_obs"), key=lambda role: len(roles[role]))
+        have = {_number(header[at]) for at in roles[short]}
+        lacking = next((x for at in roles[long] if (x := _number(header[at])) not in have), "")
         raise UsageError(
-            f"{file} has no column {short}_{len(roles[short])}: obs has {len(roles['obs'])} "
-            f"columns and next_obs has {len(roles['next_obs'])}. They must match."
+            f"{file} has no column {short}_{lacking}: obs has {len(roles['obs'])} columns and "
+            f"next_obs has {len(roles['next_obs'])}. They must match."
         )
     return roles
 
@@ -67,10 +71,15 @@ def _find(role: str, header: Sequence[str], names: ColumnNames, file: str) -> li
     if not given:
         found = (_columns(role, stem, header, file) for stem in _SPELLINGS[role])
         return next(filter(None, found), [])
-    parts = [given] if isinstance(given, str) else [x for y in given for x in y.split(",") if x]
+    plain_header = [*map(plain, header)]
+    # A flag splits a name with spaces into several.
+    parts = [given] if isinstance(given, str) else ",".join(given).split(",")
+    spaced = parts if isinstance(given, str) else " ".join(given).split(",")
     positions = []
-    for part in parts:
-        if not (columns := _columns(role, part, header, file)):
+    for part in filter(None, spaced if all(plain(x) in plain_header for x in spaced) else parts):
+        exact = plain_header.count(plain(part)) == 1
+        columns = [plain_header.index(plain(part))] if exact else _columns(role, part, header, file)
+        if not columns:
             raise UsageError(
                 f"{file} has no column {part!r}, which data.columns.{role} names. "
                 f"It has: {_listed(header)}."
@@ -99,6 +108,10 @@ def _columns(role: str, stem: str, header: Sequence[str], file: str) -> list[int
         if number not in numbered:
             raise UsageError(f"{file} has no column {stem}_{number}, but has later ones. Add it.")
     return [numbered[number] for number in sorted(numbered)]
+
+
+def _number(name: str) -> str:
+    return plain(name)[len(plain(name).rstrip("0123456789")) :]
 
 
 def _listed(header: Sequence[str]) -> str:

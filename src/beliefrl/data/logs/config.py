@@ -37,6 +37,8 @@ class DataConfig:
     columns: ColumnNames = field(default_factory=ColumnNames)
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark of a CSV file. The other mark then groups thousands."""
+    encoding: str | None = None
+    """Of a CSV file that is neither Unicode nor Western European, such as cp1251 or shift_jis."""
     test_tasks: tuple[str, ...] = ()
     """Names of tasks to hold out from training."""
     episodes_per_trial: Count | None = None
@@ -49,3 +51,9 @@ class DataConfig:
     """The same for the greatest action."""
     observations: Literal["auto", "discrete", "continuous"] = "auto"
     """With no environment: `auto` is continuous, unless the logs store their space."""
+
+    @property
+    def about_spaces(self) -> list[str]:
+        """Which of the settings that stand in for an environment are given."""
+        names = ("episodes_per_trial", "actions", "action_low", "action_high", "observations")
+        return [name for name in names if getattr(self, name) != getattr(DataConfig, name)]

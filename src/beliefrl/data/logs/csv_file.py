@@ -13,27 +13,39 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from beliefrl.data.logs.columns import count_roles
-from beliefrl.data.logs.config import ColumnNames
+from beliefrl.data.logs.config import ColumnNames, DataConfig
 from beliefrl.data.logs.source import Block, Source
 from beliefrl.data.logs.table import LOGS_VERSION
 from beliefrl.errors import UsageError
 from beliefrl.settings.files import text_encoding
 
 _DELIMITERS, _HEADER_LINES, _CHUNK = ",;\t|", 100, 1 << 22
+_LETTER = re.compile(r"[^\W\d_eE]")
 _FORMULA = r"^('*[=+@-].*\D)"
 
 
-def open_csv(path: Path, names: ColumnNames) -> Source:
-    encoding = text_encoding(path)
-    with path.open(encoding=encoding, errors="replace") as file:
-        lines = [file.readline(_CHUNK) for _ in range(_HEADER_LINES)]
-        chunks = iter(lambda: file.read(_CHUNK), "")
-        most_rows = len(lines) + 1 + sum(chunk.count("\n") for chunk in chunks)
+def open_csv(path: Path, config: DataConfig) -> Source:
+    encoding, notes = config.encoding or text_encoding(path), []
+    remedy = "Save it as CSV UTF-8, or give its encoding with --data.encoding."
+    try:
+        with path.open(encoding=encoding) as file:
+            lines = [file.readline(_CHUNK) for _ in range(_HEADER_LINES)]
+            chunks = iter(lambda: file.read(_CHUNK), "")
+            most_rows = len(lines) + 1 + sum(chunk.count("\n") for chunk in chunks)
+    except UnicodeError:
+        raise UsageError(f"{path} is not text in {config.encoding or 'UTF-8'}. {remedy}") from None
+    except LookupError:
+        raise UsageError(f"Unknown data.encoding {encoding!r}. Give one such as cp1251.") from None
+    if encoding == "cp1252" and config.encoding is None:
+        notes.append(
+            f"{path} is not Unicode, so it is read as Western European. Do names look wrong? "
+            + remedy
+        )
     if not "".join(lines).strip():
         raise UsageError(f"{path} is empty.")
     if "\0" in "".join(lines):
         raise UsageError(f"{path} is not text. Save it as CSV, or give it its format's suffix.")
-    start, delimiter = _find_header(lines, names)
+    start, delimiter = _find_header(lines, config.columns)
     header = _cells(lines[start], delimiter)
     first = next((x for line in lines[start + 1 :] if any(x := _cells(line, delimiter))), header)
     # Some programs end each row but the header with a delimiter, and some the header alone.
@@ -45,7 +57,8 @@ def open_csv(path: Path, names: ColumnNames) -> Source:
         header=header,
         most_rows=most_rows,
         blocks=reader.blocks,
-        usual_decimal="," if delimiter == ";" else ".",
+        notes=notes,
+        usual_decimal={";": ",", ",": "."}.get(delimiter, ""),
         escapes_names=True,
     )
 
@@ -72,7 +85,8 @@ def _find_header(lines: list[str], names: ColumnNames) -> tuple[int, str]:
 
     def likeness(candidate: tuple[int, str]) -> tuple[int, int]:
         cells = _cells(lines[candidate[0]], candidate[1])
-        return count_roles(cells, names), sum(bool(re.search(r"[^\W\d_eE]", x)) for x in cells)
+        words = [cell for cell in cells if _LETTER.search(cell)]
+        return count_roles(words, names), len(words)
 
     return max(itertools.product(range(len(lines)), _DELIMITERS), key=likeness)
 
@@ -96,10 +110,12 @@ class _Rows:
     def blocks(self, positions: list[int]) -> Iterator[Block]:
         done = 0
         try:
-            for batch in self._open(positions):
+            for batch in self._open():
                 index, done = np.arange(done, done + len(batch)), done + len(batch)
                 skipped = np.array(self._skipped) - self._above - np.arange(len(self._skipped)) - 1
                 numbers = self._above + 1 + index + np.searchsorted(skipped, index, "right")
+                self._require_closed_quotes(batch, numbers)
+                batch = batch.select(positions)
                 kept = self._holds_data(batch, positions)
                 if not kept.all():
                     numbers, batch = numbers[kept], batch.filter(kept)
@@ -113,7 +129,7 @@ class _Rows:
             if not re.search("Empty CSV|Could not skip initial", str(error)):
                 raise
 
-    def _open(self, positions: list[int]) -> Any:
+    def _open(self) -> Any:
         columns = [str(position) for position in range(len(self._header))]
         return pyarrow.csv.open_csv(
             self._path,
@@ -132,7 +148,6 @@ class _Rows:
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(columns, pa.string()),
-                include_columns=[columns[position] for position in positions],
             ),
         )
 
@@ -143,6 +158,20 @@ class _Rows:
             return "skip"
         self._ragged = self._ragged or row
         return "error"
+
+    def _require_closed_quotes(self, batch: Any, numbers: Any) -> None:
+        """A stray quotation mark makes one cell of all the rows up to the next."""
+        delimiter = re.escape(self._delimiter)
+        a_row = rf"[\r\n]([^\r\n{delimiter}]*{delimiter}){{{min(len(self._header) - 1, 6)}}}"
+        for name, column in zip(self._header, batch.columns, strict=True):
+            text = column.buffers()[2].to_pybytes() if len(column) else b""
+            if b"\n" in text or b"\r" in text:
+                swallowed = np.asarray(pc.match_substring_regex(column, a_row))
+                if swallowed.any():
+                    raise UsageError(
+                        f"{self._path}, row {numbers[swallowed.argmax()]}, column {name.strip()} "
+                        "opens a quotation that runs on over the rows below. Remove the mark."
+                    )
 
     def _holds_data(self, batch: Any, positions: list[int]) -> Any:
         """False for blank rows, and for the header again where files were joined."""

@@ -1,5 +1,6 @@
 """From rows in any order to whole episodes, or to the row where one is broken."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -27,8 +28,12 @@ def sort_rows(rows: Rows) -> Int[np.ndarray, " episode_plus_1"]:
     arrays = rows.arrays
     for role in arrays:
         arrays[role] = arrays[role][: rows.count]
-    for role, known in (("task", rows.tasks), ("episode", rows.episodes)):
-        rank = np.argsort([known[name] for name in natural_order(known)]).astype(np.int32)
+    rows.task_names, rows.episode_names = natural_order(rows.tasks), natural_order(rows.episodes)
+    for role, known, names in (
+        ("task", rows.tasks, rows.task_names),
+        ("episode", rows.episodes, rows.episode_names),
+    ):
+        rank = np.argsort([known[name] for name in names]).astype(np.int32)
         for start in range(0, rows.count, BLOCK_ROWS):
             block = arrays[role][start : start + BLOCK_ROWS]
             block[:] = rank[block]
@@ -37,23 +42,26 @@ def sort_rows(rows: Rows) -> Int[np.ndarray, " episode_plus_1"]:
         order = np.lexsort([arrays[role] for role in keys])
         for role in arrays:
             arrays[role] = arrays[role][order]
-    task, episode = arrays["task"], arrays.pop("episode")
+    task, episode = arrays["task"], arrays["episode"]
     changes = (task[1:] != task[:-1]) | (episode[1:] != episode[:-1])
     return np.concatenate([[0], np.flatnonzero(changes) + 1, [rows.count]])
 
 
-def check_episodes(rows: Rows, borders: Int[np.ndarray, " episode_plus_1"]) -> None:
+def check_episodes(rows: Rows, borders: Int[np.ndarray, " episode_plus_1"]) -> list[str]:
+    """Returns notes on what is odd but does no harm."""
+    notes: list[str] = []
     arrays, last = rows.arrays, np.zeros(rows.count, bool)
     last[borders[1:] - 1] = True
     hint = "" if "step" in arrays else " If the rows are not in order, add a step column."
     if "step" in arrays:
-        _check_steps(rows, arrays.pop("step"), last)
+        _check_steps(rows, arrays["step"], last)
+        notes += _late_starts(rows, arrays.pop("step"), borders[:-1])
     if (wrong := (arrays["terminated"] | arrays["truncated"]) != last).any():
         row = int(wrong.argmax())
         if last[row]:
             raise UsageError(
-                f"{rows.place(row, 'truncated')}: the episode stops here, but is neither "
-                f"terminated nor truncated. Mark it as truncated if it was cut off.{hint}"
+                f"{rows.place(row, 'truncated')}: {rows.episode_at(row)} stops here, but is "
+                f"neither terminated nor truncated. Mark it as truncated if it was cut off.{hint}"
             )
         role = "terminated" if arrays["terminated"][row] else "truncated"
         raise UsageError(
@@ -62,6 +70,8 @@ def check_episodes(rows: Rows, borders: Int[np.ndarray, " episode_plus_1"]) -> N
         )
     if "next_obs" in arrays:
         _check_continuity(rows, last, hint)
+    del arrays["episode"]
+    return notes
 
 
 def _is_sorted(keys: list[Any]) -> bool:
@@ -78,21 +88,30 @@ def _check_steps(rows: Rows, step: Any, last: Bool[np.ndarray, " row"]) -> None:
     if (repeated := (step[1:] == step[:-1]) & inner).any():
         row = int(repeated.argmax())
         raise UsageError(
-            f"{rows.place(row + 1, 'step')} repeats step {step[row]:g} of its episode, from "
-            f"{rows.place(row, '')}. Remove one."
+            f"{rows.place(row + 1, 'step')} repeats step {step[row]:.15g} of "
+            f"{rows.episode_at(row)}, from {rows.place(row, '')}. Give each episode of a task its "
+            "own number, or remove the row if it is a copy."
         )
-    usual = None
-    for start in range(0, rows.count - 1, BLOCK_ROWS):
-        strides, counted = np.diff(step[start : start + BLOCK_ROWS + 1]), inner[start:][:BLOCK_ROWS]
-        if not counted.any():
-            continue
-        usual = usual or np.quantile(strides[counted], 0.5, method="lower")
+    borders = np.searchsorted(rows.arrays["task"], np.arange(len(rows.tasks) + 1, dtype=np.int32))
+    for start, stop in itertools.pairwise(borders):
+        strides, counted = np.diff(step[start:stop]), inner[start : stop - 1]
+        usual = np.quantile(strides[counted], 0.5, method="lower") if counted.any() else np.inf
         if (gap := (strides > 1.5 * usual) & counted).any():
             row = start + int(gap.argmax())
             raise UsageError(
-                f"{rows.place(row + 1, 'step')} jumps from step {step[row]:g} to "
-                f"{step[row + 1]:g}. Restore the missing rows, or start a new episode there."
+                f"{rows.place(row + 1, 'step')} jumps from step {step[row]:.15g} to "
+                f"{step[row + 1]:.15g}. Restore the missing rows, or start a new episode there."
             )
+
+
+def _late_starts(rows: Rows, step: Any, starts: Int[np.ndarray, " episode"]) -> list[str]:
+    late = starts[step[starts] > step[starts].min()]
+    if step[starts].min() not in (0, 1) or not 0 < len(late) < len(starts) / 2:
+        return []
+    return [
+        f"Rows may be missing from the start of {len(late)} of the episodes: "
+        f"{rows.place(late[0], 'step')} begins one at step {step[late[0]]:.15g}."
+    ]
 
 
 def _check_continuity(rows: Rows, last: Bool[np.ndarray, " row"], hint: str) -> None:

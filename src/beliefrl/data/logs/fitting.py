@@ -22,7 +22,8 @@ def facts_of(spec: Spec) -> dict[str, Any]:
 def infer_spec(logs: Logs, config: DataConfig) -> Spec:
     """From the settings, then from what the files store, then from the training tasks' values."""
     steps, facts = logs.steps, logs.facts
-    training = np.repeat((~logs.held_out | logs.held_out.all())[logs.episode_task], logs.lengths)
+    episodes = (~logs.held_out | logs.held_out.all())[logs.episode_task]
+    training = np.repeat(episodes, logs.lengths)
     observation_space, action_space = facts.get("observation_space"), facts.get("action_space")
     if config.observations == "discrete":
         ranges = [_range(x, training) for x in (steps.observation, steps.next_observation)]
@@ -40,7 +41,7 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
         observation_space=observation_space,
         action_space=action_space,
         episodes_per_trial=config.episodes_per_trial or facts.get("episodes_per_trial", 2),
-        max_episode_steps=facts.get("max_episode_steps") or int(logs.lengths.max()),
+        max_episode_steps=facts.get("max_episode_steps") or int(logs.lengths[episodes].max()),
         task_size=0,
         reward_values=_few_values(steps.reward, training),
     )
@@ -51,9 +52,8 @@ def check_fit(logs: Logs, spec: Spec, family: str, tasks: Any = None) -> None:
 
     With a mask of `tasks`, the values of the others may be anything.
     """
-    counted = np.repeat(
-        (tasks if tasks is not None else logs.held_out | True)[logs.episode_task], logs.lengths
-    )
+    episodes = np.ones(len(logs.lengths), bool) if tasks is None else tasks[logs.episode_task]
+    counted = np.repeat(episodes, logs.lengths)
     steps, space = logs.steps, spec.observation_space
     for role, array, size in (
         ("obs", steps.observation, len(spec.observation_categories)),
@@ -63,7 +63,7 @@ def check_fit(logs: Logs, spec: Spec, family: str, tasks: Any = None) -> None:
             raise UsageError(
                 f"{logs.name} has {array.shape[1]} {role} columns, but {family} has {size}."
             )
-    if (long := logs.lengths > spec.max_episode_steps).any():
+    if (long := episodes & (logs.lengths > spec.max_episode_steps)).any():
         row = logs.borders[long.argmax()] + spec.max_episode_steps
         raise UsageError(
             f"{logs.place(row, 'episode', 0)}: this episode has {logs.lengths[long.argmax()]} "

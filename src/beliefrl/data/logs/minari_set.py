@@ -54,7 +54,7 @@ def open_minari(folder: Path, task_key: str) -> Source:
             "next_obs": seen[1:],
         }
         infos = {k: v[0] for k, v in (episode.infos or {}).items() if k == task_key}
-        about = infos | (about.get("options") or {}) | about
+        about = {"split": "train"} | infos | (about.get("options") or {}) | about
         if "task_param" in about:
             vectors["task_param"] = np.tile(about["task_param"], (count, 1))
         for role, values in vectors.items():
@@ -75,9 +75,10 @@ def open_minari(folder: Path, task_key: str) -> Source:
         remaining, done = tables(), 0
         while group := list(itertools.islice(remaining, _EPISODES_PER_BLOCK)):
             for table in group:
-                if missing := set(header) - table.keys():
+                if missing := set(header) ^ table.keys():
                     raise UsageError(
-                        f"{folder}, episode {table['episode'][0]} has no {min(missing)}."
+                        f"{folder}: of episode {table['episode'][0]} and the first, only one has "
+                        f"{min(missing)}."
                     )
             joined = {
                 at: pa.array(np.concatenate([x[header[at]] for x in group])) for at in positions

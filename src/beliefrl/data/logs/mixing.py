@@ -50,9 +50,12 @@ class LoggedTrials:
         self._logs, self._spec, self._tasks = logs, spec, tasks
         self._mixing, self._relabel = mixing, relabel
         first = logs.first_episodes
-        self._first, self._end, self._lengths = first[tasks], first[tasks + 1], logs.lengths
+        self._first, self._end = first[tasks], first[tasks + 1]
+        # Only a held-out episode can be longer.
+        self._lengths = np.minimum(logs.lengths, spec.max_episode_steps)
         self._trials = -((self._first - self._end) // spec.episodes_per_trial)
-        self._terminates = bool(logs.steps.terminated.any())
+        ends = logs.borders[1:][np.isin(logs.episode_task, tasks)] - 1
+        self._terminates = bool(logs.steps.terminated[ends].any())
         if mixing and mixing.episodes == "first_half" and spec.episodes_per_trial == 1:
             raise UsageError(
                 "A trial of one episode has no first half. Set mixing.episodes to all."

@@ -50,7 +50,10 @@ def open_npz(path: Path) -> Source:
 
     return Source(
         name=str(path),
-        header=[name if len(layouts[name].shape) < 2 else f"{name}_{i}" for name, i in entries],
+        header=[
+            name if math.prod(layouts[name].shape[1:]) == 1 else f"{name}_{i}"
+            for name, i in entries
+        ],
         most_rows=rows,
         blocks=blocks,
         facts=read_facts(str(path), text),

@@ -21,7 +21,7 @@ def open_parquet(path: Path) -> Source:
         schema, rows = file.schema_arrow, file.metadata.num_rows
         lists = [field.name for field in schema if isinstance(field.type, _LISTS)]
         first = next(file.iter_batches(1, columns=lists), None) if lists else None
-    widths = {name: len(first[name][0].as_py() or ()) if first else 1 for name in lists}
+    widths = {name: len(first[name][0].as_py() or [None]) if first else 1 for name in lists}
     entries: list[tuple[str, int | None]] = []
     for name in schema.names:
         entries += [(name, i) for i in range(widths[name])] if name in widths else [(name, None)]
@@ -35,14 +35,14 @@ def open_parquet(path: Path) -> Source:
                     odd = np.asarray(pc.list_value_length(batch[name])) != widths[name]
                     if odd.any():
                         raise UsageError(
-                            f"{path}, row {numbers[odd.argmax()]}, column {name} does not have "
-                            f"{widths[name]} entries, as the first row does."
+                            f"{path}, row {numbers[odd.argmax()]}, column {name} is empty, or "
+                            "not as long as in the first row."
                         )
                 yield numbers, {at: _column(batch, *entries[at]) for at in positions}
 
     return Source(
         name=str(path),
-        header=[name if index is None else f"{name}_{index}" for name, index in entries],
+        header=[name if widths.get(name, 1) == 1 else f"{name}_{index}" for name, index in entries],
         most_rows=rows,
         blocks=blocks,
         facts=read_facts(str(path), (schema.metadata or {}).get(FACTS_KEY.encode())),

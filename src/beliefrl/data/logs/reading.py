@@ -13,7 +13,7 @@ import pyarrow as pa
 from beliefrl.data.logs.columns import match_roles, plain
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.data.logs.csv_file import open_csv
-from beliefrl.data.logs.episodes import check_episodes, natural_order, sort_rows
+from beliefrl.data.logs.episodes import check_episodes, sort_rows
 from beliefrl.data.logs.minari_set import is_minari, open_minari, resolve
 from beliefrl.data.logs.npz_file import open_npz
 from beliefrl.data.logs.parquet_file import open_parquet
@@ -37,6 +37,7 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
         # Without a task column, each file of a folder is one task.
         roles = match_roles(source.header, config.columns, source.name, needs_task=file == path)
         tables.append((source, roles))
+        notes += source.notes
         used = {position for group in roles.values() for position in group}
         if unused := [
             x.strip() for at, x in enumerate(source.header) if at not in used and plain(x)
@@ -48,8 +49,8 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
             rows.read(*table)
     pa.default_memory_pool().release_unused()
     borders = sort_rows(rows)
-    check_episodes(rows, borders)
-    arrays, tasks = rows.arrays, natural_order(rows.tasks)
+    notes += check_episodes(rows, borders)
+    arrays, tasks = rows.arrays, rows.task_names
     if "next_obs" not in arrays:
         arrays["next_obs"] = np.roll(arrays["obs"], -1, axis=0)
         arrays["next_obs"][borders[1:] - 1] = arrays["obs"][borders[1:] - 1]
@@ -83,7 +84,9 @@ def _files(path: Path) -> tuple[list[Path], list[str]]:
     if not path.is_dir() or is_minari(path):
         return [path], []
     with _reading(path):
-        entries = sorted(x for x in path.iterdir() if not x.name.startswith((".", "~$", "_")))
+        entries = sorted(
+            x for x in path.iterdir() if not x.name.startswith((".", "~$", "_SUCCESS"))
+        )
     files = [x for x in entries if is_minari(x) or (x.is_file() and x.suffix.lower() in _SUFFIXES)]
     if not files:
         raise UsageError(f"{path} holds no CSV, Parquet or NPZ file and no Minari data set.")
@@ -99,7 +102,7 @@ def _open(file: Path, config: DataConfig) -> Source:
     suffix = file.suffix.lower()
     if suffix in _PARQUET:
         return open_parquet(file)
-    return open_npz(file) if suffix == ".npz" else open_csv(file, config.columns)
+    return open_npz(file) if suffix == ".npz" else open_csv(file, config)
 
 
 @contextmanager

@@ -81,14 +81,15 @@ def disagreement(relabel: Relabel, logs: Logs) -> str | None:
     """Says where, if the function does not give the training tasks their own logged rewards."""
     rng = np.random.default_rng(0)
     episodes = rng.choice(np.flatnonzero(~logs.held_out[logs.episode_task]), _CHECKED_STEPS)
-    rows = np.sort(logs.borders[episodes] + rng.integers(logs.lengths[episodes]))
+    # Without last steps, whose next observation may have been filled in.
+    rows = np.sort(logs.borders[episodes] + rng.integers(np.maximum(logs.lengths[episodes] - 1, 1)))
     steps = logs.take(rows)
     try:
         reward = relabel(logs.episode_task[logs.episodes_of(rows)], steps).reward
     except TrainingError as error:
         raise UsageError(str(error)) from error
     wrong = np.abs(reward - steps.reward) > 0.01 * steps.reward.std() + 1e-5 * np.abs(steps.reward)
-    # A few may differ by rounding at a border, or because a last observation is missing.
+    # A few may differ by rounding at a border.
     if wrong.mean() <= 0.02:
         return None
     first = int(wrong.argmax())

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ class Rows:
         self._file_starts: list[int] = []
         self.tasks: dict[str, int] = {}
         self.episodes: dict[str, int] = {}
+        self.task_names: list[str] = []
+        self.episode_names: list[str] = []
+        """These two are in the order of their numbers, once the rows are sorted."""
         self.about_tasks: dict[str, dict[int, Any]] = {"task_param": {}, "split": {}}
         self.count = self._last_line = 0
         self.arrays = self._allocate()
@@ -62,6 +66,10 @@ class Rows:
         column = f", column {source.header[roles[role][entry]].strip()}" if role in roles else ""
         return f"{source.name}, row {line - self._file_starts[index]}{column}"
 
+    def episode_at(self, row: int) -> str:
+        task = self.task_names[self.arrays["task"][row]]
+        return f"episode {self.episode_names[self.arrays['episode'][row]]} of task {task!r}"
+
     def _place_in(self, start: int, role: str, entry: int, row: int) -> str:
         return self.place(start + row, role, entry)
 
@@ -84,7 +92,9 @@ class Rows:
                 self.arrays[role][rows] = numbered[codes]
             case "terminated" | "truncated":
                 self.arrays[role][rows] = cells.flags(column, where)
-            case "reward" | "step":
+            case "step":
+                self.arrays[role][rows] = numbers.read(cells.seconds(column), where)
+            case "reward":
                 self.arrays[role][rows] = numbers.read(column, where)
             case "split":
                 held_out = cells.choice(column, where, {"test"}, {"train"}, "train or test")
@@ -117,7 +127,7 @@ class Rows:
                     )
         observation, action = len(roles["obs"]), len(roles["action"])
         needed = total * (4 * (3 * observation + action + 1) + 22 + _SORTING_BYTES)
-        if needed > (free := psutil.virtual_memory().available):
+        if needed > (free := _free_memory()):
             raise UsageError(
                 f"{first.name}{' and the files beside it' * (len(self._tables) > 1)}: {total:,} "
                 f"rows need {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
@@ -136,3 +146,11 @@ class Rows:
         optional = {"next_obs": kinds["obs"], "step": np.dtype(float)}
         kinds |= {role: kind for role, kind in optional.items() if role in roles}
         return {role: np.empty(total, kind) for role, kind in kinds.items()}
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    # A container's own limit.
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free

@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Int
 
 from beliefrl.data.logs.table import LOGS_VERSION
+from beliefrl.envs.spaces import action_scaling, offsets
 from beliefrl.errors import UsageError
+from beliefrl.settings.values import Count, read_value
 
 BLOCK_ROWS = 1 << 17
 FACTS_KEY = "beliefrl"
@@ -48,8 +50,15 @@ def read_facts(name: str, text: str | bytes | None) -> dict[str, Any]:
         return {}
     try:
         facts = json.loads(text)
-        version = int(facts.pop("format_version"))
+        check_logs_version(name, int(facts.pop("format_version")))
+        for key in facts.keys() & {"episodes_per_trial", "max_episode_steps"}:
+            read_value(f"{key} in {name}", facts[key], Count)
+        if "observation_space" in facts:
+            offsets(facts["observation_space"])
+        if "action_space" in facts:
+            action_scaling(facts["action_space"])
+    except UsageError:
+        raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"{name} has damaged metadata ({error!r}).") from None
-    check_logs_version(name, version)
     return facts

@@ -1,5 +1,6 @@
 """Writing logs, whole or not at all."""
 
+import dataclasses
 import re
 import shutil
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import pyarrow as pa
 from beliefrl.data.logs import minari_set
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.data.logs.csv_file import write_csv
-from beliefrl.data.logs.fitting import infer_spec
+from beliefrl.data.logs.fitting import check_fit, facts_of, infer_spec
 from beliefrl.data.logs.npz_file import write_npz
 from beliefrl.data.logs.parquet_file import write_parquet
 from beliefrl.data.logs.source import BLOCK_ROWS
@@ -39,25 +40,39 @@ class Destination(NamedTuple):
         named = named if named.isalpha() else ""
         if named and format not in (None, named):
             raise UsageError(f"{out} is {named} by its name, not {format}. Leave out the format.")
-        if path.exists() and not (
-            path.is_dir() and named in ("", "minari") and not any(path.iterdir())
-        ):
-            raise UsageError(f"{path} already exists. Choose a new name.")
         chosen = named or format or "parquet"
         if chosen == "minari":
             for module in ("minari", "h5py"):
                 import_extra(module, "minari")
             if dataset_id == str(out):
-                dataset_id = re.sub(r"-v\d+$", "", re.sub(r"[^\w-]", "_", path.name)) + "-v0"
+                dataset_id = (
+                    re.sub(r"-v\d+$", "", re.sub(r"[^\w-]", "_", path.resolve().name)) + "-v0"
+                )
             elif not re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", dataset_id):
                 raise UsageError(
                     f"A Minari name ends in a version, as minari:{dataset_id}-v0 does."
                 )
-        return Destination(path, chosen, dataset_id)
+        (destination := Destination(path, chosen, dataset_id)).require_free()
+        return destination
+
+    def require_free(self) -> None:
+        path = self.path
+        as_folder = self.format == "minari" or path.suffix.lower() != f".{self.format}"
+        if path.exists() and not (as_folder and path.is_dir() and not any(path.iterdir())):
+            raise UsageError(f"{path} already exists. Choose a new name.")
+
+    def beside(self, pattern: str) -> Path:
+        path = self.path.resolve()
+        return path.with_name(pattern.format(path.name))
 
 
 def write_logs(logs: Logs, to: Destination, config: DataConfig) -> None:
-    partial = to.path.with_name(f".{to.path.name}.partial")
+    """Spaces that `config` gives are stored with them."""
+    if config.about_spaces:
+        spec = infer_spec(logs, config)
+        check_fit(logs, spec, "the space taken for these logs")
+        logs = dataclasses.replace(logs, facts=facts_of(spec))
+    partial = to.beside(".{}.partial")
     try:
         to.path.parent.mkdir(parents=True, exist_ok=True)
         _remove(partial)
@@ -67,7 +82,8 @@ def write_logs(logs: Logs, to: Destination, config: DataConfig) -> None:
             file = partial / f"logs.{to.format}"
         match to.format:
             case "minari":
-                spec = infer_spec(logs, config)
+                spec = infer_spec(dataclasses.replace(logs, held_out=logs.held_out | True), config)
+                check_fit(logs, spec, "the space stored with these logs")
                 family = (spec.observation_space, spec.action_space)
                 minari_set.write_minari(file, logs, family, to.dataset_id)
             case "npz":
@@ -76,7 +92,12 @@ def write_logs(logs: Logs, to: Destination, config: DataConfig) -> None:
                 write_csv(file, _batches(logs))
             case _:
                 write_parquet(file, _batches(logs), logs.facts)
-        partial.replace(to.path)
+        to.require_free()
+        if to.path.is_dir():
+            (entry,) = partial.iterdir()
+            entry.rename(to.path / entry.name)
+        else:
+            partial.rename(to.path)
     except OSError as error:
         raise TrainingError(f"Cannot write {to.path}: {error.strerror or error}.") from error
     finally:

@@ -32,6 +32,27 @@ class Values(NamedTuple):
         low, high = self.options
         return int(rng.integers(low, high + 1)) if type(low) is int else rng.uniform(low, high)
 
+    def nearest(self, value: float) -> float:
+        if self.is_range:
+            return float(np.clip(value, *self.options))
+        numeric = [x for x in self.options if isinstance(x, int | float)]
+        return min(numeric, key=lambda option: abs(option - value), default=np.inf)
+
+
+class Ranges(NamedTuple):
+    """Draws tasks."""
+
+    values: dict[str, Values]
+
+    def __call__(self, rng: np.random.Generator) -> dict[str, Any]:
+        return {name: self.values[name].draw(rng) for name in sorted(self.values)}
+
+    def nearest(self, task: Any) -> list[float]:
+        """The one that it can draw, to a task in vector form."""
+        return [
+            self.values[name].nearest(x) for name, x in zip(sorted(self.values), task, strict=True)
+        ]
+
 
 @dataclass(frozen=True)
 class Varied(Recipe):
@@ -63,8 +84,8 @@ class Varied(Recipe):
         env.close()
         if not train:
             return dataclasses.replace(own, **sizes)
-        held_out = functools.partial(_draw, train | test) if test else None
-        return TaskFamily(make, functools.partial(_draw, train), sample_test_task=held_out, **sizes)
+        held_out = Ranges(train | test) if test else None
+        return TaskFamily(make, Ranges(train), sample_test_task=held_out, **sizes)
 
     def _make(self, task: dict[str, Any], arguments: frozenset[str]) -> gymnasium.Env:
         given = {name: value for name, value in task.items() if name in arguments}
@@ -74,10 +95,6 @@ class Varied(Recipe):
         for name in task.keys() - arguments:
             setattr(env.unwrapped, name, task[name])
         return env
-
-
-def _draw(values: dict[str, Values], rng: np.random.Generator) -> dict[str, Any]:
-    return {name: values[name].draw(rng) for name in sorted(values)}
 
 
 def _adjustable(env: gymnasium.Env) -> tuple[frozenset[str], dict[str, Any]]:

@@ -148,15 +148,17 @@ class OfflineLearner(_Learner):
         assert mixing is not None and model is not None and belief is not None
         self._rewards_until = model.frames if mixing.rewards == "learned" else 0
         self._belief_until = self._rewards_until + belief.pretrain_frames
-        if not belief.pretrain_frames:
-            raise UsageError(
-                "belief.pretrain_frames is all that the belief model learns. Raise it."
-            )
-        if self._belief_until >= self.assembly.run.frames:
-            raise UsageError(
-                "reward_model.frames and belief.pretrain_frames leave the policy none of "
-                "run.frames. Lower them."
-            )
+        run = self.assembly.run
+        batch = run.trials_per_iteration * spec.trial_steps
+        for phase, frames in (
+            ("belief model", belief.pretrain_frames),
+            ("policy", run.frames - self._belief_until),
+        ):
+            if frames < batch:
+                raise UsageError(
+                    f"The {phase} would get less than one iteration of {batch:,} frames. Raise "
+                    "run.frames, or change belief.pretrain_frames or reward_model.frames."
+                )
 
     @property
     def phases(self) -> tuple[Phase, ...]:
