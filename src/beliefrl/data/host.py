@@ -3,17 +3,15 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Percept, Policy, Request, privileged
-from beliefrl.data.trials import Transition, Trials, sum_by_episode, zero_padding
+from beliefrl.data.acting import Policy, Request
+from beliefrl.data.batched import BatchedPolicy
+from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
 from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
@@ -50,30 +48,15 @@ class HostCollector:
         self.warnings = [finding.message for finding in self.examination.findings]
         self.spec = self._describe(tasks)
         self._pool: Pool | None = None
-        self._start = compile_program(self._first_carry, static_argnums=3)
-        self._step = compile_program(_observe_and_act, static_argnums=0, donate_argnums=2)
-        self._finish = compile_program(zero_padding)
+        self._batched = BatchedPolicy(self.spec)
 
     def collect(self, policy: Policy, request: Request) -> Trials:
-        carry: Any = None
-        layout = _Layout.of(policy)
-
         def start(tasks: np.ndarray) -> Choose:
-            nonlocal carry
-            shown = privileged(policy, tasks, np.asarray(request.task_ids, np.int32))
-            fixed, carry = self._start(
-                policy, request.key, request.deterministic, len(tasks), shown
-            )
-
-            def choose(last: Packed) -> np.ndarray:
-                nonlocal carry
-                action, carry = self._step(layout, fixed, carry, last)
-                return np.asarray(action)
-
-            return choose
+            self._batched.begin(policy, request, tasks)
+            return self._batched.choose
 
         trials = self._play(request, start)
-        return trials._replace(extras=self._finish(trials.valid, carry[-1]))
+        return trials._replace(extras=self._batched.extras(trials.valid))
 
     def references(self) -> References:
         rng, space = np.random.default_rng(0), self.spec.action_space
@@ -176,55 +159,3 @@ class HostCollector:
             test_tasks=counts["test"],
             holds_out_tasks=not same or any(self._options.task_counts.values()),
         )
-
-    def _first_carry(
-        self, policy: Policy, key_data: Array, deterministic: Array, count: int, shown: Any
-    ) -> tuple[Any, Any]:
-        """(what stays fixed through the batch, what each step changes)"""
-        spec = self.spec
-        key = jax.random.split(jax.random.wrap_key_data(key_data), 1)[0]
-        noise = jnp.where(deterministic, 0, policy.noise(key, (count, spec.trial_steps)))
-        memory = jax.vmap(policy.start, axis_size=count)()
-        observation = jnp.zeros((count, len(spec.observation_categories)))
-        shapes = jax.eval_shape(
-            jax.vmap(policy.act), memory, Percept(observation, **shown), noise[:, 0]
-        )
-        action = jnp.zeros(shapes[0].shape)
-        extras = jax.tree.map(
-            lambda x: jnp.zeros((count, spec.trial_steps, *x.shape[1:]), x.dtype), shapes[1]
-        )
-        fixed = (ravel_pytree(policy)[0], noise, shown)
-        return fixed, (jnp.int32(0), memory, observation, action, extras)
-
-
-class _Layout(NamedTuple):
-    """Of a policy as one vector, which crosses into a compiled call faster than its many arrays."""
-
-    structure: Any
-    leaves: tuple[tuple[tuple[int, ...], Any], ...]
-
-    @staticmethod
-    def of(policy: Policy) -> "_Layout":
-        leaves, structure = jax.tree.flatten(policy)
-        return _Layout(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
-
-    def policy(self, vector: Array) -> Policy:
-        like = [np.empty(shape, dtype) for shape, dtype in self.leaves]
-        return jax.tree.unflatten(self.structure, ravel_pytree(like)[1](vector))
-
-
-def _observe_and_act(layout: _Layout, fixed: Any, carry: Any, packed: Array) -> Any:
-    """Take in the last step, if there was one, and choose the next actions."""
-    weights, noise, shown = fixed
-    policy = layout.policy(weights)
-    time, memory, acted_in, action, extras = carry
-    last: Any = Stepped.view(packed)
-    following, observation, reward, terminated, truncated, *_ = last
-    step = Transition(acted_in, action, reward, following, terminated > 0, truncated > 0)
-    updated = jax.vmap(policy.observe)(memory, step)
-    memory = jax.tree.map(lambda new, old: jnp.where(time > 0, new, old), updated, memory)
-    action, noted = jax.vmap(policy.act)(memory, Percept(observation, **shown), noise[:, time])
-    extras = jax.tree.map(
-        lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, time, 1), extras, noted
-    )
-    return action, (time + 1, memory, observation, action, extras)

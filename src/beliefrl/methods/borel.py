@@ -17,7 +17,8 @@ from beliefrl.methods.base import Method, RunConfig
 from beliefrl.methods.defaults import buffer_trials, difficulty, encoder_defaults, is_small
 from beliefrl.methods.offpolicy.config import BeliefRewardsConfig, OffPolicyConfig, ReplayConfig
 from beliefrl.methods.offpolicy.defaults import trials_for
-from beliefrl.methods.offpolicy.learner import OfflineLearner, OnlineLearner
+from beliefrl.methods.offpolicy.offline import OfflineLearner
+from beliefrl.methods.offpolicy.online import OnlineLearner
 from beliefrl.methods.presets import read_presets
 from beliefrl.nets.encoder import EncoderConfig
 from beliefrl.nets.values import ValuePolicyConfig

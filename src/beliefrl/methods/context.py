@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -14,67 +13,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from beliefrl.data.acting import Belief, Percept, Policy
 from beliefrl.data.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
-from beliefrl.errors import UsageError
-from beliefrl.learners.belief import BeliefConfig, decoder_input
-from beliefrl.learners.decoding import DecoderConfig, Decoders
-from beliefrl.methods.base import RunConfig
-from beliefrl.nets.encoder import Encoder, EncoderConfig
+from beliefrl.learners.belief import decoder_input
+from beliefrl.learners.decoding import Decoders
+from beliefrl.methods.parts import ContextParts
+from beliefrl.nets.encoder import Encoder
 from beliefrl.nets.features import Features
-from beliefrl.nets.inputs import FROM_ENCODER, SITUATION, InputConfig
+from beliefrl.nets.inputs import SITUATION
 from beliefrl.nets.layers import relu
 from beliefrl.nets.moments import Moments
 
 Inputs = dict[str, Float[Array, "*batch _"]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ContextParts:
-    """The settings of the parts that on-policy and off-policy agents share."""
-
-    run: RunConfig
-    policy: InputConfig
-    encoder: EncoderConfig | None = None
-    decoder: DecoderConfig | None = None
-    belief: BeliefConfig | None = None
-
-    def check(self, spec: Spec) -> None:
-        if self.decoder is not None:
-            self.decoder.check(spec)
-        if self.belief is not None and self.belief.pretrain_frames >= self.run.frames:
-            raise UsageError(
-                "belief.pretrain_frames leaves the policy none of run.frames. Lower it."
-            )
-        inputs = set(self.policy.inputs)
-        if not inputs:
-            raise UsageError("policy.inputs needs at least one entry, such as state.")
-        if self.encoder is None and (unmet := inputs & set(FROM_ENCODER)):
-            raise UsageError(
-                f"This method has no memory, so it cannot read {min(unmet)}. "
-                "Remove it from policy.inputs, or use varibad."
-            )
-        if self.belief is None and (unmet := inputs & {"belief", "sample"}):
-            raise UsageError(
-                f"This method learns no belief, so it cannot read {min(unmet)}. "
-                "Use memory or readout in policy.inputs, or use varibad."
-            )
-        if "sample" in inputs and self.belief and self.belief.latent == "deterministic":
-            raise UsageError("A deterministic latent has no sample. Use belief in policy.inputs.")
-        decoder = self.decoder
-        has_map = decoder is not None and "none" not in (decoder.reward, decoder.reward_heads)
-        if "reward_map" in inputs and not has_map:
-            raise UsageError(
-                "The input reward_map needs a reward decoder with decoder.reward_heads. "
-                "Set that, or remove reward_map from policy.inputs."
-            )
-        if "exact_belief" in inputs and not spec.exact_belief_size:
-            raise UsageError(
-                "This environment has no exact belief (no prior and posterior). "
-                "Remove exact_belief from policy.inputs."
-            )
-        if "task" in inputs and not spec.task_size:
-            raise UsageError(
-                "This environment's tasks are not numbers, so no policy can read them."
-            )
 
 
 class Memory(NamedTuple):

@@ -23,7 +23,8 @@ from beliefrl.methods.context import Memory
 from beliefrl.methods.defaults import difficulty, is_small
 from beliefrl.methods.offpolicy.config import OffPolicyConfig, ReplayConfig
 from beliefrl.methods.offpolicy.defaults import discount, trials_for
-from beliefrl.methods.offpolicy.learner import OnlineLearner, State
+from beliefrl.methods.offpolicy.learner import State
+from beliefrl.methods.offpolicy.online import OnlineLearner
 from beliefrl.methods.offpolicy.policy import ValuePolicy
 from beliefrl.methods.presets import read_presets
 from beliefrl.nets.values import ValuePolicyConfig

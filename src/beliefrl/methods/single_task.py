@@ -7,7 +7,7 @@ from beliefrl.learners.sac import SACConfig
 from beliefrl.methods.base import Method
 from beliefrl.methods.offpolicy.config import OffPolicyConfig, ReplayConfig
 from beliefrl.methods.offpolicy.defaults import single_task
-from beliefrl.methods.offpolicy.learner import OnlineLearner
+from beliefrl.methods.offpolicy.online import OnlineLearner
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ _COLUMNS, _PANELS, _MESH = 6, 18, 40
 _PATH = "#d55e00"
 
 
-def latent(trial: Replay) -> Picture:
+def latent(run: RunData, trial: Replay) -> Picture:
     figure = Figure(figsize=(WIDTH, 4.2), layout="constrained")
     panels = figure.subplots(3, 1, sharex=True, height_ratios=(2, 2, 1))
     for axes, label, values in zip(panels, ("mean", "spread"), trial.beliefs, strict=False):
@@ -43,6 +43,12 @@ def latent(trial: Replay) -> Picture:
         "deviation. Grey lines end episodes. The mean should move, and the spread fall, when the "
         "agent learns something."
     )
+    if run.record.settings.get("belief.latent") == "deterministic":
+        panels[1].set_ylabel("scale")
+        caption = (
+            "Each line is one feature of the history. This latent is deterministic, so its scale "
+            "is a feature like its mean, and no measure of doubt. Grey lines end episodes."
+        )
     return Picture("The latent over a trial", caption, figure)
 
 

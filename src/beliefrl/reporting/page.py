@@ -114,7 +114,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         yield '<p class="note">This method has no explicit belief to show.</p>'
     else:
         yield _picture(beliefs.reward_map(run, trial))
-        yield _picture(beliefs.latent(trial))
+        yield _picture(beliefs.latent(run, trial))
         total = trial.steps.reward.sum()
         kind = "trial" if run.evaluation else "logged trial, which a controller played,"
         yield f'<p class="note">Shown on a {kind} with a typical return, {total:.4g}.</p>'

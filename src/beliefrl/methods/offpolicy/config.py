@@ -12,7 +12,7 @@ from beliefrl.learners.reward_model import RewardModelConfig
 from beliefrl.learners.sac import SAC, SACConfig
 from beliefrl.learners.td import Algorithm, TDConfig
 from beliefrl.methods.base import MethodConfig
-from beliefrl.methods.context import ContextParts
+from beliefrl.methods.parts import ContextParts
 from beliefrl.nets.values import ValuePolicyConfig
 from beliefrl.settings.values import Count
 

@@ -6,7 +6,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.learners.ppo import PPOConfig
 from beliefrl.methods.base import MethodConfig
-from beliefrl.methods.context import ContextParts
+from beliefrl.methods.parts import ContextParts
 from beliefrl.nets.actor_critic import PolicyConfig
 from beliefrl.nets.inputs import SITUATION
 
