@@ -39,7 +39,8 @@ class Values(NamedTuple):
         return min(numeric, key=lambda option: abs(option - value), default=np.inf)
 
 
-class Ranges(NamedTuple):
+@dataclass(frozen=True)
+class Ranges:
     """Draws tasks."""
 
     values: dict[str, Values]
