@@ -26,14 +26,11 @@ RELABELLED = {"reward relabelling": ()}
 UNTUNED = {
     "learned rewards, no simulator, no preset": (NO_SIMULATOR, "--mixing.rewards", "learned")
 }
+FIXED = (("--fixed-starts",), RELABELLED | {"no remedy": ("--mixing.rewards", "none")})
 # The flags of `collect` for each kind of logs, and those of each run on them.
-SPARSE = {
-    "varied starts": ((), RELABELLED | UNTUNED),
-    "fixed starts": (("--fixed-starts",), RELABELLED | {"no remedy": ("--mixing.rewards", "none")}),
-}
 STUDIES = {
-    "gridworld": SPARSE,
-    "semicircle": SPARSE,
+    "gridworld": {"fixed starts": FIXED, "varied starts": ((), RELABELLED)},
+    "semicircle": {"fixed starts": FIXED, "varied starts": ((), RELABELLED | UNTUNED)},
     "wind": {
         "varied starts, policy replaying": (("--replaying", 0.3), {"": ()}),
         "varied starts, no remedy": ((), {"": ()}),
@@ -193,7 +190,7 @@ def render(results: Results) -> str:
             ", ".join(f"{value:.1f}" for value in _episodes(runs).mean(axis=0)),
         ]
         for env in STUDIES
-        for variant, runs in results[env].items()
+        for variant, runs in sorted(results[env].items(), reverse=True)
     ]
     others = [
         [
