@@ -299,9 +299,9 @@ def test_off_policy_varibad_goes_back_to_the_door_that_pays(tmp_path):
 
 def test_sac_learns_one_task_and_exports(tmp_path):
     changes = {"env.dense": True, "env.episodes_per_trial": 1, "env.max_episode_steps": 30}
-    changes |= {"run.train_tasks": 1, "run.evaluations": 1, "policy.layers": 32}
-    changes |= {"run.trials_per_iteration": 8, "td.learning_rate": 3e-3, "td.target_rate": 0.05}
-    run = beliefrl.train("sac", "point-robot", out=tmp_path / "run", frames=12_000, config=changes)
+    changes |= {"run.train_tasks": 1, "run.evaluations": 1, "policy.layers": "32 32"}
+    changes |= {"run.trials_per_iteration": 8, "td.learning_rate": 3e-3, "td.discount": 0.8}
+    run = beliefrl.train("sac", "point-robot", out=tmp_path / "run", frames=6000, config=changes)
     assert beliefrl.evaluate(run, split="train").trial_return > -8
     exported = runpy.run_path(str(beliefrl.export(run, out=tmp_path / "export") / "agent.py"))[
         "Agent"

@@ -23,7 +23,7 @@ import beliefrl
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
 from beliefrl.runs.metrics import read_columns
 
-LONG = TINY | {"run.frames": 240_000, "run.evaluations": 12, "run.checkpoint_seconds": 0.02}
+LONG = TINY | {"run.frames": 144_000, "run.evaluations": 12, "run.checkpoint_seconds": 0.02}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,5 @@
 import contextlib
+from functools import cache
 
 import pytest
 from hypothesis import given
@@ -8,11 +9,10 @@ from beliefrl import UsageError
 from beliefrl.cli.parsing import split_settings
 from beliefrl.envs.registry import find_env
 from beliefrl.methods.base import RunConfig
-from beliefrl.methods.borel import BOREL
 from beliefrl.methods.controllers import CONTROLLERS
 from beliefrl.methods.registry import BUILT_IN, preset_config
 from beliefrl.methods.varibad import VariBADConfig
-from beliefrl.runs.setup import make_collector, plan
+from beliefrl.runs.setup import make_collector
 from beliefrl.settings.files import read_config
 from beliefrl.settings.tree import flatten, override
 from beliefrl.workflows.collect import settings_for
@@ -67,29 +67,23 @@ def test_any_value_is_refused_or_survives_being_stored(data):
             assert override(VariBADConfig(), flatten(config)) == config
 
 
-@pytest.mark.parametrize(
-    ("method", "preset", "env"),
-    [
-        (m, p, e)
-        for m, method in BUILT_IN.items()
-        for p, envs in method.presets.items()
-        for e in envs
-        if not method.from_logs
-    ],
-)
-def test_every_preset_fits_its_environment(method, preset, env):
-    record = plan(method, env, preset, 0, {}).record
-    assert (record.preset, record.env) == (preset, env)
+@cache
+def spec_of(env, tasks):
+    return make_collector(find_env(env), RunConfig(train_tasks=tasks, workers=0)).spec
+
+
+METHODS = BUILT_IN | {"collect": CONTROLLERS}
 
 
 @pytest.mark.parametrize(
-    ("method", "preset", "env"),
-    [(m, p, e) for m in (BOREL, CONTROLLERS) for p, envs in m.presets.items() for e in envs],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ("name", "preset", "env"),
+    [(m, p, e) for m, x in METHODS.items() for p, envs in x.presets.items() for e in envs],
 )
-def test_every_preset_for_logs_fits_its_environment(method, preset, env):
-    settings = settings_for(env, preset, {}, True)
-    run = RunConfig(train_tasks=settings.get("run.train_tasks"), workers=0)
-    spec = make_collector(find_env(env), run).spec
+def test_every_preset_fits_its_environment(name, preset, env):
+    tasks = (
+        settings_for(env, preset, {}, True).get("run.train_tasks") if name == "collect" else None
+    )
+    method, spec = METHODS[name], spec_of(env, tasks)
     config = preset_config(method, preset, env, spec)
+    assert config != method.defaults(spec)
     assert method.build(config, spec).phases[-2].until_frames < config.run.frames
