@@ -89,6 +89,10 @@ class Numbers:
                 )
 
     def _parse(self, column: Any, where: Where) -> Any:
+        if "." in self._first and (self._certain or self._usual == "."):
+            # Plain numbers have nothing more to show, and are much faster to read.
+            with suppress(pa.ArrowInvalid):
+                return pc.cast(column, "float64")
         text = pc.utf8_trim_whitespace(column)
         if not pc.all(pc.string_is_ascii(text)).as_py():
             text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\N{MINUS SIGN}", "-")
