@@ -200,7 +200,7 @@ def render(results: Results) -> str:
             _returns(runs),
             f"{_minutes(runs):.1f} min",
         ]
-        for method, runs in results.get("online", {}).items()
+        for method, runs in results["online"].items()
     ]
     return "\n\n".join(
         [
