@@ -63,7 +63,7 @@ def study(env: str, scratch: Path) -> Results:
             result = train_and_evaluate(out, "borel", env, *given, cores=cores)
             result["seconds"] += made.seconds
             print(env, logs, name, seed, result["trial_return"], result["seconds"], flush=True)
-            facts = {key: info[key] for key in ("overlap", "transitions")}
+            facts = {"transitions": info["transitions"]}
             results[", ".join(filter(None, [logs, name]))] = result | facts
         return results
 
@@ -185,7 +185,6 @@ def render(results: Results) -> str:
             env,
             variant,
             f"{runs[0]['transitions'] / 1e6:.1f} M",
-            f"{mean(run['overlap'] for run in runs):.0%}",
             _returns(runs),
             ", ".join(f"{value:.1f}" for value in _episodes(runs).mean(axis=0)),
         ]
@@ -205,7 +204,7 @@ def render(results: Results) -> str:
     return "\n\n".join(
         [
             table(["Figure", "Measured", "Target", ""], _targets(results)),
-            table(["Family", "Logs", "Steps", "Overlap", "Return (seeds)", "By episode"], variants),
+            table(["Family", "Logs", "Steps", "Return (seeds)", "By episode"], variants),
             table(["Online method", "Family", "Frames", "Return (seeds)", "Time"], others),
         ]
     )

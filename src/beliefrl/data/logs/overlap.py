@@ -10,11 +10,12 @@ from jaxtyping import Float
 from beliefrl.data.logs.table import Logs
 
 _REGIONS, _SAMPLE, _STEPS_PER_TASK, _MOST_STEPS = 128, 20_000, 50_000, 2_000_000
-_AMBIGUOUS_BELOW = 0.75
+# A region counts as covered from this part of an even share: a chance visit teaches too little.
+_COVERED, _AMBIGUOUS_BELOW = 0.2, 0.9
 
 
 def overlap(logs: Logs) -> float | None:
-    """The share of one task's steps that end in regions which another task has visited too.
+    """The share of one task's steps that end in regions which another task has covered.
 
     It is the mean over ordered pairs of training tasks; None if there is no pair.
     """
@@ -37,8 +38,9 @@ def overlap(logs: Logs) -> float | None:
     for share, own in zip(shares, rows, strict=True):
         distances = (centres**2).sum(axis=1) - 2 * ((states[own] - mean) / std) @ centres.T
         share[:] = np.bincount(distances.argmin(axis=1), minlength=len(centres)) / len(own)
-    visitors = (shares > 0).sum(axis=0)
-    return float((shares @ (visitors - 1)).mean() / (len(tasks) - 1))
+    covered = shares >= _COVERED / len(centres)
+    by_others = covered.sum(axis=0) - covered
+    return float((shares * by_others).sum(axis=1).mean() / (len(tasks) - 1))
 
 
 def ambiguity_warning(value: float | None) -> str | None:
