@@ -30,7 +30,7 @@ class DataInfo:
     returns: dict[str, float]
     """The `mean`, `min` and `max` over episodes."""
     overlap: float | None
-    """The share of one task's steps that lie where another has been, on average."""
+    """The share of one task's steps that lie where another often is, on average."""
     ambiguous: bool
     observation_size: int
     actions: str
@@ -50,7 +50,7 @@ class DataInfo:
             "Actions": self.actions,
         }
         if self.overlap is not None:
-            facts["Overlap"] = f"{self.overlap:.0%} of a task's steps lie where another has been"
+            facts["Overlap"] = f"{self.overlap:.0%} of a task's steps lie where another often is"
         lines = [f"{label:<18}{value}" for label, value in facts.items()]
         lines += ["", "Episodes  Transitions  Mean return  Last tenth  Task"]
         lines += [

@@ -48,7 +48,7 @@ def ambiguity_warning(value: float | None) -> str | None:
         return None
     return (
         f"The logs are ambiguous: only {value:.0%} of a task's steps lie where another task has "
-        "been, so an agent may not learn to rule a task out. If tasks differ only in their "
+        "often been, so an agent may not learn to rule a task out. If tasks differ only in their "
         "rewards, train with --reward or --mixing.rewards learned. Otherwise log with varied "
         "starts, or run each controller on other tasks too."
     )
