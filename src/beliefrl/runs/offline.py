@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beliefrl.data.logs import minari_set, rewards
+from beliefrl.data.logs import rewards
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.data.logs.fitting import check_fit, infer_spec
 from beliefrl.data.logs.held_out import held_out_by
@@ -87,7 +87,7 @@ def prepare(opened: Opened, mixing: MixingConfig, reward: Reward) -> Offline:
         LoggedTrials(logs, spec, training, mixing if mixes else None, relabel if mixes else None),
         LoggedTrials(logs, spec, held_out) if len(held_out) else None,
         {
-            "path": str(Path(minari_set.resolve(logs.name)).resolve()),
+            "path": str(Path(logs.name).resolve()),
             "fingerprint": logs.fingerprint(),
             "settings": flatten(opened.config, "data."),
             "transitions": len(logs.steps.reward),

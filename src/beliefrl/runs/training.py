@@ -2,8 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +65,8 @@ def train(
         settings["run.frames"] = read_value("frames", frames, Count)
     folder.require_free()
     setup = plan(method, env, preset, read_value("seed", seed, Natural), settings, data, reward)
-    with stopper, closing(setup):
-        state = jax.device_put(_initial_state(setup))
-        with folder.created(setup.record):
-            _go_on(folder, setup, state, Progress(), stopper, progress)
+    with stopper, closing(setup), _started(folder, setup) as state:
+        _go_on(folder, setup, state, Progress(), stopper, progress)
     return Run(out, None if isinstance(env, str) else setup.env)
 
 
@@ -121,8 +119,7 @@ def start_or_continue(
     again = "the same command"
     if not folder.record_file.exists():
         folder.require_free()
-        state = jax.device_put(_initial_state(setup))
-        with folder.created(setup.record):
+        with _started(folder, setup) as state:
             _go_on(folder, setup, state, Progress(), stopper, shown, title, again)
         return
     with folder.locked():
@@ -132,6 +129,14 @@ def start_or_continue(
                 "was, or remove that folder."
             )
         _go_on(folder, setup, *_restored(folder, setup), stopper, shown, title, again)
+
+
+@contextmanager
+def _started(folder: Folder, setup: Setup) -> Iterator[PyTree]:
+    """The state comes first, so that settings which cannot fit leave no folder behind."""
+    state = jax.device_put(_initial_state(setup))
+    with folder.created(setup.record):
+        yield state
 
 
 def _restored(folder: Folder, setup: Setup) -> tuple[PyTree, Progress]:
