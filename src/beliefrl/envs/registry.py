@@ -8,7 +8,7 @@ from beliefrl.envs.compiled.bandit import Bandit
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.gridworld import Gridworld
 from beliefrl.envs.compiled.points import PointRobot, Semicircle, Wind
-from beliefrl.envs.host import locomotion
+from beliefrl.envs.host import classic, locomotion
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
@@ -29,6 +29,11 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "ant-semicircle": locomotion.AntSemicircle,
     "walker": locomotion.Walker,
     "hopper": locomotion.Hopper,
+    "cartpole": classic.CartPole,
+    "mountain-car": classic.MountainCar,
+    "acrobot": classic.Acrobot,
+    "pendulum": classic.Pendulum,
+    "lunar-lander": classic.LunarLander,
 }
 
 

@@ -12,7 +12,7 @@ from beliefrl.learners.descent import Metrics
 from beliefrl.learners.td import Batch, Networks, TDConfig
 from beliefrl.losses import bellman
 from beliefrl.nets.values import ActionValues, ValuePolicyConfig
-from beliefrl.settings.values import Fraction
+from beliefrl.settings.values import Count, Fraction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,8 @@ class DQNConfig:
     """The chance of a random action falls linearly from 1 to this."""
     exploration: Fraction = 0.5
     """The share of the run over which it falls."""
+    hold: Count = 1
+    """Steps for which a random action is held. Longer holds get further than dithering does."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class DQN:
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:
         """Whether to explore, and which action."""
-        return jax.random.uniform(key, (*shape, 2))
+        draws, hold = jax.random.uniform(key, (*shape, 2)), self.config.hold
+        return draws[..., np.arange(shape[-1]) // hold, :] if shape and hold > 1 else draws
 
     def act(self, network: ActionValues, x: Array, noise: Array, progress: Array) -> Array:
         fallen = jnp.minimum(progress / max(self.config.exploration, 1e-9), 1)
