@@ -13,7 +13,7 @@ from beliefrl.methods.controllers import CONTROLLERS
 from beliefrl.methods.registry import BUILT_IN, preset_config
 from beliefrl.methods.varibad import VariBADConfig
 from beliefrl.runs.setup import make_collector
-from beliefrl.settings.files import read_config
+from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override
 from beliefrl.workflows.collect import settings_for
 
@@ -24,7 +24,7 @@ TEXT = '# Réglages\n[run]\nframes\xa0= 1e6\n\n[policy]\nlayers = [8, 8]\nnetwor
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_config_files_as_editors_save_them(tmp_path, encoding, newline):
     (tmp_path / "c.toml").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    config = override(VariBADConfig(), read_config(tmp_path / "c.toml"))
+    config = override(VariBADConfig(), gather_settings(tmp_path / "c.toml"))
     assert (config.run.frames, config.policy.layers, config.policy.network) == (
         10**6,
         (8, 8),
@@ -35,7 +35,7 @@ def test_config_files_as_editors_save_them(tmp_path, encoding, newline):
 def test_a_malformed_config_file_names_its_line(tmp_path):
     (tmp_path / "c.toml").write_text("[ppo]\nclip = 0,2\n")
     with pytest.raises(UsageError, match=r"c\.toml.*line 2"):
-        read_config(tmp_path / "c.toml")
+        gather_settings(tmp_path / "c.toml")
 
 
 def test_flags_are_split_from_a_command_s_own():

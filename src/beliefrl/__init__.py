@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from beliefrl.workflows.check import EnvCheck, check_env
     from beliefrl.workflows.collect import collect
     from beliefrl.workflows.demo import demo
+    from beliefrl.workflows.distill import distill
     from beliefrl.workflows.logs import DataInfo, data_convert, data_info
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "data_convert",
     "data_info",
     "demo",
+    "distill",
     "evaluate",
     "export",
     "load",
@@ -56,6 +58,7 @@ _HOMES = {
     "runs.training": ["resume", "train"],
     "workflows.collect": ["collect"],
     "workflows.logs": ["DataInfo", "data_convert", "data_info"],
+    "workflows.distill": ["distill"],
     "workflows.demo": ["demo"],
 }
 

@@ -13,7 +13,7 @@ def evaluate(
     *,
     split: Literal["train", "test"] = "test",
     trials: WholeNumber | None = None,
-    checkpoint: str = "last",
+    checkpoint: str | None = None,
     seed: int = 0,
     env: str | None = None,
     method: str | None = None,
@@ -25,7 +25,8 @@ def evaluate(
         run: The run's folder.
         split: `test` for held-out tasks where the family has them.
         trials: By default, four times the setting run.evaluation_trials.
-        checkpoint: `last`, `best`, or the frames of an earlier evaluation.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
+            or the best of a distillation.
         seed: Chooses the tasks and the environment's noise.
         env: Where the environment is now, if it has moved or was built in Python; or one to
             test in, for a run that was trained without any.

@@ -4,13 +4,16 @@ import beliefrl
 from beliefrl.cli.parsing import run_command
 
 
-def export(run: Path, /, *, out: Path, checkpoint: str = "last", method: str | None = None) -> None:
+def export(
+    run: Path, /, *, out: Path, checkpoint: str | None = None, method: str | None = None
+) -> None:
     """Write a run's agent as ONNX, with an agent.py that needs only NumPy and ONNX Runtime.
 
     Args:
         run: The run's folder.
         out: A new or empty folder.
-        checkpoint: `last`, `best`, or the frames of an earlier evaluation.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
+            or the best of a distillation.
         method: The method again, if it is not built in.
     """
     print(beliefrl.export(run, out=out, checkpoint=checkpoint, method=method))

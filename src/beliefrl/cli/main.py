@@ -16,6 +16,8 @@ COMMANDS = {
     "collect": "make logs, by training a controller on each task",
     "data": "inspect logs (data info), or convert them (data convert)",
     "check-env": "find mistakes in a task family",
+    "distill": "turn a policy into a small controller on a few bits",
+    "certify": "bound how likely a distilled controller is to do something",
     "export": "write a run's agent as ONNX, for use without JAX",
     "report": "write one HTML page about one or more runs",
 }

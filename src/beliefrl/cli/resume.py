@@ -14,6 +14,8 @@ def resume(
     method: str | None = None,
     data: str | None = None,
     reward: str | None = None,
+    teacher: str | None = None,
+    labels: str | None = None,
     max_seconds: float | None = None,
     max_memory_gb: float | None = None,
     quiet: bool = False,
@@ -27,6 +29,8 @@ def resume(
         method: The method again, if it is not built in.
         data: Where the logs are now, if they have moved.
         reward: Where the reward function is now.
+        teacher: Where a distillation's teacher is now.
+        labels: Where its label function is now.
         max_seconds: Save and stop after this much more wall time.
         max_memory_gb: Save and stop when the process holds this much memory.
         quiet: Show no progress.
@@ -39,6 +43,8 @@ def resume(
         method=method,
         data=data,
         reward=reward,
+        teacher=teacher,
+        labels=labels,
         max_seconds=max_seconds,
         max_memory_gb=max_memory_gb,
         progress=not quiet,

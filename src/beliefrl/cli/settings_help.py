@@ -1,8 +1,11 @@
 """`--help` after a method or an environment lists its settings."""
 
 import dataclasses
+from typing import Any
 
 import tyro
+
+from beliefrl.errors import unknown_name
 
 
 def asks_for_settings(arguments: list[str]) -> bool:
@@ -10,12 +13,30 @@ def asks_for_settings(arguments: list[str]) -> bool:
 
 
 def preset_in(arguments: list[str]) -> str:
-    return arguments[arguments.index("--preset") + 1] if "--preset" in arguments[:-1] else "default"
+    return _value_of("--preset", arguments, "default")
 
 
 def show_settings(
     command: str, method: str, env: str, arguments: list[str], tasks: int | None = None
 ) -> None:
+    from beliefrl.methods.registry import find_method
+
+    _show(command, find_method(method), env, arguments, tasks)
+
+
+def show_distillation_settings(env: str, arguments: list[str]) -> None:
+    from beliefrl.methods.distillation.objectives import OBJECTIVES
+
+    if (name := _value_of("--objective", arguments, "imitation")) not in OBJECTIVES:
+        raise unknown_name("objective", name, OBJECTIVES)
+    _show(f"distill {env} --teacher T --out RUN", OBJECTIVES[name], env, arguments, None)
+
+
+def _value_of(flag: str, arguments: list[str], default: str) -> str:
+    return arguments[arguments.index(flag) + 1] if flag in arguments[:-1] else default
+
+
+def _show(command: str, method: Any, env: str, arguments: list[str], tasks: int | None) -> None:
     from beliefrl.methods.base import RunConfig
     from beliefrl.runs.setup import default_sections
 

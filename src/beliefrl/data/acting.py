@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from beliefrl.data.trials import Transition, Trials
+from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spec import References, Spec, Split
 
 
@@ -35,6 +36,11 @@ class Policy(eqx.Module):
     def privileges(self) -> tuple[str, ...]:
         """The privileged fields of `Percept` that it reads."""
         return ()
+
+    @property
+    def description(self) -> str:
+        """What decides its actions beside its arrays, for its hash."""
+        return ""
 
     @abstractmethod
     def start(self) -> PyTree:
@@ -82,6 +88,8 @@ class Stream(IntEnum):
     UPDATE = 2
     MONITOR = 3
     EVALUATE = 4
+    MODEL = 5
+    CERTIFY = 6
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
@@ -110,6 +118,9 @@ class Collector(Protocol):
     """What looks wrong with the family, short of stopping a run."""
 
     def collect(self, policy: Policy, request: Request) -> Trials: ...
+
+    def label_with(self, labeller: Labeller) -> None:
+        """From now on, `info["labels"]` has the labels from before and after each step."""
 
     def references(self) -> References: ...
 

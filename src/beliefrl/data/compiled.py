@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from beliefrl.compiling import compile_program
@@ -12,8 +13,9 @@ from beliefrl.data.trials import Transition, Trials, zero_padding
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.episodes import advance, start_trial
-from beliefrl.envs.spaces import task_to_vector
-from beliefrl.envs.spec import References, Split
+from beliefrl.envs.labelling import Labeller, LabelLog
+from beliefrl.envs.spaces import task_to_vector, vector_to_observation
+from beliefrl.envs.spec import References, Spec, Split
 
 
 class CompiledCollector:
@@ -24,12 +26,22 @@ class CompiledCollector:
         self._env = env
         self._task_lists = describe.list_tasks(env, task_counts)
         self._program = compile_program(self._play_batch)
+        self._labeller: Labeller | None = None
         self.warnings: list[str] = []
         self.spec = describe.describe(env, self._task_lists)
 
     def collect(self, policy: Policy, request: Request) -> Trials:
         testing = request.split == "test"
-        return self._program(policy, request.key, testing, request.task_ids, request.deterministic)
+        trials = self._program(
+            policy, request.key, testing, request.task_ids, request.deterministic
+        )
+        if self._labeller is None:
+            return trials
+        labels: Any = _labels(self._labeller, jax.device_get(trials), self.spec)
+        return trials._replace(info=trials.info | {"labels": labels})
+
+    def label_with(self, labeller: Labeller) -> None:
+        self._labeller = labeller
 
     def references(self) -> References:
         return describe.references(self._env)
@@ -98,3 +110,16 @@ class CompiledCollector:
         prior = env.prior() if "exact_belief" in policy.privileges else None
         first = (start_trial(env, task, keys[0, 1]), policy.start(), prior)
         return jax.lax.scan(step, first, (keys[1:], noise))[1]
+
+
+def _labels(labeller: Labeller, trials: Trials, spec: Spec) -> Float[np.ndarray, "..."]:
+    steps, space, ends = trials.steps, spec.observation_space, trials.steps.episode_end
+    log = LabelLog(labeller, *trials.valid.shape)
+    for trial, time in np.argwhere(trials.valid).tolist():
+        if not time or ends[trial, time - 1]:
+            first = vector_to_observation(space, steps.observation[trial, time])
+            log.started(trial, time, first, {})
+        following = vector_to_observation(space, steps.next_observation[trial, time])
+        info = {name: values[trial, time] for name, values in trials.info.items()}
+        log.stepped(trial, time, following, float(steps.reward[trial, time]), info)
+    return log.table

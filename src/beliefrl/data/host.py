@@ -12,9 +12,10 @@ from jaxtyping import Float
 from beliefrl.data.acting import Policy, Request
 from beliefrl.data.batched import BatchedPolicy
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
-from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.host.family import LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
 from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
+from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spaces import random_action, shrink_images
 from beliefrl.envs.spec import References, Spec, Split
 from beliefrl.errors import EnvironmentFailure, UsageError
@@ -58,6 +59,10 @@ class HostCollector:
         trials = self._play(request, start)
         return trials._replace(extras=self._batched.extras(trials.valid))
 
+    def label_with(self, labeller: Labeller) -> None:
+        self.close()
+        self._family = LabelledFamily(**vars(self._family) | {"labeller": labeller})
+
     def references(self) -> References:
         rng, space = np.random.default_rng(0), self.spec.action_space
         ids = rng.permutation(np.arange(_RANDOM_TRIALS) % (self.spec.test_tasks or 1))
@@ -94,6 +99,9 @@ class HostCollector:
                     break
                 actions[time] = choose(outcomes[time])
                 np.concatenate(pool.scatter(Simulator.step, actions[time]), out=outcomes[time + 1])
+            info: Any = {}
+            if isinstance(self._family, LabelledFamily):
+                info["labels"] = np.concatenate(pool.broadcast(Simulator.labels))
         before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
         valid: Any = before.going_on > 0
         steps: Any = [
@@ -104,7 +112,8 @@ class HostCollector:
             after.terminated > 0,
             after.truncated > 0,
         ]
-        info: Any = {"success": after.success} if self.examination.reports_success else {}
+        if self.examination.reports_success:
+            info["success"] = after.success
         ids: Any = np.asarray(request.task_ids, np.int32)
         trials = Trials(Transition(*steps), valid, tasks, ids, info, None)
         return jax.tree.map(np.ascontiguousarray, trials)

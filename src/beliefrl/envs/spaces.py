@@ -68,6 +68,20 @@ def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "o
     return vector - xp.asarray(space["start"], xp.float32) if "start" in space else vector
 
 
+def vector_to_observation(space: Space, vector: Any, xp: Any = np, typed: bool = True) -> Any:
+    """The inverse of `observation_to_vector`, but a shrunk image stays small."""
+    if space["kind"] in ("dict", "tuple"):
+        entries, start = {}, 0
+        for key, part in space["parts"]:
+            stop = start + len(categories(part))
+            entries[key], start = vector_to_observation(part, vector[start:stop], xp, typed), stop
+        return entries if space["kind"] == "dict" else tuple(entries.values())
+    if "start" in space:
+        vector = vector + xp.asarray(space["start"], xp.float32)
+    array = vector.reshape(space.get("shrunk") or space["shape"])
+    return array.astype(space["dtype"])[()] if typed else array
+
+
 def task_to_vector(task: Any, xp: Any = np) -> Any:
     """The numbers in a task, taking the entries of a dict in the order of their names."""
     if isinstance(task, dict):

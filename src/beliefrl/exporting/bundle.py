@@ -12,6 +12,7 @@ from beliefrl.importing import import_extra
 from beliefrl.runs import calls
 from beliefrl.runs.agent import load_stepwise
 from beliefrl.runs.folder import PathLike
+from beliefrl.runs.saving import policy_hash
 from beliefrl.runs.storage import writing
 
 _HEADER = '''"""An agent exported by beliefrl (MIT licence). Needs only NumPy and ONNX Runtime.
@@ -32,14 +33,15 @@ class UsageError(ValueError):
 
 
 def export(
-    run: PathLike, *, out: PathLike, checkpoint: str | int = "last", method: str | None = None
+    run: PathLike, *, out: PathLike, checkpoint: str | int | None = None, method: str | None = None
 ) -> Path:
     """Write a run's agent as ONNX, with an `agent.py` that needs only NumPy and ONNX Runtime.
 
     Args:
         run: The run, or its folder.
         out: A new or empty folder.
-        checkpoint: `last`, `best`, or the frames of an earlier evaluation.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
+            or the best of a distillation.
         method: The method again, if it is not built in.
     """
     folder = Path(out).expanduser()
@@ -58,6 +60,7 @@ def export(
         "format_version": runner.EXPORT_VERSION,
         "observation_space": spec.observation_space,
         "action_space": spec.action_space,
+        "controller": policy_hash(agent.policy),
         "privileges": agent.privileges,
         "initial_memory": agent.start.tolist(),
     }

@@ -63,8 +63,7 @@ def descend_with_target(
     """`descend`, where the loss also reads a copy that follows each step by `target_rate`."""
     vector, unravel = ravel_pytree(parts)
     slow = None if target is None else ravel_pytree(target)[0]
-    names = sorted(parts)
-    borders = np.cumsum([sum(x.size for x in jax.tree.leaves(parts[name])) for name in names])[:-1]
+    sizes = part_sizes(parts)
 
     def step(carry: Any, batch: PyTree) -> tuple[Any, Array]:
         vector, slow, state = carry
@@ -72,11 +71,8 @@ def descend_with_target(
         gradient, metrics = jax.grad(lambda v: loss(unravel(v), target, batch), has_aux=True)(
             vector
         )
-        pieces = []
-        for name, piece in zip(names, jnp.split(gradient, borders), strict=True):
-            norm = metrics[f"gradient/{name}"] = jnp.linalg.norm(piece)
-            pieces.append(piece / jnp.maximum(1, norm / max_grad_norm) if max_grad_norm else piece)
-        direction, state = optax.scale_by_adam().update(jnp.concatenate(pieces), state)
+        gradient = clipped(gradient, sizes, max_grad_norm, metrics)
+        direction, state = optax.scale_by_adam().update(gradient, state)
         keys.extend(metrics)
         vector -= learning_rate * direction
         slow = None if slow is None else slow + target_rate * (vector - slow)
@@ -84,10 +80,32 @@ def descend_with_target(
 
     keys: list[str] = []
     (vector, slow, state), table = jax.lax.scan(step, (vector, slow, state), batches)
+    metrics = summarise(keys, table)
+    for name, piece in _pieces(vector, sizes):
+        metrics[f"weights/{name}"] = jnp.linalg.norm(piece)
+    return unravel(vector), jax.tree.map(unravel, slow), state, metrics
+
+
+def part_sizes(parts: dict[str, Any]) -> dict[str, int]:
+    """In the order that they have in the one vector."""
+    return {name: sum(x.size for x in jax.tree.leaves(parts[name])) for name in sorted(parts)}
+
+
+def clipped(gradient: Array, sizes: dict[str, int], limit: float | None, metrics: Metrics) -> Array:
+    """Also writes each part's norm into `metrics`."""
+    pieces = []
+    for name, piece in _pieces(gradient, sizes):
+        norm = metrics[f"gradient/{name}"] = jnp.linalg.norm(piece)
+        pieces.append(piece / jnp.maximum(1, norm / limit) if limit else piece)
+    return jnp.concatenate(pieces)
+
+
+def summarise(names: list[str], table: Float[Array, "step metric"]) -> Metrics:
     # After one bad step every term is NaN, so report that step alone: it shows the cause.
     bad = ~jnp.isfinite(table).all(axis=1)
     summary = jnp.where(bad.any(), table[bad.argmax()], table.mean(axis=0))
-    metrics = dict(zip(keys, summary, strict=False))
-    for name, piece in zip(names, jnp.split(vector, borders), strict=True):
-        metrics[f"weights/{name}"] = jnp.linalg.norm(piece)
-    return unravel(vector), jax.tree.map(unravel, slow), state, metrics
+    return dict(zip(names, summary, strict=False))
+
+
+def _pieces(vector: Array, sizes: dict[str, int]) -> list[tuple[str, Array]]:
+    return list(zip(sizes, jnp.split(vector, np.cumsum([*sizes.values()])[:-1]), strict=True))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
@@ -15,6 +15,8 @@ from beliefrl.learners.descent import Metrics
 from beliefrl.settings.values import Count, Positive, Range
 
 Settings = Mapping[str, Any]
+Presets = Mapping[str, Mapping[str, Settings]]
+"""Changes to the defaults, by preset and then by built-in environment."""
 Update = Callable[[PyTree, Trials, PRNGKeyArray], tuple[PyTree, Metrics]]
 
 
@@ -40,6 +42,10 @@ class RunConfig:
     """Longest time between checkpoints; one is also written at each evaluation."""
     keep_checkpoints: Count = 2
     """How many of the latest checkpoints to keep."""
+    keep_agents: Count | None = None
+    """Keep only this many of the best evaluated agents, and the latest; none keeps all."""
+    default_agent: Literal["last", "best"] = "last"
+    """The one that is loaded, evaluated, certified and exported unless another is asked for."""
     workers: Annotated[int, Range(0, 1024)] | None = None
     """Processes for a Python environment; 0 uses this one, none chooses. Results are the same."""
     env_timeout: Annotated[float, Range(0.01, 1e6)] = 60.0
@@ -79,6 +85,14 @@ class LearnsFromLogs(Learner, Protocol):
         """Losses on trials that it does not learn from."""
 
 
+class Configurable(Protocol):
+    @property
+    def defaults(self) -> Callable[[Spec], MethodConfig]: ...
+
+    @property
+    def presets(self) -> Presets: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
     summary: str
@@ -86,7 +100,6 @@ class Method:
     """The settings for a family that has no preset."""
     build: Callable[[Any, Spec], Learner]
     """Raises UsageError where the settings do not fit each other or the family."""
-    presets: Mapping[str, Mapping[str, Settings]] = field(default_factory=dict)
-    """Changes to the defaults, by preset and then by built-in environment."""
+    presets: Presets = field(default_factory=dict)
     from_logs: bool = False
     """Whether it learns from logs. It then has `mixing` settings and a `LearnsFromLogs`."""

@@ -3,7 +3,7 @@
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import import_object
-from beliefrl.methods.base import Method, MethodConfig
+from beliefrl.methods.base import Configurable, Method, MethodConfig
 from beliefrl.methods.baselines import MEMORYLESS, ORACLE
 from beliefrl.methods.borel import BOREL, OFF_POLICY_VARIBAD
 from beliefrl.methods.rl2 import RL2
@@ -32,7 +32,9 @@ def find_method(name: str) -> Method:
     return method
 
 
-def preset_config(method: Method, preset: str, env_name: str | None, spec: Spec) -> MethodConfig:
+def preset_config(
+    method: Configurable, preset: str, env_name: str | None, spec: Spec
+) -> MethodConfig:
     names = dict.fromkeys(["default", *method.presets])
     if preset not in names:
         raise unknown_name("preset", preset, names)

@@ -8,6 +8,7 @@ from beliefrl.methods.base import Method
 from beliefrl.methods.offpolicy.config import OffPolicyConfig, ReplayConfig
 from beliefrl.methods.offpolicy.defaults import single_task
 from beliefrl.methods.offpolicy.online import OnlineLearner
+from beliefrl.methods.presets import read_presets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +27,11 @@ DQN = Method(
     summary="Q-learning for one task with discrete actions",
     defaults=lambda spec: DQNMethodConfig(dqn=DQNConfig(gap=0.5), **single_task(spec)),
     build=OnlineLearner,
+    presets=read_presets("dqn"),
 )
 SAC = Method(
     summary="Soft actor-critic for one task with continuous actions",
     defaults=lambda spec: SACMethodConfig(**single_task(spec)),
+    presets=read_presets("sac"),
     build=OnlineLearner,
 )

@@ -18,7 +18,7 @@ from beliefrl.runs.stepwise import Stepwise, Vectors
 def load(
     run: PathLike,
     *,
-    checkpoint: str | int = "last",
+    checkpoint: str | int | None = None,
     seed: int | None = None,
     method: str | None = None,
 ) -> "Agent":
@@ -26,14 +26,15 @@ def load(
 
     Args:
         run: The run, or its folder.
-        checkpoint: `last`, `best`, or the frames of an earlier evaluation.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
+            or the best of a distillation.
         seed: For actions that are sampled.
         method: The method again, if it is not built in.
     """
     return Agent(load_stepwise(run, checkpoint, method), seed)
 
 
-def load_stepwise(run: PathLike, checkpoint: str | int, method: str | None) -> Stepwise:
+def load_stepwise(run: PathLike, checkpoint: str | int | None, method: str | None) -> Stepwise:
     folder = Folder(run)
     record = folder.read_record()
     _, learner = rebuild_learner(record, method)

@@ -8,7 +8,7 @@ from beliefrl.data.acting import Stream
 from beliefrl.data.adapting import Adapted
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
-from beliefrl.runs.folder import Folder, PathLike, env_for
+from beliefrl.runs.folder import Folder, PathLike, given_or_held
 from beliefrl.runs.saving import load_policy
 from beliefrl.runs.scoring import Evaluation, Schedule, score
 from beliefrl.runs.setup import reopen
@@ -22,7 +22,7 @@ def evaluate(
     *,
     split: Split = "test",
     trials: int | None = None,
-    checkpoint: str | int = "last",
+    checkpoint: str | int | None = None,
     seed: int = 0,
     env: Any = None,
     method: str | None = None,
@@ -33,7 +33,8 @@ def evaluate(
         run: The run, or its folder.
         split: `test` for held-out tasks where the family has them, or `train`.
         trials: By default, four times `run.evaluation_trials`.
-        checkpoint: `last`, `best`, or the frames of an earlier evaluation.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
+            or the best of a distillation.
         seed: Chooses the tasks and the environment's noise.
         env: The family again, if it was built in Python; or one to test in, if the run had none.
         method: The method again, if it is not built in.
@@ -43,7 +44,7 @@ def evaluate(
     seed = read_value("seed", seed, Natural)
     folder = Folder(run)
     record, file = folder.read_record(), folder.choose_agent(checkpoint)
-    setup = reopen(record, env_for(run, env), method)
+    setup = reopen(record, given_or_held(run, "env", env), method)
     if setup.collector is None:
         raise UsageError(
             "This run was trained from logs with no environment. Returns cannot be measured from "

@@ -22,6 +22,9 @@ class Run:
     def __init__(self, path: PathLike, env: Any = None) -> None:
         """`env` is a family that was built in Python, for `evaluate` and `resume` to use."""
         self.path, self.env = Path(path).expanduser(), env
+        # Like `env`, for a distillation that was given them as Python objects.
+        self.teacher: Any = None
+        self.labels: Any = None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -40,9 +43,9 @@ class Run:
         return self.frames >= Folder(self).read_record().settings["run.frames"]
 
 
-def env_for(run: PathLike, env: Any) -> Any:
-    """The family that the caller gave, or else the one that a `Run` holds."""
-    return run.env if env is None and isinstance(run, Run) else env
+def given_or_held(run: PathLike, name: str, given: Any) -> Any:
+    """The env, teacher or labels that the caller gave, or else those that a `Run` holds."""
+    return getattr(run, name) if given is None and isinstance(run, Run) else given
 
 
 class Folder:
@@ -54,6 +57,7 @@ class Folder:
         self.metrics_file = self.path / "metrics.csv"
         self.events_folder = self.path / "tensorboard"
         self.last_agent_file = self.path / "agents" / "last.safetensors"
+        self.certificate_folder = self.path / "certificate"
 
     def checkpoint_file(self, frames: int) -> Path:
         return self.path / "checkpoints" / f"{frames:012d}.safetensors"
@@ -75,8 +79,18 @@ class Folder:
     def evaluated_agents(self) -> dict[int, Path]:
         return _numbered(self.path / "agents")
 
-    def choose_agent(self, checkpoint: str | int) -> Path:
-        """`last`, `best`, or the frames of an evaluation."""
+    def ranked_agents(self) -> list[Path]:
+        """Best first; of equals, the later. Those that had no simulator are all equal."""
+
+        def score(path: Path) -> float:
+            return (load_facts(path)["evaluation"] or {}).get("trial_return", 0)
+
+        return sorted(self.evaluated_agents().values(), key=score)[::-1]
+
+    def choose_agent(self, checkpoint: str | int | None) -> Path:
+        """`last`, `best`, the frames of an evaluation, or None for the run's own default."""
+        if checkpoint is None:
+            checkpoint = self.read_record().settings.get("run.default_agent", "last")
         kept, choice = self.evaluated_agents(), str(checkpoint)
         if choice == "last" and self.last_agent_file.exists():
             return self.last_agent_file
@@ -91,8 +105,7 @@ class Folder:
                 f"{self.path} had no simulator, so none of its agents is known to be best."
             )
         if choice == "best":
-            latest_first = reversed(kept.values())
-            return max(latest_first, key=lambda p: load_facts(p)["evaluation"]["trial_return"])
+            return self.ranked_agents()[0]
         if not choice.isdecimal() or int(choice) not in kept:
             raise UsageError(
                 f"{self.path} has no checkpoint {choice!r}. "

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Request, Stream, draw_key, generator
 from beliefrl.data.trials import Trials
-from beliefrl.errors import TrainingError
+from beliefrl.errors import BeliefRLError, TrainingError
 from beliefrl.methods.base import Update
 from beliefrl.runs.display import Display
 from beliefrl.runs.metrics import Row
@@ -40,7 +40,7 @@ def run_loop(
     while progress.frames < run.frames and not (reason := stopper.reason()):
         try:
             trials = _next_trials(setup, state, progress.iteration)
-        except TrainingError:
+        except BeliefRLError:
             saver.checkpoint(state, learner.policy(state), progress)
             raise
         update = next(update for until, update in updates if progress.frames < until)
@@ -69,14 +69,16 @@ def run_loop(
 
 def _next_trials(setup: Setup, state: PyTree, iteration: int) -> Trials:
     rng = generator(setup.record.seed, Stream.COLLECT, iteration)
-    tasks, count = setup.record.spec.train_tasks or 1, setup.config.run.trials_per_iteration
+    spec = setup.teaching.collector.spec if setup.teaching else setup.record.spec
+    tasks, count = spec.train_tasks or 1, setup.config.run.trials_per_iteration
     if setup.offline is not None:
         return setup.offline.training.draw(rng, count)
     # Listed tasks are dealt out evenly, which steadies the gradient.
     ids = np.resize(rng.choice(tasks, min(tasks, count), replace=False), count).astype(np.int32)
     request = Request(draw_key(rng), "train", ids, deterministic=False)
-    assert setup.collector is not None
-    return setup.collector.collect(setup.learner.policy(state), request)
+    source = setup.teaching or setup.collector
+    assert source is not None
+    return source.collect(setup.learner.policy(state), request)
 
 
 def _compiled(

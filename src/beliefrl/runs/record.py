@@ -34,6 +34,8 @@ class Record:
     references: References
     logs: dict[str, Any] = field(default_factory=dict)
     """Where an offline run's logs are, and how they were read and relabelled."""
+    distillation: dict[str, Any] = field(default_factory=dict)
+    """The objective, labels and teacher of a distilled controller."""
     versions: dict[str, str] = field(default_factory=_versions)
 
     @property
@@ -49,6 +51,10 @@ class Record:
         write_atomically(path, (json.dumps(content, indent=1) + "\n").encode())
 
     @staticmethod
+    def of(content: dict[str, Any]) -> "Record":
+        return Record(**content | {"spec": Spec(**content["spec"])})
+
+    @staticmethod
     def read(path: Path) -> "Record":
         try:
             content = json.loads(path.read_bytes())
@@ -59,7 +65,7 @@ class Record:
             raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
         check_version(path, version)
         try:
-            record = Record(**content | {"spec": Spec(**content["spec"])})
+            record = Record.of(content)
             for name, kind in typing.get_type_hints(Record).items():
                 container = dict if typing.get_origin(kind) is dict else kind
                 if not isinstance(getattr(record, name), container):

@@ -1,12 +1,14 @@
 """What a run stores, in an order that a kill at any moment cannot harm."""
 
 import dataclasses
+import hashlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import PyTree
 
 from beliefrl.data.acting import Policy, Stream, generator
@@ -84,6 +86,7 @@ class Saver:
     def checkpoint(self, state: PyTree, policy: Policy, progress: Progress) -> None:
         """The checkpoint is written last, so that all it stands for is already on disk."""
         if not self._rows:
+            self._forget_agents()
             return
         folder, facts = self._folder, dataclasses.asdict(progress)
         metrics.append_rows(folder.metrics_file, [row for _, row in self._rows])
@@ -97,7 +100,25 @@ class Saver:
         with writing(folder.path):
             for path in list(folder.checkpoints().values())[: -self._config.keep_checkpoints]:
                 path.unlink()
+        self._forget_agents()
         self._rows, self._saved_frames, self._saved_at = [], progress.frames, time.monotonic()
+
+    def _forget_agents(self) -> None:
+        if self._config.keep_agents is None:
+            return
+        latest = list(self._folder.evaluated_agents().values())[-1:]
+        with writing(self._folder.path):
+            for path in self._folder.ranked_agents()[self._config.keep_agents :]:
+                if path not in latest:
+                    path.unlink()
+
+
+def policy_hash(policy: Policy) -> str:
+    """SHA-256 of all that decides how it acts."""
+    digest = hashlib.sha256(policy.description.encode())
+    for leaf in map(np.asarray, jax.tree.leaves(policy)):
+        digest.update(str(leaf.shape).encode() + leaf.tobytes())
+    return digest.hexdigest()
 
 
 def load_policy(file: Path, learner: Learner) -> tuple[Policy, dict[str, Any]]:

@@ -4,23 +4,31 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from beliefrl.data.acting import Collector
+from beliefrl.data.acting import Collector, Stream, generator
 from beliefrl.data.compiled import CompiledCollector
+from beliefrl.data.guided import Teaching
 from beliefrl.data.host import HostCollector, HostOptions
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.checks import ONE_TASK
 from beliefrl.envs.host.family import Recipe, as_task_family
 from beliefrl.envs.registry import Env, find_env
 from beliefrl.envs.spec import Spec, Split
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference
-from beliefrl.methods.base import Learner, Method, MethodConfig, RunConfig
+from beliefrl.methods.base import Configurable, Learner, Method, MethodConfig, RunConfig
+from beliefrl.methods.context import ContextPolicy
+from beliefrl.methods.distillation.controller import Blueprint
+from beliefrl.methods.distillation.learner import Distiller
+from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.registry import BUILT_IN, find_method, preset_config
 from beliefrl.runs.offline import Offline, Reward, open_logs, prepare, prepare_again
 from beliefrl.runs.record import Record
+from beliefrl.runs.storage import DamagedFile
 from beliefrl.settings.tree import flatten, override, section
+from beliefrl.verify.labels import Labels
 
 _LEAST_ITERATIONS = 16
 
@@ -35,15 +43,21 @@ class Setup:
     collector: Collector | None
     env: Env | None
     offline: Offline | None = None
+    teaching: Teaching | None = None
+    """Of a distillation that is about to train."""
 
     @property
     def warnings(self) -> list[str]:
         of_family = self.collector.warnings if self.collector else []
+        if not any(name.startswith("encoder.") for name in self.record.settings):
+            of_family = [message for message in of_family if message != ONE_TASK]
         return of_family + (self.offline.facts["warnings"] if self.offline else [])
 
     def close(self) -> None:
         if self.collector is not None:
             self.collector.close()
+        if self.teaching is not None:
+            self.teaching.collector.close()
 
 
 def plan(
@@ -69,7 +83,7 @@ def plan(
         opened = open_logs(data, of_data, family, spec)
         spec = opened.spec
     own = {key: value for key, value in settings.items() if key not in of_env | of_data}
-    config: Any = _changed(preset_config(definition, preset, name, spec), own)
+    config: Any = with_settings(preset_config(definition, preset, name, spec), own)
     if definition.from_logs and "run.trials_per_iteration" not in own:
         # So that even a short run gives each phase its iterations.
         most = max(1, config.run.frames // (_LEAST_ITERATIONS * spec.trial_steps))
@@ -100,17 +114,19 @@ def plan(
     return Setup(record, config, learner, collector, family, offline)
 
 
-def default_sections(method: str, env: str, preset: str, run: RunConfig) -> dict[str, Any]:
+def default_sections(method: Configurable, env: str, preset: str, run: RunConfig) -> dict[str, Any]:
     """The dataclasses whose fields are the settings of `method` on `env`."""
-    definition, family = find_method(method), find_env(env)
-    sections = dict(vars(preset_config(definition, preset, env, make_collector(family, run).spec)))
+    family = find_env(env)
+    sections = dict(vars(preset_config(method, preset, env, make_collector(family, run).spec)))
     if isinstance(family, CompiledEnv | Recipe) and flatten(family):
         sections["env"] = family
-    return sections | ({"data": DataConfig()} if definition.from_logs else {})
+    return sections | ({"data": DataConfig()} if getattr(method, "from_logs", False) else {})
 
 
 def rebuild_learner(record: Record, method: str | None) -> tuple[MethodConfig, Learner]:
     """Imports nothing that the record names: an outside method must be named again."""
+    if record.distillation:
+        return _rebuild_distiller(record)
     if method is None and record.method not in BUILT_IN:
         raise UsageError(
             f"This run was trained with the outside method {record.method}. Opening a run never "
@@ -154,6 +170,21 @@ def with_logs(setup: Setup, data: Any, reward: Reward) -> Setup:
     return dataclasses.replace(setup, record=record, offline=offline)
 
 
+def _rebuild_distiller(record: Record) -> tuple[MethodConfig, Learner]:
+    facts, tracker = record.distillation, None
+    try:
+        definition, labels = OBJECTIVES[facts["objective"]], Labels(**facts["labels"])
+        labels.check(record.spec.observation_space)
+        teacher = facts["tracker"] and Record.of(facts["tracker"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DamagedFile(f"This run's run.json is damaged ({error}). Restore it.") from error
+    if teacher:
+        learner = rebuild_learner(teacher, None)[1]
+        tracker = cast(ContextPolicy, learner.policy(learner.init(generator(0, Stream.INIT))))
+    config = override(definition.defaults(record.spec), record.settings)
+    return config, Distiller(definition.objective(Blueprint(config, record.spec, labels)), tracker)
+
+
 def _check_sources(
     name: str, method: Method, env: Any, data: Any, about_logs: bool, of_env: Mapping[str, Any]
 ) -> None:
@@ -171,7 +202,7 @@ def _check_sources(
         raise UsageError(f"There is no environment for {setting} to change.{other}")
 
 
-def _changed(config: MethodConfig, settings: Mapping[str, Any]) -> MethodConfig:
+def with_settings(config: MethodConfig, settings: Mapping[str, Any]) -> MethodConfig:
     """A new `run.frames` stretches every other count of frames that is not given too."""
     changed = override(config, settings)
     ratio = changed.run.frames / config.run.frames

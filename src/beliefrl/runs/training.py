@@ -14,12 +14,13 @@ from jaxtyping import PyTree
 from beliefrl.data.acting import Stream, generator
 from beliefrl.errors import UsageError
 from beliefrl.runs.display import Display
-from beliefrl.runs.folder import Folder, PathLike, Run, env_for
+from beliefrl.runs.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.runs.loop import run_loop
 from beliefrl.runs.offline import Reward
 from beliefrl.runs.saving import Progress, Saver, discard_after, restore
 from beliefrl.runs.setup import Setup, plan, reopen, with_logs
 from beliefrl.runs.stopping import Stopper
+from beliefrl.runs.teaching import with_teacher
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.values import Count, Natural, read_value
 
@@ -65,8 +66,7 @@ def train(
         settings["run.frames"] = read_value("frames", frames, Count)
     folder.require_free()
     setup = plan(method, env, preset, read_value("seed", seed, Natural), settings, data, reward)
-    with stopper, closing(setup), _started(folder, setup) as state:
-        _go_on(folder, setup, state, Progress(), stopper, progress)
+    start(folder, setup, stopper, progress)
     return Run(out, None if isinstance(env, str) else setup.env)
 
 
@@ -78,6 +78,8 @@ def resume(
     method: str | None = None,
     data: PathLike | None = None,
     reward: Reward = None,
+    teacher: Any = None,
+    labels: Any = None,
     max_seconds: float | None = None,
     max_memory_gb: float | None = None,
     progress: bool = True,
@@ -91,11 +93,16 @@ def resume(
         method: The method again, if it is not built in.
         data: Where the logs are now, if they have moved.
         reward: The reward function again, if it was given as one.
+        teacher: A distillation's teacher again, if it has moved or was built in Python.
+        labels: Its label function again, likewise.
         max_seconds: Stop after this much more wall time.
         max_memory_gb: Stop when the process holds this much memory.
         progress: Show progress on standard error.
     """
-    stopper, folder, env = Stopper(max_seconds, max_memory_gb), Folder(run), env_for(run, env)
+    stopper, folder = Stopper(max_seconds, max_memory_gb), Folder(run)
+    resumed = Run(run, given_or_held(run, "env", env))
+    resumed.teacher = given_or_held(run, "teacher", teacher)
+    resumed.labels = given_or_held(run, "labels", labels)
     frames = read_value("frames", frames, Count | None)
     folder.read_record()
     with stopper, folder.locked():
@@ -107,9 +114,15 @@ def resume(
                     f"frames is the new total, so it must be above that, not {frames:,}."
                 )
             record = dataclasses.replace(record, settings=record.settings | {"run.frames": frames})
-        with closing(setup := with_logs(reopen(record, env, method), data, reward)):
+        setup = with_logs(reopen(record, resumed.env, method), data, reward)
+        with closing(setup := with_teacher(setup, resumed.teacher, resumed.labels)):
             _go_on(folder, setup, *_restored(folder, setup), stopper, progress)
-    return Run(run, env)
+    return resumed
+
+
+def start(folder: Folder, setup: Setup, stopper: Stopper, shown: bool) -> None:
+    with stopper, closing(setup), _started(folder, setup) as state:
+        _go_on(folder, setup, state, Progress(), stopper, shown)
 
 
 def start_or_continue(

@@ -17,11 +17,10 @@ def gather_settings(config: Mapping[str, Any] | str | os.PathLike[str] | None) -
     """By dotted name, from a mapping or from a file."""
     if config is None or isinstance(config, Mapping):
         return dotted(config or {})
-    return read_config(Path(config))
+    return dotted(read_toml(Path(config)))
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The settings in a TOML file, by dotted name."""
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         content, encoding = path.read_bytes(), text_encoding(path)
     except OSError as error:
@@ -29,11 +28,11 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         # Text pasted from a web page brings no-break spaces.
         text = content.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
-        return dotted(tomllib.loads("\n".join(text.splitlines())))
+        return tomllib.loads("\n".join(text.splitlines()))
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
         raise UsageError(
-            f"{path} is not valid TOML: {error}. Write a line such as `learning_rate = 1e-3` "
-            "under a heading such as `[ppo]`, with quotes around words."
+            f"{path} is not valid TOML: {error}. Write lines of `name = value` under headings such "
+            "as `[run]`, with straight quotes around words and expressions."
         ) from None
 
 

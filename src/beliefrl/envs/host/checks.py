@@ -6,12 +6,20 @@ from typing import Any, Literal, NamedTuple
 import cloudpickle
 import numpy as np
 
-from beliefrl.envs.host.conventions import OwnSampler, global_generators, modern_space, time_limit
+from beliefrl.envs.host.conventions import (
+    OwnSampler,
+    close_env,
+    global_generators,
+    modern_space,
+    time_limit,
+)
 from beliefrl.envs.host.family import task_source
 from beliefrl.envs.host.probe import Recording, record
-from beliefrl.envs.host.simulator import Simulator, close_env
+from beliefrl.envs.host.simulator import Simulator
 from beliefrl.envs.spaces import Space
 from beliefrl.envs.spec import describe_actions, describe_observations
+
+ONE_TASK = "This family has one task, so there is nothing to adapt to."
 
 
 class Finding(NamedTuple):
@@ -107,7 +115,7 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
 def _of_differences(simulator: Simulator, played: list[Recording], play: Any) -> Iterator[Finding]:
     tasks, source = simulator.tasks, task_source(simulator.family, "train")
     if not callable(source) and len(source) == 1:
-        yield Finding("warning", "This family has one task, so there is nothing to adapt to.")
+        yield Finding("warning", ONE_TASK)
         return
     if len({cloudpickle.dumps(task) for task in tasks}) == 1:
         yield Finding("mistake", f"The tasks do not differ: {len(tasks)} draws were all the same.")

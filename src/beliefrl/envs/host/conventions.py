@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from beliefrl.envs.host.family import TaskFamily
+from beliefrl.envs.host.family import TaskFamily, task_source
 
 
 def attribute(env: Any, name: str) -> Any:
@@ -46,19 +46,34 @@ def modern_space(space: Any) -> Any:
     return spaces.Tuple(map(modern_space, space.spaces)) if kind == "Tuple" else space
 
 
-def seeded_reset(env: Any, seed: int) -> Any:
-    """The first observation of a trial."""
+def seeded_reset(env: Any, seed: int) -> tuple[Any, Any]:
+    """The first observation of a trial, and its info."""
     parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.values()
     if any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in parameters):
-        return observation_of(env.reset(seed=seed))
+        return two_values(env.reset(seed=seed))
     _seed(env, seed)
-    return observation_of(env.reset())
+    return two_values(env.reset())
 
 
-def observation_of(reset: Any) -> Any:
+def first_state(family: TaskFamily) -> tuple[Any, Any]:
+    """An observation and its info, from the start of a training task."""
+    source = task_source(family, "train")
+    env = family.make_env(source(np.random.default_rng(0)) if callable(source) else source[0])
+    try:
+        return seeded_reset(env, 0)
+    finally:
+        close_env(env)
+
+
+def close_env(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
+
+def two_values(reset: Any) -> tuple[Any, Any]:
     """`reset` gives (observation, info) today, and gave the observation alone."""
     has_info = isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)
-    return reset[0] if has_info else reset
+    return reset if has_info else (reset, {})
 
 
 def five_values(stepped: Any, at_limit: bool) -> tuple[Any, Any, bool, bool, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
 from beliefrl.settings.tree import NOT_A_SETTING
@@ -54,6 +55,13 @@ class TaskFamily:
                 object.__setattr__(self, name, list(getattr(self, name)))
                 if not getattr(self, name):
                     raise UsageError(f"{name} is empty.")
+
+
+@dataclass(frozen=True)
+class LabelledFamily(TaskFamily):
+    """Carries a label function to the workers, which alone see `info`."""
+
+    labeller: Labeller | None = None
 
 
 def task_source(family: TaskFamily, split: Split) -> Sequence[Any] | Sampler:

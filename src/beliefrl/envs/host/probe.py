@@ -11,14 +11,15 @@ from gymnasium import spaces
 
 from beliefrl.envs.host.conventions import (
     attribute,
+    close_env,
     five_values,
     global_generators,
     modern_space,
-    observation_of,
     seed_globals,
     seeded_reset,
+    two_values,
 )
-from beliefrl.envs.host.simulator import Simulator, close_env
+from beliefrl.envs.host.simulator import Simulator
 from beliefrl.envs.spaces import (
     categories,
     observation_to_vector,
@@ -79,7 +80,7 @@ def record(
         elif recording.outside_space is None and not _within(space, observation):
             recording.outside_space = step
 
-    note(seeded_reset(env, seed), 0)
+    note(seeded_reset(env, seed)[0], 0)
     recording.redrawn = _changed(env, holders)
     in_episode = 0
     for step in range(1, steps + 1):
@@ -100,7 +101,7 @@ def record(
             recording.not_finite = step
         if terminated or truncated or in_episode >= min(limit, steps // 2):
             in_episode = 0
-            note(observation_of(env.reset()), step)
+            note(two_values(env.reset())[0], step)
             recording.redrawn = recording.redrawn or _changed(env, holders)
     recording.uses_global_generator = generators != global_generators()
     close_env(env)

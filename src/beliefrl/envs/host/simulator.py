@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from beliefrl.envs.host.conventions import five_values, observation_of, seed_globals, seeded_reset
-from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.host.conventions import (
+    close_env,
+    five_values,
+    seed_globals,
+    seeded_reset,
+    two_values,
+)
+from beliefrl.envs.host.family import LabelledFamily, TaskFamily, task_source
+from beliefrl.envs.labelling import LabelLog
 from beliefrl.envs.spaces import (
     action_scaling,
     categories,
@@ -90,6 +97,8 @@ class Simulator:
         self._plain = space["kind"] == "box" and len(space["shape"]) == 1
         self._size = len(categories(space))
         self._scaling = action_scaling(spec.action_space)
+        labeller = self.family.labeller if isinstance(self.family, LabelledFamily) else None
+        self._labels = LabelLog(labeller, count, spec.trial_steps) if labeller else None
         packed = np.zeros((count, Stepped.width(self._size)), np.float32)
         _, observations, *_, going_on = Stepped.view(packed)
         for trial, (ticket, task) in enumerate(zip(self.tickets, self.tasks, strict=True)):
@@ -98,7 +107,7 @@ class Simulator:
             env = self._open(trial, task)
             # Again, because building an environment and reusing one draw different amounts.
             seed_globals(ticket.seed)
-            observations[trial] = self._vector(seeded_reset(env, ticket.seed))
+            observations[trial] = self._started(trial, *seeded_reset(env, ticket.seed))
         self._check(observations, np.zeros(count))
         going_on[:] = 1
         return packed
@@ -122,6 +131,10 @@ class Simulator:
             )
             following[trial] = self._vector(observation)
             rewards[trial] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            if self._labels:
+                self._labels.stepped(
+                    trial, self._time - 1, observation, float(rewards[trial]), info
+                )
             if info:
                 successes[trial] = bool(info.get("success", info.get("is_success", False)))
             if terminated or truncated or at_limit:
@@ -129,7 +142,7 @@ class Simulator:
                 self._steps[trial] = 0
                 self._episodes[trial] += 1
                 if self._episodes[trial] < spec.episodes_per_trial:
-                    resets[trial] = self._vector(observation_of(env.reset()))
+                    resets[trial] = self._started(trial, *two_values(env.reset()))
         self._check(following, rewards)
         observations[:] = following
         if resets:
@@ -138,6 +151,10 @@ class Simulator:
         self._playing = [t for t in self._playing if self._episodes[t] < spec.episodes_per_trial]
         going_on[self._playing] = 1
         return packed
+
+    def labels(self) -> Float[np.ndarray, "trial time 2 label"]:
+        assert self._labels is not None
+        return self._labels.table
 
     def close(self) -> None:
         for env in self._envs.values():
@@ -153,6 +170,11 @@ class Simulator:
             close_env(self._envs.pop(trial, None))
             self._envs[trial] = self.family.make_env(task)
         return self._envs[trial]
+
+    def _started(self, trial: int, observation: Any, info: Any) -> Any:
+        if self._labels:
+            self._labels.started(trial, self._time, observation, info)
+        return self._vector(observation)
 
     def _vector(self, observation: Any) -> Any:
         if self._plain and getattr(observation, "shape", None) == (self._size,):
@@ -171,11 +193,6 @@ class Simulator:
             checked(space, observation, "observation")
             if not np.isfinite(reward):
                 raise ValueError(f"The reward is {reward}, which is not finite.")
-
-
-def close_env(env: Any) -> None:
-    if hasattr(env, "close"):
-        env.close()
 
 
 def _numbers(task: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Distilling a teacher into a controller on a few bits, with a model of those bits."""

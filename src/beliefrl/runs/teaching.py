@@ -1,0 +1,190 @@
+"""Setting up a distillation: its environment, its labels and its teacher."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from beliefrl.data.acting import Collector
+from beliefrl.data.guided import Called, Teaching
+from beliefrl.envs.compiled.as_host import as_family
+from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.conventions import first_state
+from beliefrl.envs.host.family import as_task_family
+from beliefrl.envs.labelling import Labeller
+from beliefrl.envs.registry import Env, find_env
+from beliefrl.envs.spaces import observation_to_vector
+from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError, unknown_name
+from beliefrl.importing import absolute_reference
+from beliefrl.methods.base import RunConfig
+from beliefrl.methods.distillation.controller import Blueprint
+from beliefrl.methods.distillation.learner import Distiller
+from beliefrl.methods.distillation.objectives import OBJECTIVES
+from beliefrl.methods.registry import preset_config
+from beliefrl.runs.record import Record
+from beliefrl.runs.setup import Setup, make_collector, with_settings
+from beliefrl.runs.teachers import Teacher, find_teacher
+from beliefrl.settings.tree import flatten, override, section
+from beliefrl.verify.labels import (
+    Labels,
+    LabelSource,
+    label_function,
+    read_labels,
+    shipped_labels,
+)
+
+
+def plan_distillation(
+    env: Any,
+    given_teacher: Any,
+    given_labels: LabelSource | None,
+    objective: str,
+    preset: str,
+    seed: int,
+    settings: Mapping[str, Any],
+    evaluation_env: Any = None,
+) -> Setup:
+    """Check and resolve all that a distillation was given. Writes nothing."""
+    if objective not in OBJECTIVES:
+        raise unknown_name("objective", objective, OBJECTIVES)
+    name, of_env = _name(env), section(settings, "env.")
+    found = find_env(env)
+    if given_labels is None and name not in shipped_labels():
+        raise UsageError(
+            'Give labels with --labels: a TOML file with lines such as unsafe = "obs[0] > 1.5", '
+            "or file.py:function."
+        )
+    labels, function = read_labels(given_labels if given_labels is not None else str(name))
+    teacher = find_teacher(given_teacher)
+    family = _as_taught(found, name, teacher, of_env)
+    run = override(RunConfig(), section(settings, "run."), "run.")
+    training = collector = make_collector(family, run)
+    spec, scored_in = training.spec, family
+    if evaluation_env is not None:
+        scored_in = _as_taught(find_env(evaluation_env), _name(evaluation_env), teacher, {})
+        collector = make_collector(scored_in, run)
+        _require_alike(spec, collector.spec)
+        spec = collector.spec
+    observation, info = _first_state(family)
+    if function is not None:
+        names = list(Labeller.discover(function, observation, info).names)
+        labels = dataclasses.replace(labels, function_names=names)
+    labels.check(spec.observation_space)
+    teaching = _teaching(training, teacher, labels, function, observation)
+    own = {key: value for key, value in settings.items() if key not in of_env}
+    definition = OBJECTIVES[objective]
+    config: Any = with_settings(preset_config(definition, preset, name, spec), own)
+    learner = Distiller(definition.objective(Blueprint(config, spec, labels)), teacher.tracker)
+    facts = {
+        "objective": objective,
+        "labels": dataclasses.asdict(labels),
+        "teacher": teacher.name,
+        "teacher_fingerprint": teacher.fingerprint,
+        "tracker": teacher.tracker and teacher.record and dataclasses.asdict(teacher.record),
+    }
+    if evaluation_env is not None:
+        facts["training"] = {"env": name, "env_settings": flatten(family, "env.")}
+    shown = env if evaluation_env is None else evaluation_env
+    try:
+        references = collector.references()
+    finally:
+        collector.close()
+    record = Record(
+        method="distill",
+        env=_name(shown),
+        env_label=shown if _name(shown) else getattr(shown, "__name__", type(shown).__name__),
+        preset=preset,
+        seed=seed,
+        settings=flatten(config),
+        env_settings=flatten(scored_in, "env."),
+        spec=spec,
+        references=references,
+        distillation=facts,
+    )
+    return Setup(record, config, learner, collector, scored_in, teaching=teaching)
+
+
+def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
+    """A reopened run that can go on training."""
+    facts = setup.record.distillation
+    if not facts:
+        if teacher is not None or labels is not None:
+            raise UsageError("This run is no distillation. Leave out --teacher and --labels.")
+        return setup
+    if teacher is None and facts["teacher"] is None:
+        raise UsageError("This run's teacher was built in Python. Give it again with teacher=.")
+    found = find_teacher(facts["teacher"] if teacher is None else teacher)
+    if found.fingerprint != facts["teacher_fingerprint"]:
+        raise UsageError(
+            f"{found.name or 'This'} is not the teacher that the run started with. Give that one "
+            "with --teacher."
+        )
+    family, collector, learner = setup.env, setup.collector, setup.learner
+    assert family is not None and collector is not None and isinstance(learner, Distiller)
+    if training := facts.get("training"):
+        family = override(find_env(training["env"]), training["env_settings"], "env.")
+        collector = make_collector(family, setup.config.run)
+    stored = learner.objective.blueprint.labels
+    function = function_again(stored, labels)
+    teaching = _teaching(collector, found, stored, function, _first_state(family)[0])
+    return dataclasses.replace(
+        setup, teaching=teaching, learner=Distiller(learner.objective, found.tracker)
+    )
+
+
+def function_again(labels: Labels, given: Any) -> Callable[..., Any] | None:
+    """The label function of a stored run, if it has one."""
+    if not labels.function_names:
+        if given is not None:
+            raise UsageError("This run has no label function to give again. Leave out --labels.")
+        return None
+    if given is None and labels.function is None:
+        raise UsageError(
+            "This run's label function was given in Python. Give it again with labels= or --labels."
+        )
+    function = label_function(str(labels.function)) if given is None else read_labels(given)[1]
+    if function is None:
+        raise UsageError("These labels have no function, and the run's labels had one.")
+    return function
+
+
+def _teaching(
+    collector: Collector,
+    teacher: Teacher,
+    labels: Labels,
+    function: Callable[..., Any] | None,
+    observation: Any,
+) -> Teaching:
+    policy, space = teacher.policy(collector.spec), collector.spec.observation_space
+    if isinstance(policy, Called):
+        policy.adviser.advise(observation_to_vector(space, observation)[None])
+    if function is not None:
+        collector.label_with(Labeller(function, tuple(labels.function_names)))
+    return Teaching(collector, policy)
+
+
+def _name(env: Any) -> str | None:
+    return absolute_reference(env) if isinstance(env, str) else None
+
+
+def _as_taught(env: Env, name: str | None, teacher: Teacher, settings: Mapping[str, Any]) -> Env:
+    """With the settings that a teaching run had. Without memory, each episode is its own trial."""
+    inherited = {}
+    if teacher.record is not None and name is not None and teacher.record.env == name:
+        inherited = dict(teacher.record.env_settings)
+    if teacher.tracker is None and "episodes_per_trial" in flatten(env):
+        inherited["env.episodes_per_trial"] = 1
+    return override(env, inherited | dict(settings), "env.")
+
+
+def _first_state(env: Env) -> tuple[Any, Any]:
+    return first_state(as_family(env) if isinstance(env, CompiledEnv) else as_task_family(env))
+
+
+def _require_alike(training: Spec, scoring: Spec) -> None:
+    for name in ("observation_space", "action_space", "episodes_per_trial"):
+        if getattr(training, name) != getattr(scoring, name):
+            raise UsageError(
+                f"The evaluation environment has the {name} {getattr(scoring, name)}, and the "
+                f"training one {getattr(training, name)}. They must be the same."
+            )

@@ -1,0 +1,1 @@
+"""Labels, finite models, and certificates of what a controller does."""

@@ -1,0 +1,146 @@
+"""The facts about a state that properties can speak of."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from beliefrl.envs.spaces import Space, categories, vector_to_observation
+from beliefrl.errors import UsageError, unknown_name
+from beliefrl.importing import absolute_reference, import_object
+from beliefrl.settings.files import read_toml
+from beliefrl.settings.values import read_value
+from beliefrl.verify import expressions
+
+END, RESET = "end", "reset"
+_RESERVED = (END, RESET, "init", "deadlock")
+_GIVEN = ("obs", "observation", "reward", *expressions.CONSTANTS)
+_MOST_LABELS = 24
+_SHIPPED = Path(__file__).with_name("labels.toml")
+LabelSource = Callable[..., Any] | Mapping[str, Any] | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Labels:
+    """Plain data, so that a run can store it."""
+
+    definitions: dict[str, str] = field(default_factory=dict)
+    """Named quantities that later expressions may use."""
+    expressions: dict[str, str] = field(default_factory=dict)
+    function: str | None = None
+    """The name that imports the function; None without one, or if it was given in Python."""
+    function_names: list[str] = field(default_factory=list)
+    reward_range: list[float] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """In the order of a code's bits."""
+        return [*self.expressions, *self.function_names, END, RESET]
+
+    def of_expressions(
+        self, space: Space, vector: Float[Array, " observation"], reward: Any, xp: Any
+    ) -> list[Any]:
+        observation = vector_to_observation(space, vector, xp, typed=False)
+        scope = {"obs": observation, "observation": observation, "reward": reward}
+        scope |= expressions.CONSTANTS
+        for name, text in (self.definitions | self.expressions).items():
+            try:
+                node = expressions.parse(text)
+                scope[name] = expressions.evaluate(node, scope, xp)
+                if name in self.expressions:
+                    expressions.boolean(scope[name], node)
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"Cannot use {name} = {text[:200]!r}. {error}") from None
+        return [scope[name] for name in self.expressions]
+
+    def check(self, space: Space) -> None:
+        own = [*self.definitions, *self.expressions, *self.function_names]
+        for name in own:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise UsageError(
+                    f"Model checkers cannot read the name {name!r}. Use letters, digits and _."
+                )
+            if name in _RESERVED or (name in _GIVEN and name not in self.function_names):
+                raise UsageError(f"The name {name!r} is taken by beliefrl. Choose another.")
+            if own.count(name) > 1:
+                raise UsageError(f"The name {name!r} is given twice in the labels. Remove one.")
+        if not 0 < (count := len(self.names) - 2) <= _MOST_LABELS:
+            raise UsageError(f"Give from 1 to {_MOST_LABELS} labels, not {count}.")
+        with np.errstate(all="ignore"):
+            self.of_expressions(space, np.zeros(len(categories(space)), "f"), np.float32(0), np)
+
+
+def shipped_labels() -> dict[str, Any]:
+    return read_toml(_SHIPPED)
+
+
+def read_labels(source: LabelSource) -> tuple[Labels, Callable[..., Any] | None]:
+    """Also returns the function, if there is one. Its names are not yet known."""
+    if callable(source):
+        return Labels(), source
+    if isinstance(source, Mapping):
+        return _from_table(source, Path())
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"Labels are a function, a dict or a file, not {type(source).__name__}.")
+    text, path, shipped = os.fspath(source), Path(source).expanduser(), shipped_labels()
+    if text in shipped and not path.is_file():
+        return _from_table(shipped[text], Path())
+    if path.suffix == ".py":
+        raise UsageError(f"Say which function in {text} gives the labels: {text}:name.")
+    if ":" in text and not path.is_file():
+        return _from_table({"function": text}, Path())
+    return _from_table(read_toml(path), path.parent)
+
+
+def read_range(name: str, given: Any) -> list[float]:
+    ends = read_value(name, given, tuple[float, ...])
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise UsageError(f"{name} must be two numbers, the lowest and then the highest: {given}.")
+    return list(ends)
+
+
+def label_function(reference: str) -> Callable[..., Any]:
+    if not callable(function := import_object(reference)):
+        raise UsageError(f"{reference} must be a function of (observation, reward, info).")
+    return function
+
+
+def _from_table(table: Mapping[str, Any], folder: Path) -> tuple[Labels, Callable[..., Any] | None]:
+    rest = {str(key).strip(): value for key, value in table.items()}
+    function = rest.pop("function", None)
+    declared = rest.pop("reward_range", rest.pop("reward-range", None))
+    sections = {x: rest.pop(x) for x in ("define", "labels") if isinstance(rest.get(x), Mapping)}
+    for name, value in rest.items():
+        if isinstance(value, Mapping):
+            raise unknown_name("table in the labels", name, ("define", "labels"))
+        if name in sections.get("labels", {}):
+            raise UsageError(f"The name {name!r} is given twice in the labels. Remove one.")
+
+    def texts(entries: Mapping[str, Any]) -> dict[str, str]:
+        for name, value in entries.items():
+            if not isinstance(value, str | int | float):
+                raise UsageError(
+                    f"{name} must be an expression in quotes. reward_range goes above all tables."
+                )
+        return {str(name): str(value) for name, value in entries.items()}
+
+    reference = None
+    if function is not None and not callable(function):
+        source, _, name = read_value("function", function, str).rpartition(":")
+        if not source:
+            raise UsageError(f"function must be file.py:name or module:name, got {function!r}.")
+        beside = str(folder / Path(source).expanduser()) if source.endswith(".py") else source
+        reference = absolute_reference(f"{beside}:{name}")
+        function = label_function(reference)
+    labels = Labels(
+        definitions=texts(sections.get("define", {})),
+        expressions=texts({**rest, **sections.get("labels", {})}),
+        function=reference,
+        reward_range=None if declared is None else read_range("reward_range", declared),
+    )
+    return labels, function
