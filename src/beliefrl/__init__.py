@@ -13,23 +13,29 @@ if TYPE_CHECKING:
     from beliefrl.runs.evaluation import Evaluation, evaluate
     from beliefrl.runs.folder import Run
     from beliefrl.runs.training import resume, train
+    from beliefrl.verify.certificate import Certificate
+    from beliefrl.workflows.certify import certify
     from beliefrl.workflows.check import EnvCheck, check_env
     from beliefrl.workflows.collect import collect
     from beliefrl.workflows.demo import demo
     from beliefrl.workflows.distill import distill
+    from beliefrl.workflows.latent_env import LatentEnv
     from beliefrl.workflows.logs import DataInfo, data_convert, data_info
 
 __all__ = [
     "Agent",
     "BeliefRLError",
+    "Certificate",
     "CompiledEnv",
     "DataInfo",
     "EnvCheck",
     "Evaluation",
+    "LatentEnv",
     "Run",
     "TaskFamily",
     "TrainingError",
     "UsageError",
+    "certify",
     "check_env",
     "collect",
     "data_convert",
@@ -59,6 +65,9 @@ _HOMES = {
     "workflows.collect": ["collect"],
     "workflows.logs": ["DataInfo", "data_convert", "data_info"],
     "workflows.distill": ["distill"],
+    "workflows.certify": ["certify"],
+    "workflows.latent_env": ["LatentEnv"],
+    "verify.certificate": ["Certificate"],
     "workflows.demo": ["demo"],
 }
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,13 @@ from beliefrl.data.acting import Policy, Request
 from beliefrl.data.batched import BatchedPolicy
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.host.family import LabelledFamily, TaskFamily, task_source
+from beliefrl.envs.host.filming import film
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
 from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spaces import random_action, shrink_images
 from beliefrl.envs.spec import References, Spec, Split
-from beliefrl.errors import EnvironmentFailure, UsageError
+from beliefrl.errors import BeliefRLError, EnvironmentFailure, UsageError
 
 # Below this much work in a batched step, talking to workers costs more than they save.
 _WORTH_WORKERS_SECONDS = 250e-6
@@ -73,6 +75,17 @@ class HostCollector:
         )
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
+
+    def film(self, request: Request, row: int, steps: Transition, times: list[int]) -> Any:
+        """Pictures of a trial that `request` played; None if the environment gives none."""
+        played = (np.asarray(steps.action), np.asarray(steps.next_observation))
+        reseeds = self.examination.uses_global_generator
+        try:
+            with closing(start_pool(self._family, 1, self._options.timeout, required=True)) as pool:
+                pool.draw([self._tickets(request)[row]])
+                return pool.broadcast(film, self.spec, reseeds, played, times)[0]
+        except BeliefRLError:
+            return None
 
     def close(self) -> None:
         if self._pool is not None:

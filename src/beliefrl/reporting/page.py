@@ -1,15 +1,15 @@
 """One self-contained HTML page about one or more runs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
 from pathlib import Path
 
 from beliefrl.errors import UsageError
-from beliefrl.reporting import beliefs, curves
+from beliefrl.reporting import beliefs, curves, distilled, html
 from beliefrl.reporting.diagnosis import diagnose
-from beliefrl.reporting.drawing import Picture, data_url, style
+from beliefrl.reporting.drawing import style
 from beliefrl.reporting.replay import replay
 from beliefrl.reporting.source import RunData
 from beliefrl.runs.folder import PathLike
@@ -35,7 +35,7 @@ def report(*runs: PathLike, out: PathLike | None = None, method: str | None = No
     for run in filter(lambda run: run.evaluation, data):
         by_env[run.record.env_label, str(run.record.env_settings)].append(run)
     with style():
-        body = [_summary(data), *(_picture(curves.returns(group)) for group in by_env.values())]
+        body = [_summary(data), *(html.picture(curves.returns(group)) for group in by_env.values())]
         body += [part for run in data for part in _run_section(run, folded=len(data) > 1)]
     title = ", ".join(dict.fromkeys(f"{r.record.method} on {r.record.env_label}" for r in data))
     css = resources.files("beliefrl.reporting").joinpath("page.css").read_text()
@@ -74,8 +74,8 @@ def _summary(runs: Sequence[RunData]) -> str:
     protocols = dict.fromkeys(
         f"{run.record.env_label}: {run.evaluation.protocol}." for run in runs if run.evaluation
     )
-    notes = "".join(f'<p class="note">Latest evaluation on {escape(x)}</p>' for x in protocols)
-    return _table(header, rows) + notes
+    notes = "".join(html.note(f"Evaluated on {x}") for x in protocols)
+    return html.table(header, rows) + notes
 
 
 def _scores(evaluation: Evaluation | None) -> tuple[str, str, str]:
@@ -96,7 +96,7 @@ def _about_logs(run: RunData) -> str:
         f"Source of rewards for relabelling: {logs['rewards']}.",
         *logs["warnings"],
     ]
-    return "<h2>The logs</h2><ul>" + "".join(f"<li>{escape(x)}</li>" for x in facts) + "</ul>"
+    return "<h2>The logs</h2>" + html.items(facts)
 
 
 def _run_section(run: RunData, folded: bool) -> Iterator[str]:
@@ -104,53 +104,43 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         yield f'<details class="run"><summary>{escape(run.name)}</summary>'
     if run.record.logs:
         yield _about_logs(run)
-    if symptoms := list(diagnose(run)):
+    if run.record.distillation:
+        yield from distilled.section(run)
+    elif symptoms := list(diagnose(run)):
         items = "".join(
             f"<li><b>{escape(name)}.</b> {escape(text)}</li>" for name, text in symptoms
         )
         yield f"<h2>Why this run may be failing</h2><ul>{items}</ul>"
     trial = replay(run.policy, run.examples, EXAMPLES.index("typical"))
-    if trial is None:
-        yield '<p class="note">This method has no explicit belief to show.</p>'
-    else:
-        yield _picture(beliefs.reward_map(run, trial))
-        yield _picture(beliefs.latent(run, trial))
+    if trial is None and not run.record.distillation:
+        yield html.note("This method has no explicit belief to show.")
+    elif trial is not None:
+        yield html.picture(beliefs.reward_map(run, trial))
+        yield html.picture(beliefs.latent(run, trial))
         total = trial.steps.reward.sum()
         kind = "trial" if run.evaluation else "logged trial, which a controller played,"
-        yield f'<p class="note">Shown on a {kind} with a typical return, {total:.4g}.</p>'
+        yield html.note(f"Shown on a {kind} with a typical return, {total:.4g}.")
     caption = "Each term before its weight, against frames."
-    yield _picture(curves.metrics(run, "Loss terms", caption, ("loss/",)))
+    yield html.picture(curves.metrics(run, "Loss terms", caption, ("loss/",)))
     caption = (
         "The belief model's terms on unmixed trials, of training tasks and of held-out ones. A "
         "wide gap means too few tasks. They say nothing of how well the policy acts."
     )
-    yield _picture(curves.metrics(run, "Held-out tasks", caption, ("logged/", "held_out/")))
+    yield html.picture(curves.metrics(run, "Held-out tasks", caption, ("logged/", "held_out/")))
+    caption = "The codes in a batch, the schedules, and how often each label holds in training."
+    yield html.picture(curves.metrics(run, "Codes in training", caption, ("latent/", "label/")))
     caption = "The policy's health, and the norms of each part's gradient and weights."
-    yield _picture(
+    yield html.picture(
         curves.metrics(run, "Diagnostics", caption, ("policy/", "gradient/", "weights/"))
     )
     record = run.record
     settings = {"preset": record.preset} | record.settings | record.env_settings | record.versions
     settings |= record.logs.get("settings", {})
-    table = _table(("Setting", "Value"), settings.items())
+    if facts := record.distillation:
+        settings |= {name: facts[name] for name in ("objective", "teacher")}
+        written = facts["labels"]["definitions"] | facts["labels"]["expressions"]
+        settings |= {f"labels.{name}": text for name, text in written.items()}
+    table = html.table(("Setting", "Value"), settings.items())
     yield f"<details><summary>Settings and versions</summary>{table}</details>"
     if folded:
         yield "</details>"
-
-
-def _picture(picture: Picture | None) -> str:
-    if picture is None:
-        return ""
-    title = escape(picture.title)
-    return (
-        f'<h2>{title}</h2><figure><img alt="{title}" src="{data_url(picture.figure)}">'
-        f"<figcaption>{escape(picture.caption)}</figcaption></figure>"
-    )
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
-
-    lines = [row("th", header), *(row("td", cells) for cells in rows)]
-    return '<div class="table"><table>' + "".join(lines) + "</table></div>"

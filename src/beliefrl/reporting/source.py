@@ -17,7 +17,7 @@ from beliefrl.runs.setup import rebuild_learner
 
 @dataclass(frozen=True, kw_only=True)
 class RunData:
-    """A run as of its latest evaluation."""
+    """A run as of its latest evaluation, or of its best if that is the agent that it loads."""
 
     name: str
     record: Record
@@ -33,7 +33,10 @@ class RunData:
     def read(run: PathLike, method: str | None) -> "RunData":
         folder = Folder(run)
         record = folder.read_record()
-        file = folder.choose_agent(max(folder.evaluated_agents(), default="best"))
+        best = record.settings.get("run.default_agent") == "best"
+        file = folder.choose_agent(
+            "best" if best else max(folder.evaluated_agents(), default="best")
+        )
         _, learner = rebuild_learner(record, method if ":" in record.method else None)
         policy, facts = load_policy(file, learner)
         examples, evaluation = load_examples(file, record.spec)

@@ -6,7 +6,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 
 
 class Display:
-    def __init__(self, title: str, frames: int, total: int, shown: bool) -> None:
+    def __init__(
+        self, title: str, frames: int, total: int, shown: bool, note: str = "compiling"
+    ) -> None:
         self._console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
         self._live = shown and self._console.is_terminal
         self._title, self._total = title, total
@@ -19,7 +21,7 @@ class Display:
             console=self._console,
             refresh_per_second=4,
         )
-        self._task = self._bar.add_task("compiling", total=total, completed=frames)
+        self._task = self._bar.add_task(note, total=total, completed=frames)
 
     def __enter__(self) -> "Display":
         if self._live:
@@ -29,6 +31,11 @@ class Display:
     def __exit__(self, *details: object) -> None:
         if self._live:
             self._bar.stop()
+
+    def announce(self) -> None:
+        """Say the title where no bar shows it."""
+        if not self._live:
+            self.say(self._title)
 
     def advance(self, frames: int) -> None:
         self._bar.update(self._task, completed=frames)

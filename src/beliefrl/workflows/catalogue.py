@@ -2,6 +2,7 @@
 
 from beliefrl.envs import registry as envs
 from beliefrl.methods import registry as methods
+from beliefrl.methods.distillation.objectives import OBJECTIVES
 
 
 def catalogue() -> str:
@@ -18,5 +19,10 @@ def catalogue() -> str:
         for preset, by_env in method.presets.items():
             if preset != "default":
                 lines.append(f"  {preset:<18} {name} on {', '.join(by_env)}")
-    lines += ["", "`export` needs the onnx extra, and Minari data sets the minari extra."]
+    for name, objective in OBJECTIVES.items():
+        for preset, by_env in objective.presets.items():
+            if preset != "default":
+                lines.append(f"  {preset:<18} distill --objective {name} on {', '.join(by_env)}")
+    lines += ["", "`export` and ONNX teachers need the onnx extra, Minari data sets minari,"]
+    lines += ["Stable-Baselines3 teachers sb3, and `certify` uses Storm with the storm extra."]
     return "\n".join([*lines, "Install one with: pip install '.[NAME]'"])

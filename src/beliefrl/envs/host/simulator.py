@@ -152,6 +152,9 @@ class Simulator:
         going_on[self._playing] = 1
         return packed
 
+    def env_of(self, trial: int) -> Any:
+        return self._envs[trial]
+
     def labels(self) -> Float[np.ndarray, "trial time 2 label"]:
         assert self._labels is not None
         return self._labels.table

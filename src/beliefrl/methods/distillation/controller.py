@@ -59,6 +59,10 @@ class Blueprint:
     def visible_bits(self) -> int:
         return len(self.labels.expressions) + self.config.latent.bits
 
+    @property
+    def bit_names(self) -> list[str]:
+        return [*self.labels.names, *(f"bit {i}" for i in range(self.config.latent.bits))]
+
     def visible(self, code: Code) -> Float[Array, "*batch visible"]:
         """What the controller may read: it has to run without the user's label function."""
         parts = [code[..., : len(self.labels.expressions)], code[..., self.label_bits :]]

@@ -1,0 +1,56 @@
+"""The part of the page about a distilled controller."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from beliefrl.compiling import compile_program
+from beliefrl.methods.distillation.controller import Controller
+from beliefrl.reporting import codes, html
+from beliefrl.reporting.source import RunData
+from beliefrl.runs.certificates import VIDEO, latest_certificate, read_certificate
+from beliefrl.runs.folder import Folder
+from beliefrl.runs.sampling import encoded
+from beliefrl.runs.saving import policy_hash
+from beliefrl.verify.latent import packed
+
+
+def section(run: RunData) -> Iterator[str]:
+    controller, path = run.policy, latest_certificate(Folder(run.name))
+    assert isinstance(controller, Controller)
+    blueprint = controller.blueprint
+    if path is None:
+        yield html.note("It has no certificate yet. `beliefrl certify` makes one.")
+        unknown = np.zeros((*run.examples.valid.shape, 2, len(blueprint.labels.function_names)))
+        examples = run.examples._replace(info={"labels": unknown})  # type: ignore[dict-item]
+        visited = packed(np.asarray(compile_program(encoded)(controller, examples)[0]))
+        of = "three trials of its evaluation" + ", without its label function" * bool(unknown.size)
+        yield html.picture(codes.usage(blueprint, *np.unique(visited, return_counts=True), of))
+        return
+    certificate, evidence = read_certificate(path)
+    yield "<h2>Certificate</h2>"
+    warnings = list(certificate.warnings)
+    if certificate.controller != policy_hash(controller):
+        warnings.insert(0, "This is not the controller that load and export now run by default.")
+    yield html.note(f"Controller {certificate.controller}. {certificate.heading}")
+    yield html.items(f"Warning: {text}" for text in warnings)
+    yield from (html.table(rows[0], rows[1:]) for rows in certificate.tables())
+    yield html.note(f"{certificate.about_model} The certificate assumes:")
+    yield html.items(certificate.assumptions)
+    unit, graph = certificate.unit[:-1], evidence.graph
+    yield html.picture(codes.graph(blueprint, graph))
+    yield html.picture(codes.usage(blueprint, graph.codes, graph.visits, f"the model's {unit}s"))
+    for caption, example in zip(evidence.captions, evidence.examples, strict=True):
+        yield html.picture(
+            codes.trial(blueprint.bit_names, example, f"A real {unit} that {caption}")
+        )
+    yield _video(path / VIDEO, f"The {unit} that {evidence.captions[0]}.")
+
+
+def _video(file: Path, caption: str) -> str:
+    if not file.is_file():
+        return ""
+    source = "data:image/gif;base64," + base64.b64encode(file.read_bytes()).decode()
+    return html.image("Video", source, caption, "video")

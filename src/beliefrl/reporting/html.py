@@ -1,0 +1,34 @@
+"""Pieces of the page. All text is escaped here."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from beliefrl.reporting.drawing import Picture, data_url
+
+
+def picture(shown: Picture | None) -> str:
+    return "" if shown is None else image(shown.title, data_url(shown.figure), shown.caption)
+
+
+def image(title: str, source: str, caption: str, kind: str = "plot") -> str:
+    title = escape(title)
+    return (
+        f'<h2>{title}</h2><figure><img class="{kind}" alt="{title}" src="{source}">'
+        f"<figcaption>{escape(caption)}</figcaption></figure>"
+    )
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    lines = [row("th", header), *(row("td", cells) for cells in rows)]
+    return '<div class="table"><table>' + "".join(lines) + "</table></div>"
+
+
+def items(texts: Iterable[str]) -> str:
+    return "<ul>" + "".join(f"<li>{escape(text)}</li>" for text in texts) + "</ul>"
+
+
+def note(text: str) -> str:
+    return f'<p class="note">{escape(text)}</p>'

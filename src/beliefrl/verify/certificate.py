@@ -1,0 +1,135 @@
+"""What a certificate says, as data and as text."""
+
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """The real value lies between `low` and `high`. `latent` is only the model's opinion."""
+
+    formula: str
+    latent: float | None
+    """None where the model's episodes might never end."""
+    low: float
+    high: float
+    observed: float
+    verdict: str | None = None
+    """For a property with a threshold: holds, fails or undecided."""
+    episodes_needed: int | None = None
+    """For an interval as narrow as the certificate's `precision`, at the observed rate."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    estimate: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bound:
+    name: str
+    value: float
+    trivial: float
+    """What holds for any model at all."""
+    vacuous: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Certificate:
+    """All its intervals, losses and bounds hold together, except with the chance 1 - confidence."""
+
+    controller: str
+    """The SHA-256 of the controller, which an export's agent.json repeats."""
+    confidence: float
+    precision: float
+    episodes: int
+    unit: str
+    """What `episodes` counts: "episodes", or "trials" of several."""
+    properties: tuple[Claim, ...]
+    trial_return: Claim
+    reward_loss: Loss
+    """As a share of the range of rewards."""
+    transition_loss: Loss
+    discount: float
+    bounds: tuple[Bound, ...]
+    model: dict[str, Any]
+    """Its kind, states, transitions and episodes, its solver, and the share of real states that
+    it lacks."""
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+    folder: str = ""
+    """Holds this certificate, and the model for Storm and PRISM."""
+
+    @staticmethod
+    def of(content: dict[str, Any]) -> "Certificate":
+        parts: dict[str, Any] = {
+            "properties": tuple(Claim(**x) for x in content["properties"]),
+            "trial_return": Claim(**content["trial_return"]),
+            "bounds": tuple(Bound(**x) for x in content["bounds"]),
+        }
+        parts |= {name: Loss(**content[name]) for name in ("reward_loss", "transition_loss")}
+        parts |= {name: tuple(content[name]) for name in ("assumptions", "warnings")}
+        return Certificate(**content | parts)
+
+    @property
+    def heading(self) -> str:
+        return (
+            f"From {self.episodes:,} fresh {self.unit}; all limits hold together with "
+            f"{100 * self.confidence:g}% confidence."
+        )
+
+    @property
+    def about_model(self) -> str:
+        model = self.model
+        return (
+            f"The model ({model['kind']}, from {model['episodes']:,} other {self.unit}) has "
+            f"{model['states']:,} states and {model['transitions']:,} transitions, and lacks "
+            f"{model['unseen']:.2%} of the states that were met. Checked by {model['solver']}."
+        )
+
+    def tables(self) -> list[list[tuple[str, ...]]]:
+        """Each starts with its header."""
+        claims = [
+            (
+                x.formula + (f": {x.verdict}" if x.verdict else ""),
+                f"{_rounded(x.low, -1)} to {_rounded(x.high, 1)}",
+                f"{x.observed:.5g}",
+                "undefined" if x.latent is None else f"{x.latent:.5g}",
+                "" if x.episodes_needed is None else f"{x.episodes_needed:,}",
+            )
+            for x in (*self.properties, self.trial_return)
+        ]
+        needs = f"{self.unit.capitalize()} for a width of {self.precision:g}"
+        losses = {"Reward": self.reward_loss, "Transition": self.transition_loss}
+        return [
+            [("Claim", "Real system", "Observed", "Model", needs), *claims],
+            [
+                ("Local loss", "Estimate", "At most"),
+                *((name, f"{x.estimate:.4g}", _rounded(x.high, 1)) for name, x in losses.items()),
+            ],
+            [
+                (f"Bound at a discount of {self.discount:g}", "At most", "Trivially", ""),
+                *(
+                    (x.name, _rounded(x.value, 1), f"{x.trivial:.4g}", "vacuous" * x.vacuous)
+                    for x in self.bounds
+                ),
+            ],
+        ]
+
+    def __str__(self) -> str:
+        blocks = [f"Controller {self.controller}\n{self.heading}"]
+        for rows in self.tables():
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+            blocks.append("\n".join(lines))
+        blocks.append(self.about_model)
+        blocks.append("\n".join(["Assumptions", *(f"- {x}" for x in self.assumptions)]))
+        return "\n\n".join([*blocks, f"Files: {self.folder}"])
+
+
+def _rounded(limit: float, direction: int) -> str:
+    """To five digits and outwards, so that a printed limit is as sound as the exact one."""
+    context = Context(prec=5, rounding=ROUND_CEILING if direction > 0 else ROUND_FLOOR)
+    return f"{float(context.create_decimal(repr(limit))):.5g}"

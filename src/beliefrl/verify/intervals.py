@@ -1,0 +1,40 @@
+"""Confidence limits that hold for every number of independent samples."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import betaincinv
+
+
+def clopper_pearson(hits: float, count: int, risk: float) -> tuple[float, float]:
+    """Holds a probability except with the chance `risk`."""
+    low = betaincinv(hits, count - hits + 1, risk / 2) if hits > 0 else 0
+    high = betaincinv(hits + 1, count - hits, 1 - risk / 2) if hits < count else 1
+    return float(low), float(high)
+
+
+def bernstein(
+    samples: Float[np.ndarray, " sample"], least: float, most: float, risk: float
+) -> tuple[float, float]:
+    """Each limit holds the mean except with the chance `risk` (Maurer and Pontil, 2009)."""
+    count, log = len(samples), math.log(2 / risk)
+    margin = math.sqrt(2 * samples.var(ddof=1) * log / count)
+    margin += 7 * (most - least) * log / (3 * (count - 1))
+    return max(least, float(samples.mean()) - margin), min(most, float(samples.mean()) + margin)
+
+
+def samples_for(width: float, probability: float, risk: float) -> int:
+    """The fewest whose Clopper-Pearson interval is this narrow, if they hit at that rate."""
+
+    def enough(count: int) -> bool:
+        low, high = clopper_pearson(probability * count, count, risk)
+        return high - low <= width
+
+    too_few, plenty = 0, 1
+    while not enough(plenty):
+        too_few, plenty = plenty, 2 * plenty
+    while plenty - too_few > 1:
+        middle = (too_few + plenty) // 2
+        too_few, plenty = (too_few, middle) if enough(middle) else (middle, plenty)
+    return plenty

@@ -1,0 +1,104 @@
+"""Real trials as sequences of codes, and the finite model that they are compared with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import sparse
+
+from beliefrl.verify.finite import FiniteModel
+
+Codes = Int[np.ndarray, "*shape"]
+"""Bit i of a code is worth 2^i. The labels come first, and end with `end` and `reset`."""
+
+
+def packed(bits: Bool[np.ndarray, "*shape bit"]) -> Codes:
+    return bits @ (1 << np.arange(bits.shape[-1], dtype=np.int64))
+
+
+def unpacked(codes: Codes, size: int) -> Bool[np.ndarray, "*shape bit"]:
+    return (codes[..., None] >> np.arange(size) & 1).astype(bool)
+
+
+def labels_of(codes: Codes, names: Sequence[str]) -> dict[str, Bool[np.ndarray, "*shape"]]:
+    return {name: (codes >> index & 1).astype(bool) for index, name in enumerate(names)}
+
+
+def reset_after(codes: Codes, labels: int) -> Codes:
+    """A reset state keeps the labels of the state before it, so that G "safe" can be true."""
+    return codes & (1 << labels - 2) - 1 | 1 << labels - 1
+
+
+class Walks(NamedTuple):
+    """Each trial's states, and then its reset state up to the last place."""
+
+    codes: Int[np.ndarray, "trial place"]
+    rewards: Float[np.ndarray, "trial place"]
+    lengths: Int[np.ndarray, " trial"]
+
+    @staticmethod
+    def of(codes: Codes, rewards: np.ndarray, labels: int) -> "Walks":
+        """From codes in which the reset state has only its own bit."""
+        over = (codes >> labels - 1 & 1).astype(bool)
+        lengths = (~over).sum(axis=1)
+        last = np.take_along_axis(codes, lengths[:, None] - 1, axis=1)
+        kept = np.s_[:, : lengths.max() + 1]
+        codes = np.where(over, reset_after(last, labels), codes)
+        return Walks(codes[kept], rewards[kept].astype(float), lengths)
+
+    @property
+    def playing(self) -> Bool[np.ndarray, "trial place"]:
+        return np.arange(self.codes.shape[1]) < self.lengths[:, None]
+
+    def times(self, clocked: bool) -> Int[np.ndarray, "trial place"]:
+        return np.arange(self.codes.shape[1]) * (self.playing & clocked)
+
+
+@dataclass(frozen=True, eq=False)
+class LatentModel:
+    """A chain whose states are (code, time), in that order. Without a clock, all times are 0."""
+
+    chain: FiniteModel
+    codes: Int[np.ndarray, " state"]
+    times: Int[np.ndarray, " state"]
+    clocked: bool
+    decisions: FiniteModel | None = None
+    """The same states with all latent actions, where those are known."""
+
+    def states_of(self, walks: Walks) -> Int[np.ndarray, "trial place"]:
+        """-1 where the model has no such state."""
+        table, times = np.unique(self.codes), walks.times(self.clocked)
+        places = max(self.times.max(), times.max()) + 1
+        keys = np.searchsorted(table, self.codes) * places + self.times
+        found = np.searchsorted(keys, np.searchsorted(table, walks.codes) * places + times)
+        found = np.minimum(found, len(keys) - 1)
+        return np.where(
+            (self.codes[found] == walks.codes) & (self.times[found] == times), found, -1
+        )
+
+
+def counted_model(batches: Sequence[Walks], names: Sequence[str], clocked: bool) -> LatentModel:
+    """The most likely chain: each row is the frequencies of what followed its state."""
+    pieces = []
+    for walks in batches:
+        # Each trial up to its first reset state, which leads to itself.
+        places = np.arange(walks.codes.shape[1])[None]
+        kept = places <= walks.lengths[:, None]
+        columns = (walks.codes, walks.times(clocked), walks.rewards, walks.playing)
+        pieces.append([x[kept] for x in (*columns, np.broadcast_to(places == 0, kept.shape))])
+    codes, times, rewards, playing, starts = map(np.concatenate, zip(*pieces, strict=True))
+    keys = np.unique(codes, return_inverse=True)[1] * (times.max() + 1) + times
+    _, first, state, visits = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True
+    )
+    following, size = np.where(playing, np.roll(state, -1), state), len(first)
+    counts = sparse.csr_array((np.ones(len(state)), (state, following)), shape=(size, size))
+    chain = FiniteModel(
+        sparse.diags_array(1 / visits) @ counts,
+        np.bincount(state, rewards) / visits,
+        np.bincount(state[starts], minlength=size) / starts.sum(),
+        labels_of(codes[first], names),
+    )
+    return LatentModel(chain, codes[first], times[first], clocked)

@@ -1,0 +1,28 @@
+"""Checking properties with Storm (Hensel et al., 2022), on the very files that are exported."""
+
+import importlib.metadata
+from collections.abc import Sequence
+from pathlib import Path
+
+from beliefrl.errors import TrainingError
+from beliefrl.importing import import_extra
+from beliefrl.verify.properties import Property
+
+
+def storm_version() -> str:
+    import_extra("stormpy", "storm")
+    return f"Storm (stormpy {importlib.metadata.version('stormpy')})"
+
+
+def probabilities(folder: Path, name: str, properties: Sequence[Property]) -> list[float]:
+    stormpy, files = import_extra("stormpy", "storm"), folder / "storm"
+    found = []
+    try:
+        model = stormpy.build_model_from_explicit(files / f"{name}.tra", files / f"{name}.lab")
+        for asked in properties:
+            result = stormpy.model_checking(model, stormpy.parse_property(asked.after_init()))
+            reached = min(max(float(result.get_value(model.nr_states - 1)), 0.0), 1.0)
+            found.append(1 - reached if asked.negated else reached)
+    except (RuntimeError, stormpy.exceptions.StormError) as error:
+        raise TrainingError(f"Storm failed: {error} Try --solver builtin.") from error
+    return found
