@@ -18,7 +18,7 @@ def certify(
     precision: float = 0.02,
     episodes: WholeNumber | None = None,
     reward_range: tuple[float, float] | None = None,
-    model: Literal["timed", "counts", "network"] = "timed",
+    model: Literal["history", "counts", "network"] = "history",
     model_episodes: WholeNumber | None = None,
     solver: Literal["auto", "storm", "builtin"] = "auto",
     discount: float = 0.99,
@@ -41,8 +41,8 @@ def certify(
         episodes: Fresh episodes, or trials for an agent with memory. By default, as many as the
             precision needs.
         reward_range: The lowest and highest reward of a step, if the labels do not declare them.
-        model: `timed` counts the transitions between codes at each step of an episode, `counts`
-            over all steps, and `network` draws them from the networks that distillation trained.
+        model: `counts` counts the transitions between codes; `history` does so by step and by the
+            labels so far; `network` draws them from the networks that distillation trained.
         model_episodes: Other episodes to fit that on; by default 2048.
         solver: `auto` takes Storm if it is installed, and else the built-in one.
         discount: For the bounds on value gaps and bisimulation distances. Returns have none.

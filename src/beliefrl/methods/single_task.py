@@ -32,6 +32,5 @@ DQN = Method(
 SAC = Method(
     summary="Soft actor-critic for one task with continuous actions",
     defaults=lambda spec: SACMethodConfig(**single_task(spec)),
-    presets=read_presets("sac"),
     build=OnlineLearner,
 )

@@ -80,8 +80,9 @@ def graph(blueprint: Blueprint, model: Graph) -> Picture:
         )
         axes.text(*place * (1.2, 1.13), text, ha="center", va="center", size=8)
     figure.legend(kinds.values(), kinds, loc="outside right center", fontsize=8)
+    share = model.visits[nodes].sum() / model.visits.sum()
     caption = (
-        f"{len(nodes)} of {len(model.codes):,} codes, with {model.visits[nodes].sum() / model.visits.sum():.0%} "
+        f"{len(nodes)} of {len(model.codes):,} codes, with {share:.0%} "
         "of the visits, clockwise from the top by the mean step of a visit. Colour shows the "
         "labels, text the learned bits, and size the visits. An arrow's width is its chance over "
         f"all steps; those under {_LEAST_CHANCE:.0%}, and loops, are left out."

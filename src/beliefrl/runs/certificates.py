@@ -39,7 +39,7 @@ class Example(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """The model without its clock."""
+    """The model, with all states of one code merged."""
 
     codes: Int[np.ndarray, " code"]
     visits: Float[np.ndarray, " code"]

@@ -3,6 +3,7 @@
 import ast
 import functools
 import operator
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,7 +45,8 @@ def parse(text: str) -> ast.expr:
     if len(text) > _LONGEST:
         raise ValueError(f"It is longer than {_LONGEST} characters.")
     try:
-        return ast.parse(plain_text(text), mode="eval").body
+        with warnings.catch_warnings(action="error"):
+            return ast.parse(plain_text(text), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError("Write it like `abs(obs[0]) > 1.5 or not obs[1] <= 0`.") from None
 

@@ -14,6 +14,7 @@ import pyarrow.csv
 from scipy import sparse
 
 from beliefrl.verify.finite import FiniteModel
+from beliefrl.verify.latent import LatentModel
 from beliefrl.verify.properties import Property
 
 
@@ -53,12 +54,15 @@ def write_properties(properties: Sequence[Property], folder: Path) -> None:
     (folder / "properties.pctl").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def write_states(codes: np.ndarray, times: np.ndarray, names: Sequence[str], file: Path) -> None:
+def write_states(model: LatentModel, names: Sequence[str], file: Path) -> None:
     """What each state stands for. `names` has one for each bit of a code."""
-    bits = (codes >> index & 1 for index in range(len(names)))
-    _write(
-        file, ",".join(["state", "step", *names]), _lines(range(len(codes)), times, *bits, by=",")
-    )
+    columns = {"state index": np.arange(model.chain.states)}
+    columns |= {name: model.codes >> index & 1 for index, name in enumerate(names)}
+    if model.remembered:
+        own = names[: len(model.chain.labels) - 2]
+        columns["path step"] = model.pasts >> len(own)
+        columns |= {f"{name} has changed": model.pasts >> i & 1 for i, name in enumerate(own)}
+    _write(file, ",".join(columns), _lines(*columns.values(), by=","))
 
 
 def _write_labels(model: FiniteModel, storm: Path, prism: Path) -> None:

@@ -27,7 +27,7 @@ class FiniteModel:
             row = fine.argmin()
             which = "The initial probabilities" if row == len(sums) - 1 else f"Those of row {row}"
             raise UsageError(
-                f"A model's transition probabilities must sum to 1. {which} sum to {sums[row]:.12g}."
+                f"Transition probabilities must sum to 1. {which} sum to {sums[row]:.12g}."
             )
         if min(matrix.data.min(), self.initial.min()) < 0 or not np.isfinite(self.rewards).all():
             raise UsageError("A model has a negative probability, or a reward that is not finite.")

@@ -52,44 +52,53 @@ class Walks(NamedTuple):
     def playing(self) -> Bool[np.ndarray, "trial place"]:
         return np.arange(self.codes.shape[1]) < self.lengths[:, None]
 
-    def times(self, clocked: bool) -> Int[np.ndarray, "trial place"]:
-        return np.arange(self.codes.shape[1]) * (self.playing & clocked)
+    def pasts(self, labels: int, remembered: bool) -> Int[np.ndarray, "trial place"]:
+        """The step, above one bit for each label that has changed so far; 0 in a reset state."""
+        own = self.codes & (1 << labels - 2) - 1
+        changed = np.bitwise_or.accumulate(own ^ own[:, :1], axis=1)
+        return (np.arange(own.shape[1]) << labels - 2 | changed) * (self.playing & remembered)
 
 
 @dataclass(frozen=True, eq=False)
 class LatentModel:
-    """A chain whose states are (code, time), in that order. Without a clock, all times are 0."""
+    """A chain whose states are (code, past), in that order.
+
+    A code alone forgets how long it has been held and what came before, and so gets time limits
+    and first visits wrong. Where pasts are not `remembered`, they are all 0.
+    """
 
     chain: FiniteModel
     codes: Int[np.ndarray, " state"]
-    times: Int[np.ndarray, " state"]
-    clocked: bool
+    pasts: Int[np.ndarray, " state"]
+    remembered: bool
     decisions: FiniteModel | None = None
     """The same states with all latent actions, where those are known."""
 
     def states_of(self, walks: Walks) -> Int[np.ndarray, "trial place"]:
         """-1 where the model has no such state."""
-        table, times = np.unique(self.codes), walks.times(self.clocked)
-        places = max(self.times.max(), times.max()) + 1
-        keys = np.searchsorted(table, self.codes) * places + self.times
-        found = np.searchsorted(keys, np.searchsorted(table, walks.codes) * places + times)
-        found = np.minimum(found, len(keys) - 1)
-        return np.where(
-            (self.codes[found] == walks.codes) & (self.times[found] == times), found, -1
-        )
+        pasts = walks.pasts(len(self.chain.labels), self.remembered)
+        tables = np.unique(self.codes), np.unique(self.pasts)
+        keys = _keys(self.codes, self.pasts, *tables)
+        found = np.searchsorted(keys, _keys(walks.codes, pasts, *tables)).clip(max=len(keys) - 1)
+        same = (self.codes[found] == walks.codes) & (self.pasts[found] == pasts)
+        return np.where(same, found, -1)
 
 
-def counted_model(batches: Sequence[Walks], names: Sequence[str], clocked: bool) -> LatentModel:
+def _keys(codes: Codes, pasts: Codes, all_codes: Codes, all_pasts: Codes) -> Codes:
+    return np.searchsorted(all_codes, codes) * len(all_pasts) + np.searchsorted(all_pasts, pasts)
+
+
+def counted_model(batches: Sequence[Walks], names: Sequence[str], remembered: bool) -> LatentModel:
     """The most likely chain: each row is the frequencies of what followed its state."""
     pieces = []
     for walks in batches:
         # Each trial up to its first reset state, which leads to itself.
         places = np.arange(walks.codes.shape[1])[None]
         kept = places <= walks.lengths[:, None]
-        columns = (walks.codes, walks.times(clocked), walks.rewards, walks.playing)
+        columns = (walks.codes, walks.pasts(len(names), remembered), walks.rewards, walks.playing)
         pieces.append([x[kept] for x in (*columns, np.broadcast_to(places == 0, kept.shape))])
-    codes, times, rewards, playing, starts = map(np.concatenate, zip(*pieces, strict=True))
-    keys = np.unique(codes, return_inverse=True)[1] * (times.max() + 1) + times
+    codes, pasts, rewards, playing, starts = map(np.concatenate, zip(*pieces, strict=True))
+    keys = _keys(codes, pasts, np.unique(codes), np.unique(pasts))
     _, first, state, visits = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True
     )
@@ -101,4 +110,4 @@ def counted_model(batches: Sequence[Walks], names: Sequence[str], clocked: bool)
         np.bincount(state[starts], minlength=size) / starts.sum(),
         labels_of(codes[first], names),
     )
-    return LatentModel(chain, codes[first], times[first], clocked)
+    return LatentModel(chain, codes[first], pasts[first], remembered)

@@ -94,7 +94,8 @@ def _labels_in(formula: Formula) -> set[str]:
 def _written(formula: Formula) -> str:
     kind, *parts = formula
     if kind in ("label", "true"):
-        return f'"{parts[0]}"' if parts else "true"
+        # Storm takes a part with no label in it, such as !true, for the name of one.
+        return f'"{parts[0]}"' if parts else '("init" | !"init")'
     texts = [*map(_written, parts)]
     return f"(!{texts[0]})" if kind == "!" else f"({texts[0]} {kind} {texts[1]})"
 

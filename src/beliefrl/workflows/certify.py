@@ -32,11 +32,15 @@ from beliefrl.verify.labels import Labels, read_range
 from beliefrl.verify.latent import LatentModel, Walks, counted_model
 from beliefrl.verify.properties import Property, parse_property
 
-Kind = Literal["timed", "counts", "network"]
+Kind = Literal["history", "counts", "network"]
 Solver = Literal["auto", "storm", "builtin"]
 _Trials = Annotated[int, Range(2, 10_000_000)]
 _MODEL_TRIALS, _LEAST_TRIALS, _MOST_TRIALS = 2048, 1024, 10_000_000
-_KINDS = {"timed": "counts at each step", "counts": "counts", "network": "the networks' rows"}
+_KINDS = {
+    "history": "counts by code and history",
+    "counts": "counts by code",
+    "network": "the networks' rows",
+}
 
 
 class _Rewards(NamedTuple):
@@ -65,7 +69,7 @@ def certify(
     precision: float = 0.02,
     episodes: int | None = None,
     reward_range: tuple[float, float] | None = None,
-    model: Kind = "timed",
+    model: Kind = "history",
     model_episodes: int | None = None,
     solver: Solver = "auto",
     discount: float = 0.99,
@@ -88,8 +92,8 @@ def certify(
         episodes: Fresh episodes, or trials for an agent with memory. By default, as many as
             `precision` needs.
         reward_range: The lowest and highest reward of a step, if the labels do not declare them.
-        model: `timed` counts the transitions between codes at each step of an episode, `counts`
-            over all steps, and `network` draws them from the networks that distillation trained.
+        model: `counts` counts the transitions between codes; `history` does so by step and by the
+            labels so far; `network` draws them from the networks that distillation trained.
         model_episodes: Other episodes to fit that on; by default 2048, or `episodes` if fewer.
         solver: `auto` takes Storm if it is installed, and else the built-in one.
         discount: For the bounds on value gaps and bisimulation distances. Returns have none.
@@ -222,7 +226,7 @@ def _fit(
     kind: Kind, setup: Setup, student: Student, pilot: list[Walks], terms: Terms
 ) -> LatentModel:
     if kind != "network":
-        return counted_model(pilot, terms.label_names, clocked=kind == "timed")
+        return counted_model(pilot, terms.label_names, remembered=kind == "history")
     assert isinstance(setup.learner, Distiller)
     starts = np.concatenate([walks.codes[:, 0] for walks in pilot])
     return network_model(student, setup.learner.objective, starts, terms.reward_range)
@@ -238,7 +242,7 @@ def _checked(
             files.write_model(latent.decisions, folder, "mdp")
         files.write_properties(asked, folder)
         names = student.blueprint.bit_names
-        files.write_states(latent.codes, latent.times, names, folder / "states.csv")
+        files.write_states(latent, names, folder / "states.csv")
     if solver.startswith("Storm"):
         return storm.probabilities(folder, "chain", asked)
     return [solving.probability(latent.chain, each) for each in asked]

@@ -24,7 +24,7 @@ class Distillation(NamedTuple):
 
 
 def _shared(spec: Spec, share: float, **steps: Any) -> dict[str, Any]:
-    frames = int(round(250_000 * difficulty(spec), -4))
+    frames = int(round(120_000 * difficulty(spec), -4))
     run = RunConfig(
         frames=frames,
         trials_per_iteration=min(64, max(16, math.ceil(3200 / spec.trial_steps))),
@@ -47,7 +47,7 @@ def _imitation(spec: Spec) -> DistillConfig:
 
 
 OBJECTIVES = {
-    "imitation": Distillation(_imitation, Imitation, read_presets("imitation")),
+    "imitation": Distillation(_imitation, Imitation, {}),
     "vae": Distillation(
         lambda spec: VAEMethodConfig(**_shared(spec, 0.5, learning_rate=1e-3)),
         VAE,

@@ -71,7 +71,7 @@ def network_model(
 def _expand(
     objective: Objective, draws: int, student: Student, codes: Float[Array, "code bit"], index: int
 ) -> tuple[Any, ...]:
-    """For each code and choice, the drawn next codes and the reward; and the controller's choice."""
+    """For each code and choice, the next codes and the reward; and the controller's choice."""
     blueprint, count = objective.blueprint, len(codes)
     choices, size = blueprint.choices, blueprint.code_bits
     code = jnp.repeat(codes, choices, axis=0)
