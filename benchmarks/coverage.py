@@ -8,6 +8,7 @@ from beliefrl.verify import solving
 from beliefrl.verify.audit import Audit, Terms
 from beliefrl.verify.latent import LatentModel, Walks, counted_model
 from beliefrl.verify.properties import parse_property
+from beliefrl.verify.ranges import Ranges
 
 NAMES = ("unsafe", "end", "reset")
 END, RESET, STEPS = 2, 4, 60
@@ -76,7 +77,7 @@ def misses(repeats: int, risk: float, hazard: float, episodes: int = 200) -> dic
         confidence=1 - risk,
         precision=0.1,
         discount=0.9,
-        reward_range=(-1, 1),
+        ranges=Ranges.declared((-1, 1), None),
         episodes_per_trial=1,
         trial_steps=STEPS,
     )

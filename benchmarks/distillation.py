@@ -155,7 +155,7 @@ def covered(scratch: Path) -> list[dict[str, int]]:
 
 def large(scratch: Path) -> Results:
     done = execute(sys.executable, "-m", "benchmarks.large_model", scratch)
-    return json.loads(done.lines[-1][1]) | {"seconds": done.seconds, "peak_gb": done.peak_gb}
+    return json.loads(done.lines[-1][1]) | {"peak_gb": done.peak_gb}
 
 
 def render(results: Results) -> str:
@@ -246,7 +246,9 @@ def _others(results: Results) -> str:
         rows.append((f"The gridworld agent finds the goal{when}", measured, f"within 0.02: {met}"))
     wrong, naive = ([x[name] for x in results["covered"]] for name in ("certificate", "steps"))
     met = verdict(max(wrong) <= RISK * REPEATS)
-    fits = verdict(big["seconds"] <= 30 and big["peak_gb"] <= 2)
+    size = f"{big['states']:,} states, {big['transitions']:,} transitions"
+    seconds = big["solve"] + big["export"] + big["storm"]
+    fits = verdict(seconds <= 30 and big["peak_gb"] <= 2)
     rows += [
         (
             f"Certificates with any wrong limit, of {REPEATS:,} on each of two chains",
@@ -255,8 +257,8 @@ def _others(results: Results) -> str:
         ),
         ("The same for Hoeffding's limit over consecutive steps", _listed(naive, "d"), ""),
         (
-            f"Solving and exporting {big['states']:,} states and {big['transitions']:,} transitions",
-            f"{big['seconds']:.1f} s, {big['peak_gb']:.2f} GB",
+            f"Solving, by both solvers, and exporting a 16-bit model ({size})",
+            f"{seconds:.1f} s, {big['peak_gb']:.2f} GB; drawing it first took {big['build']:.1f} s",
             f"30 s, 2 GB: {fits}",
         ),
     ]

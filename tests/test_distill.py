@@ -251,7 +251,7 @@ def test_a_distillation_that_cannot_work_leaves_nothing(changes, cause, tiny_run
     [
         (["--property", 'P=? [F "unsave"]'], "Did you mean 'unsafe'"),
         (["--property", 'P=? [F "unsafe"'], "needs ]"),
-        (["--reward-range", "0", "1", "--episodes", "256"], "paid -1, outside the declared range"),
+        (["--reward-range", "0", "1", "--episodes", "256"], "of -1, outside the declared range"),
         (["--confidence", "99"], "confidence must be"),
     ],
 )
@@ -259,6 +259,22 @@ def test_certify_refuses_and_gives_no_number(arguments, cause, run, capsys):
     before = [*(run / "certificates").glob("*")]
     assert cause in refusal(capsys, "certify", run, "--quiet", *arguments)
     assert [*(run / "certificates").glob("*")] == before
+
+
+class Stubborn(ledge.Ledge):
+    def __init__(self):
+        self.np_random = np.random.default_rng(0)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+def test_certify_refuses_repeating_episodes_and_changed_labels(run):
+    stubborn = beliefrl.TaskFamily(lambda task: Stubborn(), train_tasks=[()])
+    with pytest.raises(beliefrl.UsageError, match="not independent"):
+        beliefrl.certify(run, env=stubborn)
+    with pytest.raises(beliefrl.UsageError, match="differ from the run's in their expressions"):
+        beliefrl.certify(run, labels={"function": ledge.labels, "unsafe": "obs[0] <= -1"})
 
 
 def test_only_a_distilled_run_is_certified(tiny_run, capsys):

@@ -186,6 +186,13 @@ def test_two_latent_actions_stand_for_a_teacher_that_plays_two(objective, settin
     np.testing.assert_allclose(decoded, [-0.5, 0.5], atol=0.1)
 
 
+def test_whole_number_actions_are_rounded_before_anything_remembers_them():
+    student = distiller("imitation", spaces.Box(0, 40, (1,), np.int64)).init(RNG(0)).student
+    actions = 20 + 20 * np.array([student.action(np.ones(3), choice) for choice in np.eye(3)])
+    assert len(np.unique(actions)) > 1
+    np.testing.assert_allclose(actions, actions.round(), atol=1e-4)
+
+
 def test_the_policy_only_phase_leaves_the_bits_and_their_decoder_alone():
     settings = {"steps.updates": 3, "vae.policy_weight": 0, "steps.policy_only_frames": 50_000}
     settings |= {"vae.mix_actions": True, "latent.form": "chain"}

@@ -102,6 +102,21 @@ def test_bad_label_functions_are_refused(function, cause):
         Labeller.discover(function, 0, {})(0, 1.0, {})
 
 
+def test_no_label_is_true_in_a_first_state_by_an_invented_value():
+    def labels(observation, reward, info):
+        return {"far": info["distance"] > 1, "up": observation > 0, "unpaid": reward > -0.5}
+
+    labeller = Labeller.discover(labels, 1, {})
+    assert labeller.at_start(1, {}) == [False, True, True]
+    assert labeller.true_for_no_reward(1, {}) == ["unpaid"]
+    expressions = read_labels({"a": "reward == 0", "b": "obs['mode'] < 0", "c": "reward > 0"})[0]
+    assert expressions.true_for_no_reward(SPACE, VECTOR) == ["a"]
+    near = Labeller(lambda o, r, info: {"near": info["distance"] < 0.1}, ("near",))
+    assert near.at_start(1, {"distance": 0}) == [True]
+    with pytest.raises(UsageError, match=r"info.get\('distance'"):
+        near.at_start(1, {})
+
+
 def test_the_shipped_labels_fit_their_tasks_and_acrobots_goal_is_its_own():
     sizes = {"cartpole": 4, "mountain-car": 2, "acrobot": 6, "pendulum": 3, "lunar-lander": 8}
     boxes = {x: describe_observations(spaces.Box(-9, 9, (size,))) for x, size in sizes.items()}

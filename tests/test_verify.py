@@ -17,6 +17,7 @@ from beliefrl.verify.finite import FiniteModel
 from beliefrl.verify.intervals import bernstein, clopper_pearson, samples_for
 from beliefrl.verify.latent import LatentModel, Walks, counted_model
 from beliefrl.verify.properties import parse_property
+from beliefrl.verify.ranges import Ranges
 
 COVERAGE = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "coverage.py"))
 NAMES = ["a", "b", "end", "reset"]
@@ -136,7 +137,7 @@ def test_an_exact_quotient_has_no_loss_and_no_gap():
 
 
 def terms(*formulas, **changes):
-    usual = {"confidence": 0.99, "precision": 0.02, "discount": 0.5, "reward_range": (-1, 1)}
+    usual = {"confidence": 0.99, "precision": 0.02, "discount": 0.5, "ranges": Ranges((-1, 1))}
     return Terms(
         properties=[parse_property(text, NAMES) for text in formulas],
         label_names=NAMES,
@@ -149,7 +150,7 @@ def test_an_audit_sums_each_move_of_a_cycle_and_charges_for_unknown_states():
     seen = Walks.of(
         np.array([[0, 1, 4, 8], [0, 2, 4, 8]]), np.array([[1, -1, 0, 0], [0, 1, 0, 0]]), 4
     )
-    counted = counted_model([seen], NAMES, remembered=True)
+    counted = counted_model([seen], NAMES, remembered=False)
     assert counted.chain.initial @ solving.returns(counted.chain) == pytest.approx(0.5)
     audit = Audit(counted, terms('P=? [F "a"]'))
     audit.add(seen)
@@ -168,6 +169,21 @@ def test_a_perfect_model_gives_bounds_that_are_not_vacuous():
     found = audit.findings([])
     assert not any(bound.vacuous for bound in found["bounds"])
     assert -1.55 < found["trial_return"].low < found["trial_return"].latent == -1.5
+
+
+def test_declared_ranges_are_enforced_and_others_clip():
+    def paying(*rewards):
+        return Walks.of(np.array([[0, 0, 4, 8]]), np.array([[*rewards, 0, 0]]), 4)
+
+    guessed = Ranges.declared(None, None).fitted([paying(2, 12)])
+    clipped, count = guessed.imposed(paying(-5, 3))
+    assert (clipped.rewards.tolist(), count) == ([[1, 3, 0, 0]], 1)
+    declared = Ranges.declared([-3, 0.1], [-4, 9])
+    assert declared.imposed(paying(np.float32(0.1), -3))[1] == 0
+    assert declared.of_returns(1, 2) == pytest.approx((-4, 0.2))
+    for rewards, cause in (((0, 0.11), "a reward of 0.11"), ((-3, -3), "a return of -6")):
+        with pytest.raises(UsageError, match=cause):
+            declared.imposed(paying(*rewards))
 
 
 def test_certificates_cover_the_truth_where_counting_steps_does_not():
@@ -271,7 +287,7 @@ def test_large_and_endless_chains():
     over = {"reset": np.arange(size) == size - 1}
     chain = FiniteModel(sparse.csr_array(entries), -np.ones(size), np.eye(size)[0], over)
     np.testing.assert_allclose(solving.returns(chain)[:-1], -100, rtol=1e-8)
-    trapped = model([[0, 0.5, 0.5], [0, 1, 0], [0, 0, 1]], [1, 1, 0], reset=[0, 0, 1])
+    trapped = model([[0, 0.5, 0.5], [0, 1, 0], [0, 0, 1]], [1, 1, 0], reset=[0, 0, 1], end=[0] * 3)
     np.testing.assert_equal(solving.returns(trapped), [np.nan, np.nan, 0])
     latent = LatentModel(trapped, np.array([0, 1, 8]), np.zeros(3, int), False)
     audit = Audit(latent, terms())

@@ -18,6 +18,7 @@ def certify(
     precision: float = 0.02,
     episodes: WholeNumber | None = None,
     reward_range: tuple[float, float] | None = None,
+    return_range: tuple[float, float] | None = None,
     model: Literal["history", "counts", "network"] = "history",
     model_episodes: WholeNumber | None = None,
     solver: Literal["auto", "storm", "builtin"] = "auto",
@@ -41,6 +42,7 @@ def certify(
         episodes: Fresh episodes, or trials for an agent with memory. By default, as many as the
             precision needs.
         reward_range: The lowest and highest reward of a step, if the labels do not declare them.
+        return_range: The same for a return; it narrows the return's interval.
         model: `counts` counts the transitions between codes; `history` does so by step and by the
             labels so far; `network` draws them from the networks that distillation trained.
         model_episodes: Other episodes to fit that on; by default 2048.
@@ -61,6 +63,7 @@ def certify(
         confidence=confidence,
         precision=precision,
         reward_range=reward_range,
+        return_range=return_range,
         model=model,
         solver=solver,
         discount=discount,

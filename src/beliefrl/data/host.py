@@ -16,6 +16,7 @@ from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.host.family import LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
+from beliefrl.envs.host.seeding import ignores_seeds
 from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spaces import random_action, shrink_images
@@ -63,7 +64,8 @@ class HostCollector:
 
     def label_with(self, labeller: Labeller) -> None:
         self.close()
-        self._family = LabelledFamily(**vars(self._family) | {"labeller": labeller})
+        fields: dict[str, Any] = vars(self._family) | {"labeller": labeller}
+        self._family = LabelledFamily(**fields)
 
     def references(self) -> References:
         rng, space = np.random.default_rng(0), self.spec.action_space
@@ -75,6 +77,12 @@ class HostCollector:
         )
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
+
+    def ignores_seeds(self) -> bool:
+        pool = start_pool(self._family, int(self._options.workers != 0), self._options.timeout)
+        with closing(pool), pool.in_use():
+            pool.draw([Ticket("train", 0, 0)])
+            return pool.broadcast(ignores_seeds, self.spec)[0]
 
     def film(self, request: Request, row: int, steps: Transition, times: list[int]) -> Any:
         """Pictures of a trial that `request` played; None if the environment gives none."""

@@ -8,12 +8,20 @@ import numpy as np
 from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure
 
+EXTREMES = (1e30, -1e30)
+
 
 class _ResetInfo(dict):
-    """A reset lacks the entries that steps report, and a label function should not have to care."""
+    """A reset lacks the entries that steps report, and most label functions need not care."""
+
+    def __init__(self, info: Any, stand_in: float = 0.0) -> None:
+        super().__init__(info)
+        self.stand_in = stand_in
+        self.missed: Any = None
 
     def __missing__(self, key: Any) -> float:
-        return 0.0
+        self.missed = key
+        return self.stand_in
 
 
 class Labeller(NamedTuple):
@@ -40,7 +48,29 @@ class Labeller(NamedTuple):
         return [bool(value) for value in values]
 
     def at_start(self, observation: Any, info: Any) -> list[Any]:
-        return self(observation, 0.0, _ResetInfo(info))
+        """No label may be true only because a missing entry of `info` was read as 0."""
+        values = self(observation, 0.0, filled := _ResetInfo(info))
+        if filled.missed is not None and any(values):
+            others = [(observation, 0.0, _ResetInfo(info, x)) for x in EXTREMES]
+            if invented := self._true_only_for(values, others):
+                raise UsageError(
+                    f"The label {invented[0]!r} reads info[{filled.missed!r}], which an episode's "
+                    f"first state lacks. Say what holds there: info.get({filled.missed!r}, VALUE)."
+                )
+        return values
+
+    def true_for_no_reward(self, observation: Any, info: Any) -> list[str]:
+        """The labels that hold in this first state only because its reward counts as 0."""
+        others = [(observation, x, _ResetInfo(info)) for x in EXTREMES]
+        return self._true_only_for(self.at_start(observation, info), others)
+
+    def _true_only_for(self, values: list[Any], others: list[tuple[Any, ...]]) -> list[str]:
+        true = [name for name, value in zip(self.names, values, strict=True) if value]
+        try:
+            given = [self.function(*arguments) for arguments in others]
+            return [name for name in true if not all(labels[name] for labels in given)]
+        except Exception:
+            return true
 
 
 class LabelLog:

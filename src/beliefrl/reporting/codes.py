@@ -38,7 +38,7 @@ def usage(
     title = f"{used} of {learned.shape[1]} learned bits are used"
     by_bit.set(ylim=(0, 1), ylabel="share of states where it is 1", title=title)
     ranked = np.sort(shares)[::-1][:_BARS]
-    by_code.bar(np.arange(len(ranked)) + 1, ranked, color=colour(0), log=True)
+    by_code.bar(np.arange(len(ranked)) + 1, ranked, color=colour(0))
     title = f"{len(shares):,} codes are visited"
     by_code.set(xlabel="codes, by rank", ylabel="share of states", title=title)
     by_code.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -74,11 +74,11 @@ def graph(blueprint: Blueprint, model: Graph) -> Picture:
             marker = "osD"[len(kinds) // len(COLOURS)]
             kinds[kind] = Line2D([], [], color=colour(len(kinds)), marker=marker, ls="")
         size = 7 + 13 * np.sqrt(model.visits[node] / model.visits.max())
-        axes.plot(*place, kinds[kind].get_marker(), color=kinds[kind].get_color(), ms=size)
+        axes.plot(*place, marker=kinds[kind].get_marker(), color=kinds[kind].get_color(), ms=size)
         text = (
             "reset" if bits[node, count - 1] else "".join("01"[int(x)] for x in bits[node, count:])
         )
-        axes.text(*place * (1.2, 1.13), text, ha="center", va="center", size=8)
+        axes.text(1.2 * place[0], 1.13 * place[1], text, ha="center", va="center", size=8)
     figure.legend(kinds.values(), kinds, loc="outside right center", fontsize=8)
     share = model.visits[nodes].sum() / model.visits.sum()
     caption = (

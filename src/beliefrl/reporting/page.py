@@ -15,6 +15,7 @@ from beliefrl.reporting.source import RunData
 from beliefrl.runs.folder import PathLike
 from beliefrl.runs.scoring import EXAMPLES, Evaluation, reference_name
 from beliefrl.runs.storage import write_atomically
+from beliefrl.verify.labels import Labels
 
 
 def report(*runs: PathLike, out: PathLike | None = None, method: str | None = None) -> Path:
@@ -138,7 +139,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     settings |= record.logs.get("settings", {})
     if facts := record.distillation:
         settings |= {name: facts[name] for name in ("objective", "teacher")}
-        written = facts["labels"]["definitions"] | facts["labels"]["expressions"]
+        written = Labels(**facts["labels"]).meanings
         settings |= {f"labels.{name}": text for name, text in written.items()}
     table = html.table(("Setting", "Value"), settings.items())
     yield f"<details><summary>Settings and versions</summary>{table}</details>"

@@ -52,7 +52,7 @@ class Record:
 
     @staticmethod
     def of(content: dict[str, Any]) -> "Record":
-        return Record(**content | {"spec": Spec(**content["spec"])})
+        return dataclasses.replace(Record(**content), spec=Spec(**content["spec"]))
 
     @staticmethod
     def read(path: Path) -> "Record":

@@ -23,7 +23,6 @@ _STEPS_AT_ONCE, _MOST_AT_ONCE = 256_000, 256
 
 class Played(NamedTuple):
     walks: Walks
-    paid: Bool[np.ndarray, "trial place"]
     trials: Trials
     request: Request
 
@@ -45,11 +44,11 @@ class Sampler:
             ids = rng.integers(tasks or 1, size=self._batch, dtype=np.int32)
             request = Request(draw_key(rng), self._split, ids, deterministic=True)
             trials = self._collector.collect(controller, request)
-            bits, rewards, paid = (
+            bits, rewards = (
                 x[: count - done] for x in jax.device_get(self._encode(controller, trials))
             )
             walks = Walks.of(packed(bits), rewards, controller.blueprint.label_bits)
-            yield Played(walks, paid[:, : walks.codes.shape[1]], jax.device_get(trials), request)
+            yield Played(walks, jax.device_get(trials), request)
 
 
 class Shown(NamedTuple):
@@ -108,9 +107,9 @@ def graph_of(model: LatentModel, batches: Sequence[Walks]) -> Graph:
 
 
 def encoded(controller: Controller, trials: Trials) -> Any:
-    """The bits and the reward at each place of each path, and whether a step is taken there."""
+    """The bits and the reward at each place of each path."""
     paths = controller.paths(trials)
-    return codes_of(controller, paths), paths.reward, paths.acts
+    return codes_of(controller, paths), paths.reward
 
 
 def _shown(played: Played, row: int) -> Shown:

@@ -51,7 +51,9 @@ class Setup:
         of_family = self.collector.warnings if self.collector else []
         if not any(name.startswith("encoder.") for name in self.record.settings):
             of_family = [message for message in of_family if message != ONE_TASK]
-        return of_family + (self.offline.facts["warnings"] if self.offline else [])
+        return of_family + (self.offline.facts if self.offline else self.record.distillation).get(
+            "warnings", []
+        )
 
     def close(self) -> None:
         if self.collector is not None:
@@ -150,6 +152,9 @@ def reopen(record: Record, env: Any, method: str | None) -> Setup:
     family = find_env(record.env if env is None else env)
     if env is None or isinstance(env, str):
         family = override(family, record.env_settings, "env.")
+    elif record.distillation and "episodes_per_trial" in flatten(family):
+        # A teacher without memory had cut the family's trials down to one episode.
+        family = override(family, {"episodes_per_trial": record.spec.episodes_per_trial})
     collector = make_collector(family, config.run)
     if record.has_simulator:
         _require_same(record.spec, collector.spec)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beliefrl.data.acting import Policy
-from beliefrl.data.guided import Advise, Adviser, Called
+from beliefrl.data.guided import Adviser, Called
 from beliefrl.envs import spaces
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
 from beliefrl.errors import UsageError
@@ -121,8 +121,7 @@ def _called(actions_for: Callable[[Any], Any], spec: Spec) -> Called:
             return vectors
         return (np.clip(vectors, low, high) - centre) / radius
 
-    checked: Advise = advise
-    return Called(Adviser(checked, spec))
+    return Called(Adviser(advise, spec))
 
 
 def _observations(rows: np.ndarray, spec: Spec) -> list[Any]:

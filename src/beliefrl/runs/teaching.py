@@ -66,10 +66,7 @@ def plan_distillation(
         _require_alike(spec, collector.spec)
         spec = collector.spec
     observation, info = _first_state(family)
-    if function is not None:
-        names = list(Labeller.discover(function, observation, info).names)
-        labels = dataclasses.replace(labels, function_names=names)
-    labels.check(spec.observation_space)
+    labels, warnings = _checked(labels, function, spec, observation, info)
     teaching = _teaching(training, teacher, labels, function, observation)
     own = {key: value for key, value in settings.items() if key not in of_env}
     definition = OBJECTIVES[objective]
@@ -78,6 +75,7 @@ def plan_distillation(
     facts = {
         "objective": objective,
         "labels": dataclasses.asdict(labels),
+        "warnings": warnings,
         "teacher": teacher.name,
         "teacher_fingerprint": teacher.fingerprint,
         "tracker": teacher.tracker and teacher.record and dataclasses.asdict(teacher.record),
@@ -134,18 +132,39 @@ def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
 
 def function_again(labels: Labels, given: Any) -> Callable[..., Any] | None:
     """The label function of a stored run, if it has one."""
-    if not labels.function_names:
-        if given is not None:
-            raise UsageError("This run has no label function to give again. Leave out --labels.")
-        return None
-    if given is None and labels.function is None:
+    if given is None:
+        if labels.function_names and labels.function is None:
+            raise UsageError(
+                "This run's label function was given in Python. Give it again with labels= or "
+                "--labels."
+            )
+        return label_function(labels.function) if labels.function else None
+    again, function = read_labels(given)
+    parts = ("definitions", "expressions", "reward_range", "return_range")
+    changed = [x for x in parts if getattr(again, x) and getattr(again, x) != getattr(labels, x)]
+    if changed or (function is None) == bool(labels.function_names):
         raise UsageError(
-            "This run's label function was given in Python. Give it again with labels= or --labels."
+            f"These labels differ from the run's in their {(*changed, 'function')[0]}. --labels "
+            "only says where the run's label function is now; other labels need a new distillation."
         )
-    function = label_function(str(labels.function)) if given is None else read_labels(given)[1]
-    if function is None:
-        raise UsageError("These labels have no function, and the run's labels had one.")
     return function
+
+
+def _checked(
+    labels: Labels, function: Callable[..., Any] | None, spec: Spec, observation: Any, info: Any
+) -> tuple[Labels, list[str]]:
+    """With the function's names; and warnings from an episode's first state."""
+    space, early = spec.observation_space, []
+    if function is not None:
+        labeller = Labeller.discover(function, observation, info)
+        labels = dataclasses.replace(labels, function_names=list(labeller.names))
+        early = labeller.true_for_no_reward(observation, info)
+    labels.check(space)
+    early += labels.true_for_no_reward(space, observation_to_vector(space, observation))
+    return labels, [
+        f"The label {name!r} holds in an episode's first state, where the reward counts as 0."
+        for name in early
+    ]
 
 
 def _teaching(

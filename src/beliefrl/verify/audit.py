@@ -15,6 +15,7 @@ from beliefrl.verify.certificate import Bound, Claim, Loss
 from beliefrl.verify.intervals import bernstein, clopper_pearson, samples_for
 from beliefrl.verify.latent import LatentModel, Walks, labels_of
 from beliefrl.verify.properties import Property
+from beliefrl.verify.ranges import Ranges
 
 _PROPERTIES_SHARE, _OTHER_LIMITS = 0.8, 6
 _PILOT_RISK = 1e-3
@@ -29,7 +30,7 @@ class Terms:
     confidence: float
     precision: float
     discount: float
-    reward_range: tuple[float, float]
+    ranges: Ranges
     episodes_per_trial: int
     trial_steps: int
 
@@ -60,16 +61,21 @@ class Audit:
 
     def __init__(self, model: LatentModel, terms: Terms) -> None:
         self._model, self._terms = model, terms
-        low, high = terms.reward_range
+        low, high = terms.ranges.rewards
         # The reset state pays 0, so the range includes that.
         self._scale = (max(high, 0) - min(low, 0)) or 1
         self._value_range = np.ptp(np.append(solving.returns(model.chain, terms.discount), 0))
         self._batches: list[dict[str, np.ndarray]] = []
         self.fired = dict.fromkeys(terms.label_names, False)
+        self.clipped = 0
+        self.varied = False
 
     def add(self, walks: Walks) -> Bool[np.ndarray, "property trial"]:
         """Returns which trials satisfy each property."""
         terms, chain, playing = self._terms, self._model.chain, walks.playing
+        walks, clipped = terms.ranges.imposed(walks)
+        self.clipped += clipped
+        self.varied |= any((x != x[0]).any() for x in (walks.codes, walks.rewards))
         states = self._model.states_of(walks)
         known = states >= 0
         moved = playing & known & np.roll(known, -1, axis=1)
@@ -135,14 +141,12 @@ class Audit:
 
     def _return(self, returns: np.ndarray) -> Claim:
         terms, chain = self._terms, self._model.chain
-        extremes = np.outer(terms.reward_range, [terms.episodes_per_trial, terms.trial_steps])
-        low, high = bernstein(
-            returns, *map(float, (extremes.min(), extremes.max())), terms.other_risk
-        )
+        least, most = terms.ranges.of_returns(terms.episodes_per_trial, terms.trial_steps)
+        low, high = bernstein(returns, least, most, terms.other_risk)
         starts = chain.initial > 0
         latent = float(chain.initial[starts] @ solving.returns(chain)[starts])
         return Claim(
-            formula="Return",
+            formula="Return of clipped rewards" if terms.ranges.clips else "Return",
             latent=None if np.isnan(latent) else latent,
             low=low,
             high=high,

@@ -47,6 +47,8 @@ class Certificate:
     episodes: int
     unit: str
     """What `episodes` counts: "episodes", or "trials" of several."""
+    labels: dict[str, str]
+    """What each label, and each quantity that one uses, stands for."""
     properties: tuple[Claim, ...]
     trial_return: Claim
     reward_loss: Loss
@@ -125,6 +127,7 @@ class Certificate:
             lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
             blocks.append("\n".join(lines))
         blocks.append(self.about_model)
+        blocks.append("\n".join(["Labels", *(f"- {k}: {v}" for k, v in self.labels.items())]))
         blocks.append("\n".join(["Assumptions", *(f"- {x}" for x in self.assumptions)]))
         return "\n\n".join([*blocks, f"Files: {self.folder}"])
 

@@ -84,10 +84,21 @@ def _joined(*words: object) -> str:
 
 
 def _lines(*columns: Any, by: str = " ") -> Any:
-    table = pyarrow.table({str(index): column for index, column in enumerate(columns)})
+    table = pyarrow.table({str(index): _formatted(x) for index, x in enumerate(columns)})
     sink = pyarrow.BufferOutputStream()
-    pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False, delimiter=by))
+    options = pyarrow.csv.WriteOptions(
+        include_header=False, batch_size=2**14, delimiter=by, quoting_style="none"
+    )
+    pyarrow.csv.write_csv(table, sink, options)
     return sink.getvalue()
+
+
+def _formatted(column: np.ndarray) -> Any:
+    """Printing floats is slow and few of them differ, so each is printed once."""
+    if column.dtype.kind != "f":
+        return column
+    encoded = pyarrow.array(column).dictionary_encode()
+    return encoded.dictionary.cast(pyarrow.string()).take(encoded.indices)
 
 
 def _write(path: Path, header: str | None, body: Any) -> None:

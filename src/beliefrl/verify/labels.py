@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import ArrayLike, Float
 
+from beliefrl.envs.labelling import EXTREMES
 from beliefrl.envs.spaces import Space, categories, vector_to_observation
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import absolute_reference, import_object
 from beliefrl.settings.files import read_toml
 from beliefrl.settings.values import read_value
 from beliefrl.verify import expressions
+from beliefrl.verify.finite import END, RESET
+from beliefrl.verify.ranges import read_range
 
-END, RESET = "end", "reset"
 _RESERVED = (END, RESET, "init", "deadlock")
 _GIVEN = ("obs", "observation", "reward", *expressions.CONSTANTS)
 _MOST_LABELS = 24
@@ -36,6 +38,7 @@ class Labels:
     """The name that imports the function; None without one, or if it was given in Python."""
     function_names: list[str] = field(default_factory=list)
     reward_range: list[float] | None = None
+    return_range: list[float] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -43,7 +46,7 @@ class Labels:
         return [*self.expressions, *self.function_names, END, RESET]
 
     def of_expressions(
-        self, space: Space, vector: Float[Array, " observation"], reward: Any, xp: Any
+        self, space: Space, vector: Float[ArrayLike, " observation"], reward: Any, xp: Any
     ) -> list[Any]:
         observation = vector_to_observation(space, vector, xp, typed=False)
         scope = {"obs": observation, "observation": observation, "reward": reward}
@@ -57,6 +60,18 @@ class Labels:
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"Cannot use {name} = {text[:200]!r}. {error}") from None
         return [scope[name] for name in self.expressions]
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        called = f"from {self.function or 'a function given in Python'}"
+        return self.definitions | self.expressions | dict.fromkeys(self.function_names, called)
+
+    def true_for_no_reward(self, space: Space, vector: Any) -> list[str]:
+        """The expressions that hold in this first state only because its reward counts as 0."""
+        with np.errstate(all="ignore"):
+            table = [self.of_expressions(space, vector, np.float32(x), np) for x in (0, *EXTREMES)]
+        each = zip(self.expressions, *table, strict=True)
+        return [name for name, at_zero, *others in each if at_zero and not all(others)]
 
     def check(self, space: Space) -> None:
         own = [*self.definitions, *self.expressions, *self.function_names]
@@ -97,13 +112,6 @@ def read_labels(source: LabelSource) -> tuple[Labels, Callable[..., Any] | None]
     return _from_table(read_toml(path), path.parent)
 
 
-def read_range(name: str, given: Any) -> list[float]:
-    ends = read_value(name, given, tuple[float, ...])
-    if len(ends) != 2 or ends[0] > ends[1]:
-        raise UsageError(f"{name} must be two numbers, the lowest and then the highest: {given}.")
-    return list(ends)
-
-
 def label_function(reference: str) -> Callable[..., Any]:
     if not callable(function := import_object(reference)):
         raise UsageError(f"{reference} must be a function of (observation, reward, info).")
@@ -113,7 +121,10 @@ def label_function(reference: str) -> Callable[..., Any]:
 def _from_table(table: Mapping[str, Any], folder: Path) -> tuple[Labels, Callable[..., Any] | None]:
     rest = {str(key).strip(): value for key, value in table.items()}
     function = rest.pop("function", None)
-    declared = rest.pop("reward_range", rest.pop("reward-range", None))
+    ranges: Any = {
+        name: read_range(name, rest.pop(name, rest.pop(name.replace("_", "-"), None)))
+        for name in ("reward_range", "return_range")
+    }
     sections = {x: rest.pop(x) for x in ("define", "labels") if isinstance(rest.get(x), Mapping)}
     for name, value in rest.items():
         if isinstance(value, Mapping):
@@ -125,7 +136,7 @@ def _from_table(table: Mapping[str, Any], folder: Path) -> tuple[Labels, Callabl
         for name, value in entries.items():
             if not isinstance(value, str | int | float):
                 raise UsageError(
-                    f"{name} must be an expression in quotes. reward_range goes above all tables."
+                    f"{name} must be an expression in quotes. Ranges go above all tables."
                 )
         return {str(name): str(value) for name, value in entries.items()}
 
@@ -141,6 +152,6 @@ def _from_table(table: Mapping[str, Any], folder: Path) -> tuple[Labels, Callabl
         definitions=texts(sections.get("define", {})),
         expressions=texts({**rest, **sections.get("labels", {})}),
         function=reference,
-        reward_range=None if declared is None else read_range("reward_range", declared),
+        **ranges,
     )
     return labels, function

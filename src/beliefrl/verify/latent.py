@@ -37,6 +37,8 @@ class Walks(NamedTuple):
     codes: Int[np.ndarray, "trial place"]
     rewards: Float[np.ndarray, "trial place"]
     lengths: Int[np.ndarray, " trial"]
+    paid: Bool[np.ndarray, "trial place"]
+    """Where a step is taken: not at an episode's end."""
 
     @staticmethod
     def of(codes: Codes, rewards: np.ndarray, labels: int) -> "Walks":
@@ -46,7 +48,9 @@ class Walks(NamedTuple):
         last = np.take_along_axis(codes, lengths[:, None] - 1, axis=1)
         kept = np.s_[:, : lengths.max() + 1]
         codes = np.where(over, reset_after(last, labels), codes)
-        return Walks(codes[kept], rewards[kept].astype(float), lengths)
+        return Walks(
+            codes[kept], rewards[kept].astype(float), lengths, codes[kept] >> labels - 2 & 3 == 0
+        )
 
     @property
     def playing(self) -> Bool[np.ndarray, "trial place"]:

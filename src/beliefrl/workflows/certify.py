@@ -2,10 +2,10 @@
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -25,12 +25,13 @@ from beliefrl.runs.setup import Setup, reopen
 from beliefrl.runs.storage import writing
 from beliefrl.runs.teaching import function_again
 from beliefrl.settings.values import Natural, Range, read_value
-from beliefrl.verify import files, solving, storm
+from beliefrl.verify import caveats, files, solving, storm
 from beliefrl.verify.audit import Audit, Terms
 from beliefrl.verify.certificate import Certificate
-from beliefrl.verify.labels import Labels, read_range
+from beliefrl.verify.labels import Labels
 from beliefrl.verify.latent import LatentModel, Walks, counted_model
 from beliefrl.verify.properties import Property, parse_property
+from beliefrl.verify.ranges import Ranges, read_range
 
 Kind = Literal["history", "counts", "network"]
 Solver = Literal["auto", "storm", "builtin"]
@@ -43,24 +44,6 @@ _KINDS = {
 }
 
 
-class _Rewards(NamedTuple):
-    low: float
-    high: float
-    declared: bool
-
-    def within(self, played: Played) -> tuple[Walks, int]:
-        """Also returns how many rewards had to be clipped."""
-        walks = played.walks
-        clipped = np.where(played.paid, np.clip(walks.rewards, self.low, self.high), 0)
-        outside = clipped != walks.rewards
-        if self.declared and outside.any():
-            raise UsageError(
-                f"The environment paid {walks.rewards[outside][0]:g}, outside the declared range "
-                f"of {self.low:g} to {self.high:g}. Give the true one with --reward-range."
-            )
-        return walks._replace(rewards=clipped), int(outside.sum())
-
-
 def certify(
     run: PathLike,
     properties: str | Sequence[str] = (),
@@ -69,6 +52,7 @@ def certify(
     precision: float = 0.02,
     episodes: int | None = None,
     reward_range: tuple[float, float] | None = None,
+    return_range: tuple[float, float] | None = None,
     model: Kind = "history",
     model_episodes: int | None = None,
     solver: Solver = "auto",
@@ -92,6 +76,7 @@ def certify(
         episodes: Fresh episodes, or trials for an agent with memory. By default, as many as
             `precision` needs.
         reward_range: The lowest and highest reward of a step, if the labels do not declare them.
+        return_range: The same for a return; it narrows the return's interval.
         model: `counts` counts the transitions between codes; `history` does so by step and by the
             labels so far; `network` draws them from the networks that distillation trained.
         model_episodes: Other episodes to fit that on; by default 2048, or `episodes` if fewer.
@@ -124,32 +109,37 @@ def certify(
         "precision": read_value("precision", precision, Annotated[float, Range(1e-6, 1)]),
         "discount": read_value("discount", discount, Annotated[float, Range(0, 0.99999)]),
     }
-    declared = stored.reward_range or record.spec.reward_values
-    declared = declared if reward_range is None else read_range("reward_range", reward_range)
+    ranges = Ranges.declared(
+        read_range("reward_range", reward_range)
+        or stored.reward_range
+        or record.spec.reward_values,
+        read_range("return_range", return_range) or stored.return_range,
+    )
+    system = record.env_label if env is None else f"the environment given for {record.env_label}"
     function = function_again(stored, given_or_held(run, "labels", labels))
     file = folder.choose_agent(checkpoint)
     setup = reopen(record, given_or_held(run, "env", env), None)
     with closing(setup), certificates.draft(folder) as draft:
         student, collector, spec = load_policy(file, setup.learner)[0], setup.collector, record.spec
         assert isinstance(student, Student) and collector is not None
+        if isinstance(collector, HostCollector) and collector.ignores_seeds():
+            raise UsageError(
+                "The environment is random, but plays the same whatever seed reset is given, so "
+                "its episodes are not independent. Call super().reset(seed=seed) and draw from "
+                "self.np_random."
+            )
         if function is not None:
             collector.label_with(Labeller(function, tuple(stored.function_names)))
         sampler = Sampler(collector, student, split, max(episodes or _LEAST_TRIALS, model_episodes))
         unit = "episodes" if spec.episodes_per_trial == 1 else "trials"
 
-        def play(stream: Stream, count: int, purpose: str) -> Any:
-            with Display(f"{count:,} {unit} {purpose}", 0, count, progress, "") as display:
-                display.announce()
-                done = 0
-                for played in sampler.play(generator(seed, stream), count):
-                    yield played
-                    display.advance(done := done + len(played.walks.lengths))
-
-        pilot, rewards = _pilot(play(Stream.MODEL, model_episodes, "for the model"), declared)
+        playing = sampler.play(generator(seed, Stream.MODEL), model_episodes)
+        batches = _followed(playing, model_episodes, f"{unit} for the model", progress)
+        pilot = [ranges.imposed(played.walks)[0] for played in batches]
         terms = Terms(
             properties=asked,
             label_names=stored.names,
-            reward_range=rewards[:2],
+            ranges=ranges.fitted(pilot),
             episodes_per_trial=spec.episodes_per_trial,
             trial_steps=spec.trial_steps,
             **fixed,
@@ -157,11 +147,10 @@ def certify(
         episodes = episodes or _planned(terms, pilot, unit)
         latent = _fit(model, setup, student, pilot, terms)
         values = _checked(latent, student, asked, solver_name, draft)
-        audit, gallery, clipped = Audit(latent, terms), Gallery(asked), 0
-        for played in play(Stream.CERTIFY, episodes, "for the certificate"):
-            walks, count = rewards.within(played)
-            gallery.add(played, audit.add(walks))
-            clipped += count
+        audit, gallery = Audit(latent, terms), Gallery(asked)
+        playing = sampler.play(generator(seed, Stream.CERTIFY), episodes)
+        for played in _followed(playing, episodes, f"{unit} for the certificate", progress):
+            gallery.add(played, audit.add(played.walks))
         found = audit.findings(values)
         about_model = {
             "kind": _KINDS[model],
@@ -174,9 +163,10 @@ def certify(
         certificate = Certificate(
             controller=policy_hash(student),
             unit=unit,
+            labels=stored.meanings,
             model=about_model,
-            assumptions=_assumptions(setup, split, seed, rewards, env is not None),
-            warnings=(*_warnings(audit, asked, clipped), *setup.warnings),
+            assumptions=caveats.assumptions(terms, system, spec, split, seed),
+            warnings=(*caveats.warnings(terms, audit), *setup.warnings),
             **found,
             **fixed,
         )
@@ -197,20 +187,13 @@ def _solver(given: str) -> str:
     return "the built-in solver"
 
 
-def _pilot(batches: Any, declared: Sequence[float] | None) -> tuple[list[Walks], _Rewards]:
-    """The model's trials. Without a declared range of rewards, they also set that."""
-    rewards = _Rewards(-np.inf, np.inf, False)
-    if declared is not None:
-        # Rewards are stored as float32, which can round them past the range's ends.
-        ends = [x for end in (min(declared), max(declared)) for x in (end, float(np.float32(end)))]
-        rewards = _Rewards(min(ends), max(ends), True)
-    pilot, low, high = [], np.inf, -np.inf
-    for played in batches:
-        pilot.append(rewards.within(played)[0])
-        paid = played.walks.rewards[played.paid]
-        low, high = min(low, float(paid.min())), max(high, float(paid.max()))
-    margin = (high - low) / 10
-    return pilot, rewards if rewards.declared else _Rewards(low - margin, high + margin, False)
+def _followed(batches: Iterator[Played], count: int, title: str, shown: bool) -> Iterator[Played]:
+    with Display(f"{count:,} {title}", 0, count, shown, note="") as display:
+        display.announce()
+        done = 0
+        for played in batches:
+            yield played
+            display.advance(done := done + len(played.walks.lengths))
 
 
 def _planned(terms: Terms, pilot: Sequence[Walks], unit: str) -> int:
@@ -229,7 +212,7 @@ def _fit(
         return counted_model(pilot, terms.label_names, remembered=kind == "history")
     assert isinstance(setup.learner, Distiller)
     starts = np.concatenate([walks.codes[:, 0] for walks in pilot])
-    return network_model(student, setup.learner.objective, starts, terms.reward_range)
+    return network_model(student, setup.learner.objective, starts, terms.ranges.rewards)
 
 
 def _checked(
@@ -246,38 +229,6 @@ def _checked(
     if solver.startswith("Storm"):
         return storm.probabilities(folder, "chain", asked)
     return [solving.probability(latent.chain, each) for each in asked]
-
-
-def _assumptions(
-    setup: Setup, split: Split, seed: int, rewards: _Rewards, given: bool
-) -> tuple[str, ...]:
-    record, spec = setup.record, setup.record.spec
-    env = f"the environment given for {record.env_label}" if given else record.env_label
-    tasks = "held-out" if split == "test" and spec.holds_out_tasks else "training"
-    length = f"{spec.episodes_per_trial} episodes" if spec.episodes_per_trial > 1 else "one episode"
-    limits = f"{rewards.low:.6g} to {rewards.high:.6g}"
-    return (
-        "The controller with this hash acts, deterministically. Nothing carries over to its "
-        "teacher, to another checkpoint or to sampled actions.",
-        f"The real system is {env}, with its own starts and its {tasks} tasks. It plays {length} "
-        f"of at most {spec.max_episode_steps} steps at a time, independently of all others.",
-        f"The properties were chosen without seeing the episodes of seed {seed}.",
-        f"Every reward lies in {limits}."
-        if rewards.declared
-        else f"No range of rewards was declared, so all claims are of rewards clipped to {limits}.",
-    )
-
-
-def _warnings(audit: Audit, asked: Sequence[Property], clipped: int) -> list[str]:
-    used = {name for each in asked for name in each.labels}
-    found = [
-        f"The label {name!r} never fired. If that is a surprise, check how it is defined: the "
-        "certificate speaks of the label, not of what it was meant to detect."
-        for name, fired in audit.fired.items()
-        if name in used and not fired
-    ]
-    clipping = f"{clipped:,} rewards were clipped. Declare their range with --reward-range."
-    return found + [clipping] * bool(clipped)
 
 
 def _film(setup: Setup, student: Student, shown: Shown, file: Path) -> None:

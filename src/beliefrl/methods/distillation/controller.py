@@ -1,5 +1,6 @@
 """The distilled controller: from a state to a few bits, and from those to an action."""
 
+import dataclasses
 import json
 import math
 from dataclasses import dataclass
@@ -119,7 +120,15 @@ class Controller(Policy):
     @property
     def description(self) -> str:
         labels, spec = self.blueprint.labels, self.blueprint.spec
-        rules = [labels.definitions, labels.expressions, self.blueprint.config.latent.stack]
+        rules: list[Any] = [
+            labels.definitions,
+            labels.expressions,
+            self.blueprint.config.latent.stack,
+        ]
+        if tracker := self.tracker:
+            limits = (tracker.spec.max_episode_steps, tracker.spec.episodes_per_trial)
+            parts = (tracker.assembly.policy, tracker.assembly.encoder, tracker.assembly.belief)
+            rules.append([limits, *(x and dataclasses.asdict(x) for x in parts)])
         return json.dumps([*rules, spec.observation_space, spec.action_space])
 
     def start(self) -> Memory:
@@ -187,8 +196,12 @@ class Controller(Policy):
     def action(self, visible: Float[Array, " visible"], choice: Choice) -> Float[Array, " action"]:
         if self.action_decoder is None:
             return choice @ self.blueprint.action_table()
-        centre, radius, low, high = action_scaling(self.blueprint.spec.action_space)
+        space = self.blueprint.spec.action_space
+        centre, radius, low, high = action_scaling(space)
         mean = self.action_decoder.mean(action_context(visible, choice))
+        if np.dtype(space["dtype"]).kind != "f":
+            # Here and not by each caller, so that a tracker always remembers the same action.
+            mean = (jnp.floor(centre + radius * mean + 0.5) - centre) / radius
         return jnp.clip(mean, (low - centre) / radius, (high - centre) / radius)
 
     def paths(self, trials: Trials) -> Paths:

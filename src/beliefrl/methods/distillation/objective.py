@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from beliefrl.data.paths import Moves
+from beliefrl.data.paths import Moves, Paths
 from beliefrl.learners.descent import Metrics
 from beliefrl.methods.distillation.controller import MOST_LOGIT, Blueprint, Choice, Code, Controller
 from beliefrl.nets.bit_models import LabelsThenBits
@@ -112,6 +112,12 @@ def imitation_cost(controller: Controller, code: Code, advice: Array) -> Float[A
     blueprint = controller.blueprint
     log_policy = jax.nn.log_softmax(controller.preferences(blueprint.visible(code)))
     return -(blueprint.choice_of(advice) * log_policy).sum(axis=-1)
+
+
+def action_logits(model: Model, code: Code, origin: Paths) -> Float[Array, "2 batch choice"]:
+    """The action encoder's, for the teacher's action and for the executed one."""
+    inputs = [jnp.concatenate([2 * code - 1, x], axis=-1) for x in (origin.advice, origin.action)]
+    return model["action_encoder"](jnp.stack(inputs))
 
 
 def decayed(start: float, rate: float, time: Array) -> Float[Array, ""]:

@@ -16,7 +16,7 @@ from beliefrl.methods.distillation.objective import Objective
 from beliefrl.verify.finite import FiniteModel
 from beliefrl.verify.latent import Codes, LatentModel, labels_of, packed, reset_after, unpacked
 
-_ALL_DRAWS, _DRAWS_AT_ONCE, _REWARD_DRAWS = 2**23, 2**16, 4
+_ALL_DRAWS, _DRAWS_AT_ONCE, _REWARD_DRAWS = 2**22, 2**16, 4
 _MOST_STATES = 2**17
 
 

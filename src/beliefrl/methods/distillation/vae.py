@@ -87,6 +87,9 @@ class _Acting(NamedTuple):
     distortion: Float[Array, " batch"]
     rate: ArrayLike = 0.0
     entropy: ArrayLike = 0.0
+    straying: ArrayLike = 0.0
+    """KL(action encoder || policy). Beyond a weight of 1, it must grow with the decoder's term, or
+    the action encoder would tell the decoder what the bits do not tell the policy."""
 
 
 class VAE(Objective):
@@ -144,6 +147,7 @@ class VAE(Objective):
         beta = config.rate_weight * (1 - decayed(1, config.rate_growth, time))
         policy_weight = config.policy_weight or float(policy_only)
         weighted = distortion + policy_weight * acting.distortion + beta * rate - alpha * entropy
+        weighted += max(policy_weight - 1, 0) * acting.straying
         terms |= {"loss/policy": acting.distortion, "loss/rate": rate, "latent/entropy": entropy}
         metrics = {name: term.mean() for name, term in terms.items()}
         metrics |= {"latent/alpha": alpha, "latent/beta": beta, "latent/temperature": temperature}
@@ -198,11 +202,17 @@ class VAE(Objective):
             return _Acting(blueprint.choice_of(origin.action) * acts[:, None], cost * acts)
         own = decayed(1 / (blueprint.choices - 1), config.encoder_decay, batch.time)
         prior = decayed(2 / (3 * (blueprint.choices - 1)), config.prior_decay, batch.time)
-        logits = model["action_encoder"](jnp.concatenate([2 * code - 1, origin.action], axis=-1))
-        y = jax.nn.log_softmax((logits + relaxations.gumbel(batch.uniform["choice"])) / own)
-        choice = jnp.exp(y)
-        rate = relaxations.choice_log_density(y, logits, own)
-        rate -= relaxations.choice_log_density(y, controller.preferences(visible), prior)
-        decoded = controller.action_decoder.log_prob(action_context(visible, choice), origin.action)
-        entropy = -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(axis=-1).mean()
-        return _Acting(choice * acts[:, None], -decoded * acts, rate * acts, entropy)
+        logits = objective.action_logits(model, code, origin)
+        y = jax.nn.log_softmax((logits + relaxations.gumbel(batch.uniform["choice"])[None]) / own)
+        (advised, executed), preferences = jnp.exp(y), controller.preferences(visible)
+        rate = relaxations.choice_log_density(y[0], logits[0], own)
+        rate -= relaxations.choice_log_density(y[0], preferences, prior)
+        decoded = controller.action_decoder.log_prob(
+            action_context(visible, advised), origin.advice
+        )
+        log_q = jax.nn.log_softmax(logits[0])
+        entropy = -(jnp.exp(log_q) * log_q).sum(axis=-1).mean()
+        straying = (jnp.exp(log_q) * (log_q - jax.nn.log_softmax(preferences))).sum(axis=-1)
+        return _Acting(
+            executed * acts[:, None], -decoded * acts, rate * acts, entropy, straying * acts
+        )

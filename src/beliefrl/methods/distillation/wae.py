@@ -27,6 +27,8 @@ from beliefrl.nets.layers import MLP, relu
 from beliefrl.settings.values import Count, NonNegative, Positive
 
 _CRITICS = ("stationary_critic", "transition_critic")
+# Of nats against the action's error, which is at most 2.
+_STRAYING = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,19 +132,18 @@ class WAE(Objective):
     def _acting(
         self, controller: Controller, model: Model, batch: Batch, code: Code
     ) -> tuple[Choice, ArrayLike, Float[Array, " batch"]]:
-        """(latent action, its reconstruction error, the cost of imitating it)"""
+        """(the executed latent action, the teacher's reconstruction error, its imitation's cost)"""
         origin, visible = batch.moves.origin, self.blueprint.visible(code)
         if controller.action_decoder is None:
             cost = objective.imitation_cost(controller, code, origin.advice)
             choice = self.blueprint.choice_of(origin.action)
             return choice * origin.acts[:, None], 0.0, cost * origin.acts
-        logits = model["action_encoder"](jnp.concatenate([2 * code - 1, origin.action], axis=-1))
-        choice = jax.nn.softmax(logits / self.config.action_temperature) * origin.acts[:, None]
-        decoded = controller.action_decoder.mean(action_context(visible, choice))
-        cost = -(stop_gradient(choice) * jax.nn.log_softmax(controller.preferences(visible))).sum(
-            -1
-        )
-        return choice, _length(decoded - origin.action) * origin.acts, cost
+        logits = objective.action_logits(model, code, origin) / self.config.action_temperature
+        advised, executed = jax.nn.softmax(logits) * origin.acts[None, :, None]
+        decoded = controller.action_decoder.mean(action_context(visible, advised))
+        error = _length(decoded - origin.advice) * origin.acts
+        straying = -(advised * jax.nn.log_softmax(controller.preferences(visible))).sum(axis=-1)
+        return executed, error, error + _STRAYING * straying
 
     def _from_prior(
         self, controller: Controller, model: Model, batch: Batch
