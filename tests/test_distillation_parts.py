@@ -174,7 +174,7 @@ def test_both_rows_are_recovered_from_a_teacher_that_tosses_a_coin(objective):
     [
         ("imitation", {"replay.priorities": "bucket"}),
         ("vae", {"replay.priorities": "loss", "decoder.full_covariance": True}),
-        ("wae", {"wae.critic_updates": 2, "wae.stationary_weight": 0.1}),
+        ("wae", {}),
     ],
 )
 def test_two_latent_actions_stand_for_a_teacher_that_plays_two(objective, settings):

@@ -21,7 +21,7 @@ from beliefrl.settings.values import Fraction, NonNegative
 
 @dataclass(frozen=True, kw_only=True)
 class ImitationConfig:
-    predictability: NonNegative = 0.03
+    predictability: NonNegative = 0.2
     """How hard the transition and reward models pull on the bits. More gives fewer, steadier
     codes, and less a closer imitation."""
     growth: Fraction = 2e-4

@@ -41,13 +41,13 @@ class WAEConfig:
     """Of the latent actions that the policy draws."""
     action_temperature: Positive = 1 / 3
     """Of the action encoder, for continuous actions."""
-    stationary_weight: NonNegative = 10.0
+    stationary_weight: NonNegative = 1.0
     """On the distance between the real codes and the stationary prior."""
-    transition_weight: NonNegative = 10.0
+    transition_weight: NonNegative = 1.0
     """On the distance between real and predicted next codes."""
     gradient_penalty: NonNegative = 20.0
     """Keeps the critics' slopes near 1."""
-    critic_updates: Count = 5
+    critic_updates: Count = 2
     """The critics learn in every update, and the rest in one of this many."""
     squared: bool = False
     """Square the sum of the reconstruction errors."""
