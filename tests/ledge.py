@@ -12,6 +12,7 @@ class Ledge(gym.Env):
     observation_space = gym.spaces.Box(-9, 9, (1,))
     action_space = gym.spaces.Discrete(2, start=1)
     max_episode_steps = STEPS
+    slip = SLIP
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -19,12 +20,17 @@ class Ledge(gym.Env):
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        slipped = self.np_random.random() < SLIP
+        slipped = self.np_random.random() < self.slip
         self.place += (1 if action == 2 else -1) * (-1 if slipped else 1)
         observation = np.array([self.place], np.float32)
         return observation, -1.0, self.place == 2, False, {"slipped": slipped}
 
 
+class Steadier(Ledge):
+    slip = 0.2
+
+
+steadier = beliefrl.TaskFamily(lambda task: Steadier(), train_tasks=[()])
 family = beliefrl.TaskFamily(lambda task: Ledge(), train_tasks=[()])
 
 

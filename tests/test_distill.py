@@ -47,7 +47,8 @@ PROPERTIES = ['P=? [F "unsafe"]', 'P>=0.9 [F<=2 "goal"]', 'P=? [G !"slipped"]', 
 def command(folder, *more):
     (folder / "labels.toml").write_text(LABELS)
     given = ["--teacher", f"{LEDGE}:teacher", "--labels", str(folder / "labels.toml")]
-    return ["distill", f"{LEDGE}:family", *given, "--out", str(folder / "run"), *more]
+    given += ["--evaluation-env", f"{LEDGE}:family"]
+    return ["distill", f"{LEDGE}:steadier", *given, "--out", str(folder / "run"), *more]
 
 
 @pytest.fixture(scope="module")
@@ -164,15 +165,18 @@ def test_an_agent_with_a_belief_is_certified_over_whole_trials(tiny_run, tmp_pat
     certificate = beliefrl.certify(distilled, 'P=? [F "goal"]', episodes=256, progress=False)
     agent, cell, visited = beliefrl.load(distilled), np.zeros(2, int), set()
     env = plan("varibad", "gridworld", "default", 0, {}).env
-    for each in (agent, original):
+    beliefrl.export(distilled, out=tmp_path / "export")
+    exported = runpy.run_path(str(tmp_path / "export" / "agent.py"))["Agent"]()
+    for each in (agent, original, exported):
         each.new_task()
     # Until it is paid, it walks the same path whatever the goal.
     for step in range(1, 61):
         original.act(cell)
         action = agent.act(cell)
+        assert action == exported.act(cell)
         cell = np.array(env.step(np.full(2, -1), cell, action, None)[0])
         visited.add(tuple(cell))
-        for each in (agent, original):
+        for each in (agent, original, exported):
             each.observe(cell, -0.1, step % 15 == 0, action=action)
         cell = cell * (step % 15 > 0)
     np.testing.assert_allclose(agent.belief.mean, original.belief.mean, atol=1e-5)

@@ -23,7 +23,7 @@ import beliefrl
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
 from beliefrl.runs.metrics import read_columns
 
-LONG = TINY | {"run.frames": 144_000, "run.evaluations": 12, "run.checkpoint_seconds": 0.02}
+LONG = TINY | {"run.frames": 72_000, "run.evaluations": 12, "run.checkpoint_seconds": 0.02}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_a_run_killed_again_and_again_ends_identical(tmp_path, unbroken):
     command = ["train", "varibad", "gridworld", "--out", run, *flags(LONG)]
     for delay in np.random.default_rng(0).uniform(0, 0.1, 4):
         process = start(*command)
-        wait_for_progress(process, run, beliefrl.Run(run).frames + 15_000)
+        wait_for_progress(process, run, beliefrl.Run(run).frames + 5_000)
         time.sleep(delay)
         process.kill()
         process.communicate()

@@ -10,11 +10,15 @@ from beliefrl.cli.parsing import split_settings
 from beliefrl.envs.registry import find_env
 from beliefrl.methods.base import RunConfig
 from beliefrl.methods.controllers import CONTROLLERS
+from beliefrl.methods.distillation.controller import Blueprint
+from beliefrl.methods.distillation.learner import Distiller
+from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.registry import BUILT_IN, preset_config
 from beliefrl.methods.varibad import VariBADConfig
 from beliefrl.runs.setup import make_collector
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override
+from beliefrl.verify.labels import read_labels
 from beliefrl.workflows.collect import settings_for
 
 TEXT = '# Réglages\n[run]\nframes\xa0= 1e6\n\n[policy]\nlayers = [8, 8]\nnetwork = "hyper"\n'
@@ -87,3 +91,14 @@ def test_every_preset_fits_its_environment(name, preset, env):
     config = preset_config(method, preset, env, spec)
     assert config != method.defaults(spec)
     assert method.build(config, spec).phases[-2].until_frames < config.run.frames
+
+
+@pytest.mark.parametrize(
+    ("name", "env"),
+    [(name, env) for name in ("vae", "wae") for env in OBJECTIVES[name].presets["paper"]],
+)
+def test_every_published_distillation_fits_its_task(name, env):
+    definition, spec = OBJECTIVES[name], spec_of(env, None)
+    config = preset_config(definition, "paper", env, spec)
+    distiller = Distiller(definition.objective(Blueprint(config, spec, read_labels(env)[0])), None)
+    assert distiller.config.run.frames == 16_000_000

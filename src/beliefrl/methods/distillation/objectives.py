@@ -7,14 +7,22 @@ from typing import Any, NamedTuple
 from beliefrl.envs.spec import Spec
 from beliefrl.methods.base import Presets, RunConfig
 from beliefrl.methods.defaults import difficulty
-from beliefrl.methods.distillation.config import DistillConfig, MimicConfig, StepsConfig
+from beliefrl.methods.distillation.config import (
+    DistillConfig,
+    MimicConfig,
+    PriorityConfig,
+    StepsConfig,
+)
 from beliefrl.methods.distillation.controller import Blueprint
 from beliefrl.methods.distillation.imitation import Imitation, ImitationMethodConfig
 from beliefrl.methods.distillation.objective import Objective
 from beliefrl.methods.distillation.vae import VAE, VAEMethodConfig
 from beliefrl.methods.distillation.wae import WAE, WAEMethodConfig
 from beliefrl.methods.presets import read_presets
+from beliefrl.nets.features import feature_size
 from beliefrl.nets.mixture import MixtureConfig
+
+_REPLAY_BYTES = 2**26
 
 
 class Distillation(NamedTuple):
@@ -33,8 +41,10 @@ def _shared(spec: Spec, share: float, **steps: Any) -> dict[str, Any]:
         keep_agents=3,
         default_agent="best",
     )
+    move_bytes = 8 * feature_size(spec.observation_categories)
     return {
         "run": run,
+        "replay": PriorityConfig(capacity=min(max(_REPLAY_BYTES // move_bytes, 2**12), 2**18)),
         "mimic": MimicConfig(share=share, warmup_frames=frames // 40),
         "steps": StepsConfig(**steps),
     }
