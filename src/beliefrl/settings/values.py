@@ -73,6 +73,13 @@ def read_value(name: str, value: Any, kind: Any) -> Any:
     return value
 
 
+def read_range(name: str, given: Any) -> list[float] | None:
+    ends = read_value(name, given, tuple[float, ...] | None)
+    if ends is not None and (len(ends) != 2 or ends[0] > ends[1]):
+        raise UsageError(f"{name} must be two numbers, the lowest and then the highest: {given}.")
+    return ends and list(ends)
+
+
 def _read_number(name: str, value: Any, *, whole: bool) -> float:
     wanted = "a whole number" if whole else "a finite number"
     error = UsageError(f"{name} must be {wanted}, got {value!r}.")

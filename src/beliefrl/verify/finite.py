@@ -8,8 +8,6 @@ from scipy import sparse
 
 from beliefrl.errors import UsageError
 
-END, RESET = "end", "reset"
-
 
 @dataclass(frozen=True, eq=False)
 class FiniteModel:

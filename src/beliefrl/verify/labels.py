@@ -15,11 +15,10 @@ from beliefrl.envs.spaces import Space, categories, vector_to_observation
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import absolute_reference, import_object
 from beliefrl.settings.files import read_toml
-from beliefrl.settings.values import read_value
+from beliefrl.settings.values import read_range, read_value
 from beliefrl.verify import expressions
-from beliefrl.verify.finite import END, RESET
-from beliefrl.verify.ranges import read_range
 
+END, RESET = "end", "reset"
 _RESERVED = (END, RESET, "init", "deadlock")
 _GIVEN = ("obs", "observation", "reward", *expressions.CONSTANTS)
 _MOST_LABELS = 24

@@ -1,22 +1,14 @@
 """The limits on rewards and returns, without which no interval for a mean is sound."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from beliefrl.errors import UsageError
-from beliefrl.settings.values import read_value
 from beliefrl.verify.latent import Walks
 
 Ends = tuple[float, float]
-
-
-def read_range(name: str, given: Any) -> list[float] | None:
-    ends = read_value(name, given, tuple[float, ...] | None)
-    if ends is not None and (len(ends) != 2 or ends[0] > ends[1]):
-        raise UsageError(f"{name} must be two numbers, the lowest and then the highest: {given}.")
-    return ends and list(ends)
 
 
 class Ranges(NamedTuple):

@@ -5,7 +5,8 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from beliefrl.verify.finite import RESET, FiniteModel
+from beliefrl.verify.finite import FiniteModel
+from beliefrl.verify.labels import RESET
 from beliefrl.verify.properties import Property, satisfied
 
 Values = Float[np.ndarray, " state"]

@@ -24,14 +24,14 @@ from beliefrl.runs.saving import load_policy, policy_hash
 from beliefrl.runs.setup import Setup, reopen
 from beliefrl.runs.storage import writing
 from beliefrl.runs.teaching import function_again
-from beliefrl.settings.values import Natural, Range, read_value
+from beliefrl.settings.values import Natural, Range, read_range, read_value
 from beliefrl.verify import caveats, files, solving, storm
 from beliefrl.verify.audit import Audit, Terms
 from beliefrl.verify.certificate import Certificate
 from beliefrl.verify.labels import Labels
 from beliefrl.verify.latent import LatentModel, Walks, counted_model
 from beliefrl.verify.properties import Property, parse_property
-from beliefrl.verify.ranges import Ranges, read_range
+from beliefrl.verify.ranges import Ranges
 
 Kind = Literal["history", "counts", "network"]
 Solver = Literal["auto", "storm", "builtin"]
