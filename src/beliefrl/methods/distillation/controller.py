@@ -157,6 +157,9 @@ class Controller(Policy):
     def belief(self, memory: Memory) -> Belief | None:
         return self.tracker.belief(memory.tracked) if self.tracker else None
 
+    def composition(self, memory: Memory) -> Array | None:
+        return self.tracker.composition(memory.tracked) if self.tracker else None
+
     def expected_reward(self, belief: Belief, noise: Array, steps: Transition) -> Array | None:
         return self.tracker.expected_reward(belief, noise, steps) if self.tracker else None
 
@@ -166,7 +169,7 @@ class Controller(Policy):
         frames = self._frames(memory, observation)
         parts = [one_hot_features(frames, frames, spec.observation_categories).ravel()]
         if tracker is not None:
-            quiet = np.zeros(tracker.input_sizes().get("sample", 0), np.float32)
+            quiet = np.zeros(tracker.belief_noise_size, np.float32)
             inputs = tracker.inputs(memory.tracked, Percept(observation), jnp.asarray(quiet))
             earlier = [parts[0][: -feature_size(spec.observation_categories)]] * (len(frames) > 1)
             parts = [*earlier, *(x for _, x in sorted(inputs.items()))]
@@ -249,3 +252,9 @@ class Controller(Policy):
 
 def action_context(visible: Float[Array, "*batch visible"], choice: Choice) -> Array:
     return jnp.concatenate([2 * visible - 1, choice], axis=-1)
+
+
+def every_action_context(visible: Float[Array, "batch visible"], choices: int) -> Array:
+    """`action_context` of each latent action, along a second axis."""
+    every = jnp.broadcast_to(jnp.eye(choices), (len(visible), choices, choices))
+    return action_context(jnp.repeat(visible[:, None], choices, axis=1), every)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from beliefrl.losses.relaxations import bernoulli_log_prob, logistic, straight_through
 from beliefrl.methods.distillation import objective
 from beliefrl.methods.distillation.config import DistillConfig
-from beliefrl.methods.distillation.controller import Choice, Code, Controller, action_context
+from beliefrl.methods.distillation.controller import Choice, Code, Controller, every_action_context
 from beliefrl.methods.distillation.objective import Batch, Loss, Model, Objective
 from beliefrl.settings.values import Fraction, NonNegative
 
@@ -73,8 +73,7 @@ class Imitation(Objective):
         count, decoder = self.blueprint.choices, controller.action_decoder
         assert decoder is not None
         visible = self.blueprint.visible(code)
-        every = jnp.broadcast_to(jnp.eye(count), (len(code), count, count))
-        contexts = action_context(jnp.repeat(visible[:, None], count, axis=1), every)
+        contexts = every_action_context(visible, count)
         joint = decoder.log_prob(contexts, advice[:, None])
         joint += jax.nn.log_softmax(controller.preferences(visible))
         nearest = ((decoder.mean(contexts) - action[:, None]) ** 2).sum(axis=-1).argmin(axis=-1)

@@ -19,7 +19,7 @@ from beliefrl.methods.distillation.controller import (
     Choice,
     Code,
     Controller,
-    action_context,
+    every_action_context,
 )
 from beliefrl.methods.distillation.objective import Batch, Loss, Model, Objective
 from beliefrl.nets.bit_models import Autoregressive
@@ -138,11 +138,17 @@ class WAE(Objective):
             cost = objective.imitation_cost(controller, code, origin.advice)
             choice = self.blueprint.choice_of(origin.action)
             return choice * origin.acts[:, None], 0.0, cost * origin.acts
+        # In use the decoder reads hard bits, where it would otherwise have to extrapolate.
+        visible += stop_gradient(jnp.round(visible) - visible)
         logits = objective.action_logits(model, code, origin) / self.config.action_temperature
         advised, executed = jax.nn.softmax(logits) * origin.acts[None, :, None]
-        decoded = controller.action_decoder.mean(action_context(visible, advised))
-        error = _length(decoded - origin.advice) * origin.acts
-        straying = -(advised * jax.nn.log_softmax(controller.preferences(visible))).sum(axis=-1)
+        # Each latent action is decoded by itself: a blend of them could fit where none does.
+        decoded = controller.action_decoder.mean(every_action_context(visible, advised.shape[-1]))
+        error = (advised * _length(decoded - origin.advice[:, None])).sum(axis=-1)
+        log_policy = jax.nn.log_softmax(controller.preferences(visible))
+        # The encoder's cost is bounded: otherwise the action that leads early takes all the advice.
+        straying = -(stop_gradient(advised) * log_policy).sum(axis=-1)
+        straying += (advised * (1 - stop_gradient(jnp.exp(log_policy)))).sum(axis=-1)
         return executed, error, error + _STRAYING * straying
 
     def _from_prior(
