@@ -11,7 +11,9 @@ def evaluate(
     run: Path,
     /,
     *,
-    split: Literal["train", "test"] = "test",
+    split: Literal["train", "test", "both"] = "test",
+    protocol: Literal["own", "sdvt", "farama"] = "own",
+    out: Path | None = None,
     trials: WholeNumber | None = None,
     checkpoint: str | None = None,
     seed: int = 0,
@@ -19,12 +21,16 @@ def evaluate(
     method: str | None = None,
     json: bool = False,
 ) -> None:
-    """Play a run's agent, acting deterministically, and print its returns.
+    """Play a run's agent and print its returns.
 
     Args:
         run: The run's folder.
-        split: `test` for held-out tasks where the family has them.
-        trials: By default, four times the setting run.evaluation_trials.
+        split: `test` for held-out tasks where the family has them. For a family with
+            classes, `both` is `test` with the training classes added to the table.
+        protocol: `own` plays trials as long as in training, with deterministic actions. `sdvt`
+            and `farama` are the two that are published for Meta-World.
+        out: A new or empty folder for classes.csv and trials.npz.
+        trials: On each split. By default four times run.evaluation_trials, or the protocol's.
         checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
             or the best of a distillation.
         seed: Chooses the tasks and the environment's noise.
@@ -35,7 +41,15 @@ def evaluate(
     """
     count: Any = trials
     result = beliefrl.evaluate(
-        run, split=split, trials=count, checkpoint=checkpoint, seed=seed, env=env, method=method
+        run,
+        split=split,
+        protocol=protocol,
+        out=out,
+        trials=count,
+        checkpoint=checkpoint,
+        seed=seed,
+        env=env,
+        method=method,
     )
     defined = {name: x for name, x in dataclasses.asdict(result).items() if x is not None}
     print(dumps(defined) if json else result)

@@ -5,8 +5,10 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from beliefrl.data.trials import Transition, Trials
 from beliefrl.envs.labelling import Labeller
@@ -63,6 +65,10 @@ class Policy(eqx.Module):
     def belief(self, memory: PyTree) -> Belief | None:
         return None
 
+    def composition(self, memory: PyTree) -> Float[Array, "*batch subtask"] | None:
+        """The share of each learned subtask in the task, where the belief is a mixture."""
+        return None
+
     def without_history(self, memory: PyTree) -> PyTree | None:
         """`memory` with all that it has learned of the task erased; None if it learns nothing."""
         return None
@@ -102,6 +108,55 @@ def draw_key(rng: np.random.Generator) -> UInt32[np.ndarray, "2"]:
     return rng.integers(2**32, size=2, dtype=np.uint32)
 
 
+class Imagination(eqx.Module):
+    """Replaces the rewards that a policy's memory sees, in some of a batch's trials.
+
+    Collectors store them as `info["imagined"]`, beside the real rewards and `info["virtual"]`.
+    """
+
+    @abstractmethod
+    def draw(self, policy: Policy, key: PRNGKeyArray, count: int, steps: int) -> tuple[Any, Any]:
+        """(what holds through the batch, noise with a first axis of time)"""
+
+    @abstractmethod
+    def rewards(
+        self, policy: Policy, memory: PyTree, steps: Transition, drawn: tuple[Any, Any]
+    ) -> tuple[Float[Array, " trial"], Bool[Array, " trial"]]:
+        """(one step's reward in each trial, whether that trial is virtual)"""
+
+
+def observe_batch(
+    policy: Policy,
+    imagination: Imagination | None,
+    memory: PyTree,
+    steps: Transition,
+    valid: Bool[Array, " trial"],
+    drawn: Any,
+) -> tuple[PyTree, dict[str, Array]]:
+    """Each trial's memory after a step, and what to add to the step's info."""
+    if imagination is None:
+        return jax.vmap(policy.observe)(memory, steps), {}
+    imagined, virtual = imagination.rewards(policy, memory, steps, drawn)
+    steps = steps._replace(reward=jnp.where(virtual, imagined, steps.reward))
+    # A trial that is over keeps its last memory, since other trials may be imagined from it.
+    memory = jax.vmap(observe_if, (None, 0, 0, 0))(policy, valid, memory, steps)
+    return memory, {"imagined": steps.reward, "virtual": virtual}
+
+
+def observe_if(policy: Policy, valid: Array, memory: PyTree, step: Transition) -> PyTree:
+    updated = policy.observe(memory, step)
+    return jax.tree.map(lambda new, old: jnp.where(valid, new, old), updated, memory)
+
+
+def imagine(
+    imagination: Imagination | None, policy: Policy, key_data: Array, count: int, steps: int
+) -> tuple[Any, Any]:
+    """`Imagination.draw`, from a key that the trials themselves do not use."""
+    if imagination is None:
+        return None, None
+    return imagination.draw(policy, jax.random.wrap_key_data(~key_data), count, steps)
+
+
 class Request(NamedTuple):
     """One batch of trials to play."""
 
@@ -110,6 +165,7 @@ class Request(NamedTuple):
     task_ids: Int[np.ndarray, " trial"]
     """One entry for each trial; its value counts only where the split lists its tasks."""
     deterministic: bool
+    imagination: Imagination | None = None
 
 
 class Collector(Protocol):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from beliefrl.data.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
@@ -31,7 +31,7 @@ def blank_trials(spec: Spec, count: int) -> Trials:
 
 
 class TrialBuffer(NamedTuple):
-    """First in, first out. Its capacity must be a multiple of the batches that are added."""
+    """First in, first out. It must have room for one batch at least."""
 
     trials: Trials
     cursor: Int[Array, ""]
@@ -41,10 +41,12 @@ class TrialBuffer(NamedTuple):
     def empty(spec: Spec, capacity: int) -> "TrialBuffer":
         return TrialBuffer(blank_trials(spec, capacity), *jax.device_put([np.int32(0)] * 2))
 
-    def add(self, trials: Trials) -> "TrialBuffer":
-        capacity, count = len(self.trials.valid), len(trials.valid)
+    def add(self, trials: Trials, kept: Bool[Array, " trial"] | None = None) -> "TrialBuffer":
+        kept = jnp.ones(len(trials.valid), bool) if kept is None else kept
+        capacity, count = len(self.trials.valid), kept.sum()
+        rows = jnp.where(kept, (self.cursor + kept.cumsum() - 1) % capacity, capacity)
         stored = jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, self.cursor, 0),
+            lambda old, new: jnp.asarray(old).at[rows].set(new, mode="drop"),
             self.trials,
             trials._replace(info={}, extras=None),
         )

@@ -8,7 +8,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Percept, Policy, Request, privileged
+from beliefrl.data.acting import (
+    Imagination,
+    Percept,
+    Policy,
+    Request,
+    imagine,
+    observe_batch,
+    privileged,
+)
 from beliefrl.data.trials import Transition, Trials, zero_padding
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.base import CompiledEnv
@@ -33,7 +41,12 @@ class CompiledCollector:
     def collect(self, policy: Policy, request: Request) -> Trials:
         testing = request.split == "test"
         trials = self._program(
-            policy, request.key, testing, request.task_ids, request.deterministic
+            policy,
+            request.imagination,
+            request.key,
+            testing,
+            request.task_ids,
+            request.deterministic,
         )
         if self._labeller is None:
             return trials
@@ -52,6 +65,7 @@ class CompiledCollector:
     def _play_batch(
         self,
         policy: Policy,
+        imagination: Imagination | None,
         key_data: UInt32[Array, "2"],
         testing: Bool[Array, ""],
         task_ids: Int[Array, " trial"],
@@ -64,8 +78,26 @@ class CompiledCollector:
         keys = keys[1:].reshape(count, 1 + length, 2)
         tasks = jax.vmap(self._task, (None, 0, 0))(testing, task_ids, keys[:, 0, 0])
         vectors = jax.vmap(lambda task: task_to_vector(task, jnp))(tasks)
-        play = jax.vmap(self._play, (None, 0, 0, 0, 0))
-        valid, played = play(policy, tasks, privileged(policy, vectors, task_ids), keys, noise)
+        shown = privileged(policy, vectors, task_ids)
+        held, imagined_noise = imagine(imagination, policy, key_data, count, length)
+
+        def step(carry: Any, drawn: Any) -> tuple[Any, Any]:
+            world, memory = carry
+            world, valid, (steps, info, extras) = jax.vmap(self._step, (None, 0, 0, 0, 0, 0))(
+                policy, tasks, shown, world, memory, drawn[:2]
+            )
+            memory, imagined = observe_batch(
+                policy, imagination, memory, steps, valid, (held, drawn[2])
+            )
+            return (world, memory), (valid, (steps, info | imagined, extras))
+
+        def start(task: PyTree, key: PRNGKeyArray) -> Any:
+            prior = self._env.prior() if "exact_belief" in policy.privileges else None
+            return (start_trial(self._env, task, key), prior), policy.start()
+
+        along = (keys[:, 1:].swapaxes(0, 1), noise.swapaxes(0, 1), imagined_noise)
+        by_time = jax.lax.scan(step, jax.vmap(start)(tasks, keys[:, 0, 1]), along)[1]
+        valid, played = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_time)
         steps, info, extras = zero_padding(valid, played)
         return Trials(steps, valid, vectors, task_ids, info, extras)
 
@@ -78,38 +110,26 @@ class CompiledCollector:
         )
         return jax.tree.map(lambda a, b: jnp.where(testing, a, b), test, train)
 
-    def _play(
-        self,
-        policy: Policy,
-        task: PyTree,
-        shown: dict[str, Array],
-        keys: PRNGKeyArray,
-        noise: Float[Array, "time noise"],
-    ) -> tuple[Bool[Array, " time"], PyTree]:
-        env = self._env
-
-        def step(carry: Any, drawn: Any) -> tuple[Any, Any]:
-            (position, memory, exact_belief), (step_keys, step_noise) = carry, drawn
-            percept = Percept(position.observation, exact_belief=exact_belief, **shown)
-            action, extras = policy.act(memory, percept, step_noise)
-            following, outcome = advance(env, task, position, action, step_keys, exact_belief)
-            transition = Transition(
-                position.observation,
-                action,
-                outcome.reward,
-                outcome.observation,
-                outcome.terminated,
-                outcome.truncated,
-            )
-            info = dict(outcome.info)
-            if outcome.exact_belief is not None:
-                info |= {"exact_belief": exact_belief, "next_exact_belief": outcome.exact_belief}
-            carry = (following, policy.observe(memory, transition), outcome.exact_belief)
-            return carry, (outcome.valid, (transition, info, extras))
-
-        prior = env.prior() if "exact_belief" in policy.privileges else None
-        first = (start_trial(env, task, keys[0, 1]), policy.start(), prior)
-        return jax.lax.scan(step, first, (keys[1:], noise))[1]
+    def _step(
+        self, policy: Policy, task: PyTree, shown: Any, world: Any, memory: PyTree, drawn: Any
+    ) -> tuple[Any, Bool[Array, ""], PyTree]:
+        """Of one trial. `world` is its position and its exact belief."""
+        (position, exact_belief), (keys, noise) = world, drawn
+        percept = Percept(position.observation, exact_belief=exact_belief, **shown)
+        action, extras = policy.act(memory, percept, noise)
+        following, outcome = advance(self._env, task, position, action, keys, exact_belief)
+        transition = Transition(
+            position.observation,
+            action,
+            outcome.reward,
+            outcome.observation,
+            outcome.terminated,
+            outcome.truncated,
+        )
+        info = dict(outcome.info)
+        if outcome.exact_belief is not None:
+            info |= {"exact_belief": exact_belief, "next_exact_belief": outcome.exact_belief}
+        return (following, outcome.exact_belief), outcome.valid, (transition, info, extras)
 
 
 def _labels(labeller: Labeller, trials: Trials, spec: Spec) -> Float[np.ndarray, "..."]:

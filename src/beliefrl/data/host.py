@@ -13,6 +13,7 @@ from jaxtyping import Float
 from beliefrl.data.acting import Policy, Request
 from beliefrl.data.batched import BatchedPolicy
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
+from beliefrl.envs.classes import deal, name_classes
 from beliefrl.envs.host.family import LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
@@ -22,11 +23,12 @@ from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spaces import random_action, shrink_images
 from beliefrl.envs.spec import References, Spec, Split
 from beliefrl.errors import BeliefRLError, EnvironmentFailure, UsageError
+from beliefrl.settings.values import read_range
 
 # Below this much work in a batched step, talking to workers costs more than they save.
 _WORTH_WORKERS_SECONDS = 250e-6
 _OWN_SECONDS_PER_STEP = 2e-6
-_PROBE_TASKS, _PROBE_STEPS, _RANDOM_TRIALS = 8, 60, 64
+_PROBE_TASKS, _PROBE_STEPS, _RANDOM_TRIALS, _RANDOM_FRAMES = 8, 60, 64, 8000
 Choose = Callable[[Packed], Float[np.ndarray, "trial action"]]
 
 
@@ -59,8 +61,9 @@ class HostCollector:
             self._batched.begin(policy, request, tasks)
             return self._batched.choose
 
-        trials = self._play(request, start)
-        return trials._replace(extras=self._batched.extras(trials.valid))
+        trials, last = self._play(request, start)
+        extras, imagined = self._batched.finish(last, trials.valid)
+        return trials._replace(extras=extras, info=trials.info | imagined)
 
     def label_with(self, labeller: Labeller) -> None:
         self.close()
@@ -69,10 +72,14 @@ class HostCollector:
 
     def references(self) -> References:
         rng, space = np.random.default_rng(0), self.spec.action_space
-        ids = rng.permutation(np.arange(_RANDOM_TRIALS) % (self.spec.test_tasks or 1))
+        if classes := self.spec.class_count("test"):
+            count = min(_RANDOM_TRIALS, 1 + _RANDOM_FRAMES // self.spec.trial_steps)
+            ids = deal(rng, self.spec, "test", classes * -(-count // classes))
+        else:
+            ids = rng.permutation(np.arange(_RANDOM_TRIALS) % (self.spec.test_tasks or 1))
         request = Request(np.zeros(2, np.uint32), "test", ids, deterministic=False)
         shape = (len(ids), len(self.spec.action_categories))
-        trials = self._play(
+        trials, _ = self._play(
             request, lambda tasks: lambda last: random_action(space, rng.random(shape))
         )
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
@@ -100,7 +107,10 @@ class HostCollector:
             self._pool.close()
             self._pool = None
 
-    def _play(self, request: Request, start: Callable[[np.ndarray], Choose]) -> Trials:
+    def _play(
+        self, request: Request, start: Callable[[np.ndarray], Choose]
+    ) -> tuple[Trials, Packed]:
+        """Also returns the last outcome, which no choice has seen."""
         spec, count = self.spec, len(request.task_ids)
         if self._pool is None:
             options = self._options
@@ -114,12 +124,13 @@ class HostCollector:
             tasks = self._task_vectors(pool.draw(self._tickets(request)))
             reseeds = self.examination.uses_global_generator
             outcomes[0] = np.concatenate(pool.broadcast(Simulator.begin, spec, reseeds))
-            choose = start(tasks)
+            choose, last = start(tasks), outcomes[0]
             for time in range(spec.trial_steps):
                 if not np.count_nonzero(going_on[time]):
                     break
                 actions[time] = choose(outcomes[time])
                 np.concatenate(pool.scatter(Simulator.step, actions[time]), out=outcomes[time + 1])
+                last = outcomes[time + 1]
             info: Any = {}
             if isinstance(self._family, LabelledFamily):
                 info["labels"] = np.concatenate(pool.broadcast(Simulator.labels))
@@ -137,7 +148,7 @@ class HostCollector:
             info["success"] = after.success
         ids: Any = np.asarray(request.task_ids, np.int32)
         trials = Trials(Transition(*steps), valid, tasks, ids, info, None)
-        return jax.tree.map(np.ascontiguousarray, trials)
+        return jax.tree.map(np.ascontiguousarray, trials), last
 
     def _task_vectors(self, tasks: list[Any]) -> Any:
         size = self.spec.task_size
@@ -168,12 +179,13 @@ class HostCollector:
         return workers if workers > 1 else 0
 
     def _describe(self, tasks: list[Any]) -> Spec:
-        counts = {}
+        counts, listed = {}, {}
         for split, asked in self._options.task_counts.items():
             source = task_source(self._family, split)
             if asked is not None and not callable(source):
                 raise UsageError(f"This family lists its own tasks. Leave out run.{split}_tasks.")
             counts[split] = asked if callable(source) else len(source)
+            listed[split] = None if callable(source) else source
         sizes = {0 if task is None else task.size for task in tasks}
         same = task_source(self._family, "train") is task_source(self._family, "test")
         assert self.examination.max_episode_steps is not None
@@ -188,4 +200,6 @@ class HostCollector:
             train_tasks=counts["train"],
             test_tasks=counts["test"],
             holds_out_tasks=not same or any(self._options.task_counts.values()),
+            reward_range=read_range("reward_range", self._family.reward_range),
+            task_classes=name_classes(self._family.task_class, listed),
         )

@@ -8,7 +8,9 @@ from beliefrl.envs.compiled.bandit import Bandit
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.gridworld import Gridworld
 from beliefrl.envs.compiled.points import PointRobot, Semicircle, Wind
-from beliefrl.envs.host import classic, locomotion
+from beliefrl.envs.compiled.relay import Relay
+from beliefrl.envs.compiled.ring_grid import RingGrid
+from beliefrl.envs.host import classic, locomotion, meta_world
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
@@ -22,6 +24,8 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "semicircle": Semicircle,
     "wind": Wind,
     "point-robot": PointRobot,
+    "relay": Relay,
+    "ring-grid": RingGrid,
     "cheetah-dir": locomotion.CheetahDir,
     "cheetah-vel": locomotion.CheetahVel,
     "ant-dir": locomotion.AntDir,
@@ -43,6 +47,8 @@ def find_env(env: Any) -> Env:
     if isinstance(env, str):
         if env.startswith("gym:"):
             return Varied(env.removeprefix("gym:"))
+        if env.startswith(meta_world.PREFIX):
+            return meta_world.MetaWorld(env.removeprefix(meta_world.PREFIX))
         if env.endswith(".py"):
             raise UsageError(f"Say which object in {env} is the environment: {env}:name.")
         if env in gymnasium.registry:

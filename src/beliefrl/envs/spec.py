@@ -31,6 +31,10 @@ class Spec:
     exact_belief_size: int = 0
     reward_values: list[float] | None = None
     """Every reward that can occur, in rising order, where they are few."""
+    reward_range: list[float] | None = None
+    """The lowest and the highest reward, if the family declares them."""
+    task_classes: dict[Split, list[str]] | None = None
+    """The class of each listed task, if the family has classes."""
     task_is_goal: bool = False
     """Whether a task is a place in observation space, which pictures can mark."""
     logged_tasks: int = 0
@@ -50,6 +54,13 @@ class Spec:
 
     def task_count(self, split: Split) -> int | None:
         return self.train_tasks if split == "train" else self.test_tasks
+
+    def classes_of(self, split: Split) -> list[str]:
+        """One name for each task; none without classes."""
+        return self.task_classes[split] if self.task_classes else []
+
+    def class_count(self, split: Split) -> int:
+        return len(set(self.classes_of(split)))
 
 
 def describe_observations(space: Any) -> Space:

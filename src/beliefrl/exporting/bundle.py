@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from beliefrl.envs import spaces
-from beliefrl.errors import UsageError
 from beliefrl.importing import import_extra
 from beliefrl.runs import calls
 from beliefrl.runs.agent import load_stepwise
 from beliefrl.runs.folder import PathLike
 from beliefrl.runs.saving import policy_hash
-from beliefrl.runs.storage import writing
+from beliefrl.runs.storage import require_empty, writing
 
 _HEADER = '''"""An agent exported by beliefrl (MIT licence). Needs only NumPy and ONNX Runtime.
 
@@ -45,8 +44,7 @@ def export(
         method: The method again, if it is not built in.
     """
     folder = Path(out).expanduser()
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise UsageError(f"{folder} already exists. Choose a new or empty folder.")
+    require_empty(folder)
     agent = load_stepwise(run, checkpoint, method)
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx")

@@ -10,10 +10,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from beliefrl.data.trials import Trials
 from beliefrl.learners.decoding import DecoderConfig, Decoders
 from beliefrl.learners.descent import AdamState, Metrics, descend
-from beliefrl.losses.elbo import Terms, belief_kl, choose_terms
+from beliefrl.losses.elbo import Terms, belief_kl, choose_terms, gaussian_kl
+from beliefrl.losses.subtasks import categorical_kl, dispersion_error, occupancy
+from beliefrl.nets.decoders import dropout_mask
 from beliefrl.nets.encoder import Encoder
 from beliefrl.nets.features import Features
 from beliefrl.nets.moments import Moments
+from beliefrl.nets.subtasks import MixtureHeads
 from beliefrl.settings.values import Count, Fraction, Natural, NonNegative, Positive
 
 
@@ -34,7 +37,7 @@ class BeliefConfig:
     kl_weight: NonNegative = 0.1
     """Beta: the weight on the KL term."""
     prior: Literal["previous", "fixed"] = "previous"
-    """Take each belief's KL to the belief before it, or to N(0, I)."""
+    """Take each belief's KL to the belief before it, or to N(0, I). A mixture learns its prior."""
     latent: Literal["stochastic", "deterministic"] = "stochastic"
     """`deterministic` decodes from the mean and log variance themselves, with no KL term."""
     decode: Literal["all", "past"] = "all"
@@ -57,6 +60,8 @@ class Draw(NamedTuple):
     beliefs: Terms
     transitions: Terms
     noise: Float[Array, "trial belief latent"]
+    key: PRNGKeyArray | None = None
+    """For dropout and for a mixture's sample."""
 
 
 def draw_terms(config: BeliefConfig, trials: Trials, latent_size: int, key: PRNGKeyArray) -> Draw:
@@ -64,9 +69,8 @@ def draw_terms(config: BeliefConfig, trials: Trials, latent_size: int, key: PRNG
     lengths, time = trials.valid.sum(axis=1), trials.valid.shape[1]
     beliefs = choose_terms(keys[0], lengths + 1, time + 1, config.beliefs)
     transitions = choose_terms(keys[1], lengths, time, config.transitions)
-    return Draw(
-        beliefs, transitions, jax.random.normal(keys[2], (*beliefs.position.shape, latent_size))
-    )
+    noise = jax.random.normal(keys[2], (*beliefs.position.shape, latent_size))
+    return Draw(beliefs, transitions, noise, jax.random.fold_in(keys[2], 1))
 
 
 def decoder_input(config: BeliefConfig, mean: Array, log_std: Array, noise: Array) -> Array:
@@ -90,29 +94,55 @@ def belief_losses(
     for t = 0..T and j = 1..T. Under `reduction = mean`, both sums are means.
     """
     hidden = encoder.unroll(features.of_step(*trials.steps[:4]), trials.steps.episode_end)
-    mean, log_std = encoder.belief(hidden)
     beliefs, transitions = draw.beliefs, draw.transitions
-    latent = decoder_input(config, beliefs.take(mean), beliefs.take(log_std), draw.noise)
+    if isinstance(encoder.heads, MixtureHeads):
+        posterior, terms = _mixture_terms(encoder.heads, beliefs.take(hidden), draw)
+    else:
+        mean, log_std = encoder.belief(hidden)
+        posterior, terms = (beliefs.take(mean), beliefs.take(log_std)), {}
+    latent = decoder_input(config, posterior[0], posterior[1], draw.noise)
     steps = jax.tree.map(transitions.take, trials.steps)
     weights = transitions.weights(config.reduction)[:, None]
     if config.decode == "past":
         weights = weights * (transitions.position[:, None] < beliefs.position[..., None])
-    terms = {}
-    if decoders.reward is not None:
-        terms["loss/reward"] = decoders.reward.loss(latent, steps, features, weights)
-    if decoders.state is not None:
-        terms["loss/state"] = decoders.state.loss(latent, steps, features, weights)
+
+    def mask(decoder: Any, index: int) -> Array | None:
+        if not decoders.dropout or draw.key is None:
+            return None
+        shape = (*steps.reward.shape, decoder.network.embedding.size)
+        return dropout_mask(jax.random.fold_in(draw.key, index), decoders.dropout, shape)
+
+    dispersed = decoders.dispersed(latent)
+    if decoders.dispersion is not None:
+        terms["loss/dispersion"] = dispersion_error(beliefs.take(hidden), dispersed)
+    if (reward := decoders.reward) is not None:
+        terms["loss/reward"] = reward.loss(dispersed, steps, features, weights, mask(reward, 1))
+    if (state := decoders.state) is not None:
+        terms["loss/state"] = state.loss(latent, steps, features, weights, mask(state, 2))
     if decoders.task is not None:
         terms["loss/task"] = decoders.task.loss(latent, trials.task, trials.task_id)
     share = beliefs.weights(config.reduction)
     losses = {name: (share * term).sum(axis=1).mean() for name, term in terms.items()}
-    if config.latent == "stochastic":
+    if config.latent == "stochastic" and "loss/kl" not in losses:
         # A few steps carry most of the KL, and it is cheap: so all are summed, then scaled to the
         # weight that the drawn beliefs have.
         reached = jnp.pad(trials.valid, ((0, 0), (1, 0)), constant_values=True)
         kl = jnp.mean(belief_kl(mean, log_std, config.prior), axis=1, where=reached)
         losses["loss/kl"] = (share.sum(axis=1) * kl).mean()
     return losses
+
+
+def _mixture_terms(heads: MixtureHeads, hidden: Array, draw: Draw) -> tuple[Any, Metrics]:
+    """q(z | h, y) for a sample y of the composition, and what that costs."""
+    assert draw.key is not None
+    logits = heads.to_logits(hidden)
+    sample = heads.sample(hidden, jax.random.gumbel(jax.random.fold_in(draw.key, 0), logits.shape))
+    posterior = heads.posterior(hidden, sample)
+    return posterior, {
+        "loss/kl": gaussian_kl(*posterior, *heads.prior(sample)),
+        "loss/categorical": categorical_kl(logits),
+        "loss/occupancy": occupancy(sample, heads.config.occupancy),
+    }
 
 
 def train_belief(
@@ -131,8 +161,12 @@ def train_belief(
         "loss/reward": weights.reward_weight,
         "loss/state": weights.state_weight,
         "loss/task": weights.task_weight,
+        "loss/dispersion": weights.dispersion_weight,
         "loss/kl": config.kl_weight,
     }
+    if isinstance(heads := parts["encoder"].heads, MixtureHeads):
+        factors["loss/categorical"] = config.kl_weight * heads.config.categorical_weight
+        factors["loss/occupancy"] = config.kl_weight * heads.config.occupancy_weight
 
     def loss(parts: dict[str, Any], batch: tuple[Trials, PRNGKeyArray]) -> tuple[Array, Metrics]:
         trials = batch[0]._replace(task=task_moments.standardise(batch[0].task))

@@ -18,10 +18,11 @@ from beliefrl.losses import elbo
 from beliefrl.nets.decoders import StepDecoder
 from beliefrl.nets.features import Features
 from beliefrl.nets.layers import MLP, relu
-from beliefrl.settings.values import NonNegative, OptionalWidth, Width
+from beliefrl.settings.values import Fraction, NonNegative, OptionalWidth, Width
 
 Latents = Float[Array, "*batch belief latent"]
 PairWeights = Float[Array, "trial belief step"]
+Mask = Float[Array, "*batch step embedding"] | None
 _MOST_HEADS = 10_000
 
 
@@ -53,6 +54,15 @@ class DecoderConfig:
     """Width of a ReLU layer for each input but the latent; 0 for no such layer."""
     layers: tuple[Width, ...] = (64, 32)
     """Hidden layers of each decoder."""
+    raw_units: bool = False
+    """Measure squared errors in the environment's units, in place of standard deviations."""
+    dropout: Fraction = 0.0
+    """The share of those embeddings to drop in training. The latent is never dropped."""
+    dispersion_weight: NonNegative = 0.0
+    """Above 0, the reward decoder reads the latent through a network that must rebuild the
+    encoder's state from it, and this weighs that network's error."""
+    dispersion_layers: tuple[Width, ...] = (64,)
+    """Hidden layers of that network."""
 
     def check(self, spec: Spec) -> None:
         """Refuse decoders that this environment cannot supply a target for."""
@@ -76,6 +86,10 @@ class DecoderConfig:
                 f"decoder.reward_heads = {self.reward_heads} needs a discrete {self.reward_heads} "
                 f"space of at most {_MOST_HEADS:,} values. Use none."
             )
+        if self.dropout and self.reward_heads != "none":
+            raise UsageError(
+                "decoder.reward_heads leave nothing to drop. Set decoder.dropout to 0."
+            )
         if self.task == "description" and not spec.task_size:
             raise UsageError("decoder.task = description needs tasks that are numbers. Use id.")
         if self.task == "id" and spec.train_tasks is None:
@@ -92,6 +106,7 @@ class RewardDecoder(eqx.Module):
     values: tuple[float, ...] = eqx.field(static=True)
     heads: str = eqx.field(static=True)
     head_counts: tuple[int, ...] = eqx.field(static=True)
+    raw_units: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -104,6 +119,7 @@ class RewardDecoder(eqx.Module):
         assert config.reward != "none"
         self.likelihood, self.values = config.reward, tuple(spec.reward_values or ())
         self.heads, self.head_counts = config.reward_heads, config.head_counts(spec)
+        self.raw_units = config.raw_units and config.reward == "squared"
         outputs = len(self.values) if config.reward == "categorical" else 1
         if self.head_counts:
             layers = [latent_size, *config.layers, math.prod(self.head_counts) * outputs]
@@ -115,7 +131,12 @@ class RewardDecoder(eqx.Module):
             )
 
     def loss(
-        self, latent: Latents, steps: Transition, features: Features, weights: PairWeights
+        self,
+        latent: Latents,
+        steps: Transition,
+        features: Features,
+        weights: PairWeights,
+        mask: Mask = None,
     ) -> Float[Array, "trial belief"]:
         moments = features.reward_moments
         standardised = (steps.reward - moments.mean[0]) / moments.std[0]
@@ -125,7 +146,7 @@ class RewardDecoder(eqx.Module):
             self.likelihood, standardised, reward_class, len(self.values)
         )
         coefficients = elbo.reward_coefficients(
-            self.likelihood, self._decode(latent, steps, features)
+            self.likelihood, self._decode(latent, steps, features, mask)
         )
         if self.head_counts:
             head = jax.nn.one_hot(self._head(steps), math.prod(self.head_counts))
@@ -133,7 +154,9 @@ class RewardDecoder(eqx.Module):
         else:
             totals = [weights * statistic[:, None] for statistic in statistics]
         terms = [a * b for a, b in zip(totals, coefficients, strict=True)]
-        return sum(terms[1:], terms[0]).sum(axis=-1)
+        return sum(terms[1:], terms[0]).sum(axis=-1) * (
+            moments.variance[0] if self.raw_units else 1
+        )
 
     def reward_map(self, latent: Float[Array, "*batch latent"]) -> Float[Array, "*batch head"]:
         """Each head's prediction: standardised, or from 0 (least reward) to 1 (most)."""
@@ -142,20 +165,24 @@ class RewardDecoder(eqx.Module):
         return self._mean(output)
 
     def expected_reward(
-        self, latent: Float[Array, "belief latent"], steps: Transition, features: Features
+        self,
+        latent: Float[Array, "belief latent"],
+        steps: Transition,
+        features: Features,
+        mask: Mask = None,
     ) -> Float[Array, "belief step"]:
         """In the environment's own units."""
-        mean = self._mean(self._decode(latent, steps, features))
+        mean = self._mean(self._decode(latent, steps, features, mask))
         mean = mean[:, self._head(steps)] if self.head_counts else mean
         if self.likelihood == "squared":
             return features.reward_moments.mean[0] + features.reward_moments.std[0] * mean
         return self.values[0] + (self.values[-1] - self.values[0]) * mean
 
-    def _decode(self, latent: Latents, steps: Transition, features: Features) -> Array:
+    def _decode(self, latent: Latents, steps: Transition, features: Features, mask: Mask) -> Array:
         """One output for each head, or for each step."""
         if isinstance(self.network, MLP):
             return self.network(latent).reshape(*latent.shape[:-1], math.prod(self.head_counts), -1)
-        return self.network(latent, features.of_step(*steps[:4]))
+        return self.network(latent, features.of_step(*steps[:4]), mask)
 
     def _mean(self, output: Float[Array, "*batch output"]) -> Float[Array, "*batch"]:
         if self.likelihood == "categorical":
@@ -173,11 +200,13 @@ class StateDecoder(eqx.Module):
     network: StepDecoder
     gaussian: bool = eqx.field(static=True)
     target: str = eqx.field(static=True)
+    raw_units: bool = eqx.field(static=True)
 
     def __init__(
         self, rng: Generator, config: DecoderConfig, latent_size: int, sizes: dict[str, int]
     ) -> None:
         self.gaussian, self.target = config.state == "gaussian", config.state_target
+        self.raw_units = config.raw_units
         outputs = sizes[self.target] * (2 if self.gaussian else 1)
         read = {name: sizes[name] for name in ("state", "action")}
         self.network = StepDecoder(
@@ -185,15 +214,21 @@ class StateDecoder(eqx.Module):
         )
 
     def loss(
-        self, latent: Latents, steps: Transition, features: Features, weights: PairWeights
+        self,
+        latent: Latents,
+        steps: Transition,
+        features: Features,
+        weights: PairWeights,
+        mask: Mask = None,
     ) -> Float[Array, "trial belief"]:
         inputs = features.of_step(*steps[:4])
-        output, target = self.network(latent, inputs), inputs[self.target][:, None]
-        error = (
-            elbo.gaussian_nll(output, target)
-            if self.gaussian
-            else ((output - target) ** 2).mean(-1)
-        )
+        output, target = self.network(latent, inputs, mask), inputs[self.target][:, None]
+        if self.gaussian:
+            error = elbo.gaussian_nll(output, target)
+        elif self.raw_units:
+            error = (output - target) ** 2 @ features.variances(self.target) / target.shape[-1]
+        else:
+            error = ((output - target) ** 2).mean(-1)
         return (weights * error).sum(axis=-1)
 
 
@@ -221,6 +256,8 @@ class Decoders(eqx.Module):
     reward: RewardDecoder | None = None
     state: StateDecoder | None = None
     task: TaskDecoder | None = None
+    dispersion: MLP | None = None
+    dropout: float = eqx.field(static=True, default=0.0)
 
     def __init__(
         self,
@@ -229,10 +266,26 @@ class Decoders(eqx.Module):
         spec: Spec,
         latent_size: int,
         sizes: dict[str, int],
+        hidden_size: int = 0,
     ) -> None:
+        """`hidden_size` is the encoder's, which dispersion rebuilds."""
+        self.dropout, read = config.dropout, latent_size
+        if config.dispersion_weight:
+            self.dispersion = MLP(rng, [latent_size, *config.dispersion_layers, hidden_size], relu)
+            read = hidden_size
         if config.reward != "none":
-            self.reward = RewardDecoder(rng, config, spec, latent_size, sizes)
+            self.reward = RewardDecoder(rng, config, spec, read, sizes)
         if config.state != "none":
             self.state = StateDecoder(rng, config, latent_size, sizes)
         if config.task != "none":
             self.task = TaskDecoder(rng, config, spec, latent_size)
+
+    def dispersed(self, latent: Latents) -> Latents:
+        """What the reward decoder reads."""
+        return latent if self.dispersion is None else self.dispersion(latent)
+
+    def expected_reward(
+        self, latent: Latents, steps: Transition, features: Features, mask: Mask = None
+    ) -> Float[Array, "belief step"]:
+        assert self.reward is not None
+        return self.reward.expected_reward(self.dispersed(latent), steps, features, mask)

@@ -16,21 +16,28 @@ def belief_kl(
     log_std: Float[Array, "trial time latent"],
     prior: Literal["previous", "fixed"] = "previous",
 ) -> Float[Array, "trial time"]:
-    """Cost of each belief update.
-
-    KL(q_t || p) = sum_i log(s'/s) + (s^2 + (m - m')^2) / (2 s'^2) - 1/2
-
-    for q_t = N(m, diag s^2) and p = N(m', diag s'^2), which is q_{t-1} or N(0, I).
-    q_{-1} = N(0, I).
-    """
+    """Cost of each belief update: KL(q_t || q_{t-1}) with q_{-1} = N(0, I), or KL to N(0, I)."""
     if prior == "previous":
         old_mean, old_log_std = (
             jnp.pad(x[:, :-1], ((0, 0), (1, 0), (0, 0))) for x in (mean, log_std)
         )
     else:
         old_mean = old_log_std = jnp.zeros_like(mean)
-    log_ratio = log_std - old_log_std
-    shift = (mean - old_mean) * jnp.exp(-old_log_std)
+    return gaussian_kl(mean, log_std, old_mean, old_log_std)
+
+
+def gaussian_kl(
+    mean: Float[Array, "*batch latent"],
+    log_std: Float[Array, "*batch latent"],
+    prior_mean: Float[Array, "*batch latent"],
+    prior_log_std: Float[Array, "*batch latent"],
+) -> Float[Array, "*batch"]:
+    """KL(q || p) = sum_i log(s'/s) + (s^2 + (m - m')^2) / (2 s'^2) - 1/2
+
+    for q = N(m, diag s^2) and p = N(m', diag s'^2).
+    """
+    log_ratio = log_std - prior_log_std
+    shift = (mean - prior_mean) * jnp.exp(-prior_log_std)
     return jnp.sum((jnp.expm1(2 * log_ratio) + shift**2) / 2 - log_ratio, axis=-1)
 
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from beliefrl.data.acting import Policy
+from beliefrl.data.acting import Imagination, Policy
 from beliefrl.data.trials import Trials
 from beliefrl.envs.spec import Spec, Split
 from beliefrl.learners.descent import Metrics
@@ -16,7 +16,7 @@ from beliefrl.settings.values import Count, Positive, Range
 
 Settings = Mapping[str, Any]
 Presets = Mapping[str, Mapping[str, Settings]]
-"""Changes to the defaults, by preset and then by built-in environment."""
+"""Changes to the defaults, by preset and then by built-in environment; `*` is every one."""
 Update = Callable[[PyTree, Trials, PRNGKeyArray], tuple[PyTree, Metrics]]
 
 
@@ -85,6 +85,12 @@ class LearnsFromLogs(Learner, Protocol):
         """Losses on trials that it does not learn from."""
 
 
+@runtime_checkable
+class Imagines(Protocol):
+    def imagination(self, state: PyTree) -> Imagination | None:
+        """What replaces rewards in some of the next trials of training."""
+
+
 class Configurable(Protocol):
     @property
     def defaults(self) -> Callable[[Spec], MethodConfig]: ...
@@ -101,5 +107,7 @@ class Method:
     build: Callable[[Any, Spec], Learner]
     """Raises UsageError where the settings do not fit each other or the family."""
     presets: Presets = field(default_factory=dict)
+    check_early: Callable[[Settings, int], None] | None = None
+    """Refuses settings before any simulator starts, given the number of training classes."""
     from_logs: bool = False
     """Whether it learns from logs. It then has `mixing` settings and a `LearnsFromLogs`."""

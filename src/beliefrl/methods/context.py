@@ -16,11 +16,12 @@ from beliefrl.envs.spec import Spec
 from beliefrl.learners.belief import decoder_input
 from beliefrl.learners.decoding import Decoders
 from beliefrl.methods.parts import ContextParts
-from beliefrl.nets.encoder import Encoder
+from beliefrl.nets.encoder import Encoder, Recurrent
 from beliefrl.nets.features import Features
 from beliefrl.nets.inputs import SITUATION
 from beliefrl.nets.layers import relu
 from beliefrl.nets.moments import Moments
+from beliefrl.nets.subtasks import MixtureHeads
 
 Inputs = dict[str, Float[Array, "*batch _"]]
 
@@ -29,6 +30,8 @@ class Memory(NamedTuple):
     hidden: Float[Array, "*batch hidden"] | None
     clock: Float[Array, "*batch 2"]
     """Steps into the episode, and episodes into the trial."""
+    own: Float[Array, "*batch own"] | None = None
+    """The state of the policy's own memory, if that is apart from the encoder."""
 
 
 class ContextPolicy(Policy):
@@ -38,6 +41,7 @@ class ContextPolicy(Policy):
     input_moments: dict[str, Moments]
     encoder: Encoder | None
     decoders: Decoders | None
+    own_memory: Recurrent | None
     assembly: ContextParts = eqx.field(static=True)
     spec: Spec = eqx.field(static=True)
 
@@ -47,13 +51,16 @@ class ContextPolicy(Policy):
         if not assembly.policy.one_hot:
             observations = (0,) * len(observations)
         self.features = Features.create(observations, spec.action_categories)
-        self.encoder = self.decoders = None
+        self.encoder = self.decoders = self.own_memory = None
+        sizes = self.features.sizes
         if assembly.encoder is not None:
-            sizes, latent = self.features.sizes, assembly.encoder.latent_size
-            self.encoder = Encoder(rng, assembly.encoder, sizes, spec.trial_steps)
+            hidden, latent = assembly.encoder.hidden_size, assembly.encoder.latent_size
+            self.encoder = Encoder(rng, assembly.encoder, sizes, spec.trial_steps, assembly.mixture)
             if assembly.decoder is not None and assembly.belief is not None:
                 decoded = 2 * latent if assembly.belief.latent == "deterministic" else latent
-                self.decoders = Decoders(rng, assembly.decoder, spec, decoded, sizes)
+                self.decoders = Decoders(rng, assembly.decoder, spec, decoded, sizes, hidden)
+        if assembly.memory is not None:
+            self.own_memory = Recurrent(rng, assembly.memory, sizes, spec.trial_steps)
         self.input_moments = {
             name: Moments.unit(size)
             for name, size in self.input_sizes().items()
@@ -67,7 +74,9 @@ class ContextPolicy(Policy):
         if assembly.encoder is not None:
             latent = assembly.encoder.latent_size
             sizes |= {"belief": 2 * latent, "readout": 2 * latent, "sample": latent}
-            sizes["memory"] = assembly.encoder.hidden_size
+            sizes["memory"] = (assembly.memory or assembly.encoder).hidden_size
+        if assembly.mixture is not None:
+            sizes["composition"] = assembly.mixture.subtasks
         if assembly.decoder is not None:
             sizes["reward_map"] = math.prod(assembly.decoder.head_counts(spec))
         return {name: sizes[name] for name in assembly.policy.inputs}
@@ -77,22 +86,25 @@ class ContextPolicy(Policy):
         return tuple(x for x in ("task", "exact_belief") if x in self.assembly.policy.inputs)
 
     def start(self) -> Memory:
-        hidden = None if self.encoder is None else jnp.zeros(self.encoder.gru.size)
-        return Memory(hidden, jnp.zeros(2))
+        hidden, own = (
+            jnp.zeros(x.gru.size) if x else None for x in (self.encoder, self.own_memory)
+        )
+        return Memory(hidden, jnp.zeros(2), own)
 
     @abstractmethod
     def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array: ...
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape noise"]:
-        """The action's noise, then that of the belief's sample if the policy reads one."""
-        if not self._sample_size:
+        """The action's noise, then a mixture's, then that of a sample if the policy reads one."""
+        if not self.belief_noise_size:
             return self.action_noise(key, shape)
         action_key, latent_key = jax.random.split(key)
         latent_noise = jax.random.normal(latent_key, (*shape, self._sample_size))
-        return jnp.concatenate([self.action_noise(action_key, shape), latent_noise], -1)
+        gumbel = jax.random.gumbel(jax.random.fold_in(latent_key, 1), (*shape, self._subtasks))
+        return jnp.concatenate([self.action_noise(action_key, shape), gumbel, latent_noise], -1)
 
     def for_action(self, noise: Array) -> Array:
-        return noise[..., : noise.shape[-1] - self._sample_size]
+        return noise[..., : noise.shape[-1] - self.belief_noise_size]
 
     def observe(self, memory: Memory, transition: Transition) -> Memory:
         ended = transition.episode_end
@@ -101,7 +113,10 @@ class ContextPolicy(Policy):
         if self.encoder is None or memory.hidden is None:
             return Memory(None, clock)
         inputs = self.features.of_step(*transition[:4])
-        return Memory(self.encoder.step(memory.hidden, inputs, ended), clock)
+        own = None
+        if self.own_memory is not None and memory.own is not None:
+            own = self.own_memory.step(memory.own, inputs, ended)
+        return Memory(self.encoder.step(memory.hidden, inputs, ended), clock, own)
 
     def inputs(self, memory: Memory, percept: Percept, noise: Array) -> Inputs:
         """The chosen inputs, before `scaled`, for any leading axes."""
@@ -116,15 +131,20 @@ class ContextPolicy(Policy):
         }
         chosen = self.assembly.policy.inputs
         if self.encoder is not None and memory.hidden is not None:
-            mean, log_std = self.encoder.belief(memory.hidden)
+            gumbel = noise[..., -self.belief_noise_size :][..., : self._subtasks]
+            mean, log_std = self.encoder.belief(memory.hidden, gumbel)
             belief = jnp.concatenate([mean, 2 * log_std], axis=-1)
-            available |= {"belief": belief, "readout": relu(belief), "memory": memory.hidden}
+            available |= {"belief": belief, "readout": relu(belief)}
+            available["memory"] = memory.hidden if memory.own is None else memory.own
+            available["composition"] = self.composition(memory)
             if "sample" in chosen:
                 available["sample"] = mean + jnp.exp(log_std) * noise[..., -self._sample_size :]
             if "reward_map" in chosen:
                 assert self.assembly.belief and self.decoders and self.decoders.reward
                 latent = decoder_input(self.assembly.belief, mean, log_std, jnp.zeros_like(mean))
-                available["reward_map"] = self.decoders.reward.reward_map(latent)
+                available["reward_map"] = self.decoders.reward.reward_map(
+                    self.decoders.dispersed(latent)
+                )
         return {name: x for name, x in available.items() if name in chosen and x is not None}
 
     def scaled(self, inputs: Inputs) -> Inputs:
@@ -133,7 +153,7 @@ class ContextPolicy(Policy):
         }
 
     def without_history(self, memory: Memory) -> Memory | None:
-        return None if memory.hidden is None else memory._replace(hidden=self.start().hidden)
+        return None if memory.hidden is None else self.start()._replace(clock=memory.clock)
 
     def belief(self, memory: Memory) -> Belief | None:
         if self.encoder is None or self.decoders is None or memory.hidden is None:
@@ -141,12 +161,18 @@ class ContextPolicy(Policy):
         mean, log_std = self.encoder.belief(memory.hidden)
         return Belief(mean, jnp.exp(log_std))
 
+    def composition(self, memory: Memory) -> Array | None:
+        if self.encoder is None or not isinstance(self.encoder.heads, MixtureHeads):
+            return None
+        assert memory.hidden is not None
+        return self.encoder.heads.composition(memory.hidden)
+
     def expected_reward(self, belief: Belief, noise: Array, steps: Transition) -> Array | None:
         if self.assembly.belief is None or self.decoders is None or self.decoders.reward is None:
             return None
         mean, std = (jnp.broadcast_to(x, noise.shape) for x in belief)
         latent = decoder_input(self.assembly.belief, mean, jnp.log(std), noise)
-        return self.decoders.reward.expected_reward(latent, steps, self.features).mean(axis=0)
+        return self.decoders.expected_reward(latent, steps, self.features).mean(axis=0)
 
     def percept(self, trials: Trials, *, after: bool = False) -> Percept:
         """What it was shown at each step, or would be in the true state after it."""
@@ -178,6 +204,14 @@ class ContextPolicy(Policy):
         return eqx.tree_at(
             lambda p: [getattr(p, name) for name in fields], self, [*fields.values()]
         )
+
+    @property
+    def belief_noise_size(self) -> int:
+        return self._subtasks + self._sample_size
+
+    @property
+    def _subtasks(self) -> int:
+        return self.assembly.mixture.subtasks if self.assembly.mixture else 0
 
     @property
     def _sample_size(self) -> int:

@@ -7,8 +7,9 @@ from beliefrl.errors import UsageError
 from beliefrl.learners.belief import BeliefConfig
 from beliefrl.learners.decoding import DecoderConfig
 from beliefrl.methods.base import RunConfig
-from beliefrl.nets.encoder import EncoderConfig
+from beliefrl.nets.encoder import EncoderConfig, RecurrentConfig
 from beliefrl.nets.inputs import FROM_ENCODER, InputConfig
+from beliefrl.nets.subtasks import SubtaskConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,9 @@ class ContextParts:
     encoder: EncoderConfig | None = None
     decoder: DecoderConfig | None = None
     belief: BeliefConfig | None = None
+    mixture: SubtaskConfig | None = None
+    memory: RecurrentConfig | None = None
+    """A memory of the policy's own, beside the belief model's encoder."""
 
     def check(self, spec: Spec) -> None:
         if self.decoder is not None:
@@ -41,6 +45,12 @@ class ContextParts:
             )
         if "sample" in inputs and self.belief and self.belief.latent == "deterministic":
             raise UsageError("A deterministic latent has no sample. Use belief in policy.inputs.")
+        if self.mixture is None and "composition" in inputs:
+            raise UsageError(
+                "This method has no subtasks. Remove composition from policy.inputs, or use sdvt."
+            )
+        if self.mixture and self.belief and self.belief.latent == "deterministic":
+            raise UsageError("A mixture is of Gaussians. Set belief.latent to stochastic.")
         decoder = self.decoder
         has_map = decoder is not None and "none" not in (decoder.reward, decoder.reward_heads)
         if "reward_map" in inputs and not has_map:

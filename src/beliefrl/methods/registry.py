@@ -1,19 +1,26 @@
 """From the names of a method and a preset to a method and its settings."""
 
+from typing import Any
+
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import import_object
 from beliefrl.methods.base import Configurable, Method, MethodConfig
 from beliefrl.methods.baselines import MEMORYLESS, ORACLE
 from beliefrl.methods.borel import BOREL, OFF_POLICY_VARIBAD
+from beliefrl.methods.ldm import LDM
 from beliefrl.methods.rl2 import RL2
+from beliefrl.methods.sdvt import SDVT
 from beliefrl.methods.single_task import DQN, SAC
 from beliefrl.methods.varibad import VARIBAD
 from beliefrl.settings.tree import override
 
+EVERY_ENV = "*"
 BUILT_IN = {
     "varibad": VARIBAD,
     "rl2": RL2,
+    "sdvt": SDVT,
+    "ldm": LDM,
     "oracle": ORACLE,
     "memoryless": MEMORYLESS,
     "borel": BOREL,
@@ -32,16 +39,32 @@ def find_method(name: str) -> Method:
     return method
 
 
+def preset_settings(method: Configurable, preset: str, env_name: str | None) -> dict[str, Any]:
+    """`paper+sd` applies both in turn. A preset for every environment adds to the default."""
+    known = dict.fromkeys(["default", *method.presets])
+    names = preset.split("+")
+    settings: dict[str, Any] = {}
+    for name in names:
+        if name not in known:
+            raise unknown_name("preset", name, known)
+    if EVERY_ENV in method.presets.get(names[0], {}):
+        names.insert(0, "default")
+    for name in names:
+        by_env = method.presets.get(name, {})
+        # metaworld:ML1/reach takes the settings of metaworld:ML1.
+        keys = [x for x in (env_name, (env_name or "").split("/")[0], EVERY_ENV) if x in by_env]
+        if name != "default" and not keys:
+            raise UsageError(
+                f"The preset {name!r} exists only for {', '.join(by_env)}. Leave it out to get "
+                "the default."
+            )
+        settings |= by_env[keys[0] or ""] if keys else {}
+    return settings
+
+
 def preset_config(
     method: Configurable, preset: str, env_name: str | None, spec: Spec
 ) -> MethodConfig:
-    names = dict.fromkeys(["default", *method.presets])
-    if preset not in names:
-        raise unknown_name("preset", preset, names)
-    by_env = method.presets.get(preset, {})
-    if preset != "default" and env_name not in by_env:
-        raise UsageError(
-            f"The preset {preset!r} exists only for {', '.join(by_env)}. Leave it out to get "
-            "the default."
-        )
-    return override(method.defaults(spec), by_env.get(env_name or "", {}))
+    settings = preset_settings(method, preset, env_name)
+    own = {name: value for name, value in settings.items() if not name.startswith("env.")}
+    return override(method.defaults(spec), own)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 import equinox as eqx
+import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.nets.layers import MLP, RELU_GAIN, Embedding, Linear, relu
 
@@ -38,6 +39,13 @@ class StepDecoder(eqx.Module):
         self,
         latent: Float[Array, "*batch belief latent"],
         steps: Mapping[str, Float[Array, "*batch step _"]],
+        mask: Float[Array, "*batch step embedding"] | None = None,
     ) -> Float[Array, "*batch belief step outputs"]:
-        by_step = self.from_step(self.embedding(steps))[..., None, :, :]
+        """`mask` is dropout. It spares the latent, so that the decoder comes to rely on that."""
+        embedded = self.embedding(steps)
+        by_step = self.from_step(embedded if mask is None else embedded * mask)[..., None, :, :]
         return self.rest(relu(self.from_latent(latent)[..., None, :] + by_step))
+
+
+def dropout_mask(key: PRNGKeyArray, rate: float, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+    return (jax.random.uniform(key, shape) >= rate) / ((1 - rate) or 1)

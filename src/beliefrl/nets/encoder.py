@@ -10,18 +10,16 @@ from jaxtyping import Array, Bool, Float
 
 from beliefrl.nets.gru import GRU, Hidden
 from beliefrl.nets.layers import Embedding, Linear, relu
+from beliefrl.nets.subtasks import Composition, Latent, MixtureHeads, SubtaskConfig
 from beliefrl.settings.values import Count, OptionalWidth, Width
 
 Inputs = Mapping[str, Float[Array, "*batch _"]]
-Latent = Float[Array, "*batch latent"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderConfig:
+class RecurrentConfig:
     hidden_size: Width = 64
     """Width of the GRU."""
-    latent_size: Width = 8
-    """Dimensions of the task variable."""
     state_embedding: OptionalWidth = 32
     """Width given to the next observation; 0 leaves it out."""
     action_embedding: OptionalWidth = 16
@@ -46,25 +44,31 @@ class EncoderConfig:
         return {name: width for name, width in widths.items() if width}
 
 
-class Encoder(eqx.Module):
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig(RecurrentConfig):
+    latent_size: Width = 8
+    """Dimensions of the task variable."""
+
+
+class Recurrent(eqx.Module):
+    """A summary of the history."""
+
     embedding: Embedding
     gru: GRU
-    heads: Linear
     backprop_steps: int | None = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, config: EncoderConfig, sizes: Mapping[str, int], steps: int
+        self,
+        rng: np.random.Generator,
+        config: RecurrentConfig,
+        sizes: Mapping[str, int],
+        steps: int,
     ) -> None:
         sizes = {name: sizes[name] for name in config.widths} | {"episode_end": 1}
         self.embedding = Embedding(rng, sizes, config.widths | {"episode_end": 0}, relu)
         horizon = steps if config.long_memory else 1
         self.gru = GRU(rng, self.embedding.size, config.hidden_size, horizon)
-        self.heads = Linear(rng, config.hidden_size, 2 * config.latent_size, 0.5)
         self.backprop_steps = config.backprop_steps
-
-    @property
-    def latent_size(self) -> int:
-        return len(self.heads.bias) // 2
 
     def step(self, hidden: Hidden, inputs: Inputs, episode_end: Bool[Array, "*batch"]) -> Hidden:
         return self.gru.step(hidden, self._embed(inputs, episode_end))
@@ -75,10 +79,34 @@ class Encoder(eqx.Module):
         """State t has read the first t transitions."""
         return self.gru.unroll(self._embed(inputs, episode_end), self.backprop_steps)
 
-    def belief(self, hidden: Hidden) -> tuple[Latent, Latent]:
-        """(mean, log standard deviation)"""
-        mean, log_variance = jnp.split(self.heads(hidden), 2, axis=-1)
-        return mean, log_variance / 2
-
     def _embed(self, inputs: Inputs, episode_end: Bool[Array, "*batch"]) -> Array:
         return self.embedding({**inputs, "episode_end": episode_end[..., None].astype(jnp.float32)})
+
+
+class Encoder(Recurrent):
+    heads: Linear | MixtureHeads
+    latent_size: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        config: EncoderConfig,
+        sizes: Mapping[str, int],
+        steps: int,
+        mixture: SubtaskConfig | None = None,
+    ) -> None:
+        super().__init__(rng, config, sizes, steps)
+        self.latent_size = config.latent_size
+        if mixture is None:
+            self.heads = Linear(rng, config.hidden_size, 2 * config.latent_size, 0.5)
+        else:
+            self.heads = MixtureHeads(rng, mixture, config.hidden_size, config.latent_size)
+
+    def belief(self, hidden: Hidden, gumbel: Composition | None = None) -> tuple[Latent, Latent]:
+        """(mean, log standard deviation). With `gumbel`, a mixture samples its composition."""
+        heads = self.heads
+        if isinstance(heads, MixtureHeads):
+            shares = heads.composition(hidden) if gumbel is None else heads.sample(hidden, gumbel)
+            return heads.posterior(hidden, shares)
+        mean, log_variance = jnp.split(heads(hidden), 2, axis=-1)
+        return mean, log_variance / 2

@@ -80,6 +80,13 @@ class Features(eqx.Module):
             "reward": self.reward_moments.standardise(reward[..., None]),
         }
 
+    def variances(self, name: str) -> Float[Array, " size"]:
+        """What undoes the scaling of a squared error in `change` or `next_state`."""
+        if name == "change":
+            return self.change_moments.variance
+        pairs = zip(self.observation_moments.variance, self.observation_categories, strict=True)
+        return jnp.concatenate([jnp.ones(count) if count else x[None] for x, count in pairs])
+
     def update(
         self,
         observation: Float[Array, "*batch size"],

@@ -4,11 +4,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 InputName = Literal[
-    "state", "clock", "belief", "sample", "reward_map", "memory", "readout", "exact_belief", "task"
+    "state",
+    "clock",
+    "belief",
+    "sample",
+    "composition",
+    "reward_map",
+    "memory",
+    "readout",
+    "exact_belief",
+    "task",
 ]
 SITUATION = ("state", "clock")
 """The inputs that say nothing about the task. The others are the context."""
-FROM_ENCODER = ("belief", "sample", "reward_map", "memory", "readout")
+FROM_ENCODER = ("belief", "sample", "composition", "reward_map", "memory", "readout")
 
 
 @dataclass(frozen=True, kw_only=True)

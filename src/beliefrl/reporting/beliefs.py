@@ -64,7 +64,7 @@ def reward_map(run: RunData, trial: Replay) -> Picture | None:
 
 def _by_place(run: RunData, trial: Replay) -> Picture | None:
     spec = run.record.spec
-    xs, ys = (_mesh(spec, run.examples, axis) for axis in range(2))
+    xs, ys = (place_mesh(spec, run.examples, axis) for axis in range(2))
     places = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
     times = _telling_times(trial)
     still = np.zeros((len(places), len(spec.action_categories)))
@@ -131,7 +131,7 @@ def queries(observation: Any, action: Any, next_observation: Any) -> Transition:
     return Transition(*fields, *[zeros > 0] * 2)
 
 
-def _mesh(spec: Spec, examples: Trials, axis: int) -> Float[np.ndarray, " point"]:
+def place_mesh(spec: Spec, examples: Trials, axis: int) -> Float[np.ndarray, " point"]:
     """Every value of a discrete entry; else the range that the example trials cover."""
     if count := spec.observation_categories[axis]:
         return np.arange(count, dtype=float)

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.source import RunData
-from beliefrl.runs.scoring import reference_name
+from beliefrl.runs.results import reference_name
 
 _DASHES: Any = {"oracle": ":", "random": "-.", "thompson": (0, (8, 3))}
 _POINTS = 150

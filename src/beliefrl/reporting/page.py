@@ -7,13 +7,15 @@ from importlib import resources
 from pathlib import Path
 
 from beliefrl.errors import UsageError
-from beliefrl.reporting import beliefs, curves, distilled, html
+from beliefrl.reporting import beliefs, classes, curves, distilled, html, subtasks
 from beliefrl.reporting.diagnosis import diagnose
 from beliefrl.reporting.drawing import style
+from beliefrl.reporting.imagined import imagined_tasks
 from beliefrl.reporting.replay import replay
 from beliefrl.reporting.source import RunData
 from beliefrl.runs.folder import PathLike
-from beliefrl.runs.scoring import EXAMPLES, Evaluation, reference_name
+from beliefrl.runs.results import Evaluation, reference_name
+from beliefrl.runs.scoring import EXAMPLES
 from beliefrl.runs.storage import write_atomically
 from beliefrl.verify.labels import Labels
 
@@ -112,6 +114,9 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
             f"<li><b>{escape(name)}.</b> {escape(text)}</li>" for name, text in symptoms
         )
         yield f"<h2>Why this run may be failing</h2><ul>{items}</ul>"
+    yield from classes.section(run)
+    for draw in (subtasks.usage, subtasks.over_a_trial, imagined_tasks):
+        yield html.picture(draw(run))
     trial = replay(run.policy, run.examples, EXAMPLES.index("typical"))
     if trial is None and not run.record.distillation:
         yield html.note("This method has no explicit belief to show.")
@@ -132,7 +137,9 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     yield html.picture(curves.metrics(run, "Codes in training", caption, ("latent/", "label/")))
     caption = "The policy's health, and the norms of each part's gradient and weights."
     yield html.picture(
-        curves.metrics(run, "Diagnostics", caption, ("policy/", "gradient/", "weights/"))
+        curves.metrics(
+            run, "Diagnostics", caption, ("policy/", "virtual/", "gradient/", "weights/")
+        )
     )
     record = run.record
     settings = {"preset": record.preset} | record.settings | record.env_settings | record.versions

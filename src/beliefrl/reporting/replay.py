@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Belief, Policy
@@ -42,6 +43,16 @@ def replay(policy: Policy, trials: Trials, row: int) -> Replay | None:
         return None
     beliefs = jax.tree.map(lambda *parts: np.vstack(parts), before, last)
     return Replay(steps, np.asarray(trials.task[row]), beliefs)
+
+
+def memories(policy: Policy, trials: Trials) -> PyTree:
+    """With axes (trial, steps seen), from none to all."""
+
+    def along(steps: Transition) -> Any:
+        last, before = jax.lax.scan(lambda m, x: (policy.observe(m, x), m), policy.start(), steps)
+        return jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), before, last)
+
+    return jax.vmap(along)(trials.steps)
 
 
 def decoded_rewards(

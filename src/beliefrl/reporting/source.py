@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -10,8 +11,9 @@ from beliefrl.data.trials import Trials
 from beliefrl.runs.folder import Folder, PathLike
 from beliefrl.runs.metrics import read_columns
 from beliefrl.runs.record import Record
+from beliefrl.runs.results import Evaluation
 from beliefrl.runs.saving import load_examples, load_policy
-from beliefrl.runs.scoring import Evaluation
+from beliefrl.runs.scoring import EXAMPLES
 from beliefrl.runs.setup import rebuild_learner
 
 
@@ -27,7 +29,18 @@ class RunData:
     evaluation: Evaluation | None
     """None where there was no simulator; the examples then come from the logs."""
     examples: Trials
+    class_examples: Trials | None = None
+    """Trials on training tasks, of as many classes as possible."""
     policy: Policy
+
+    def named_examples(self, most: int) -> tuple[Trials, list[str]]:
+        """Trials on training classes, by class; without classes, the typical, worst and best."""
+        if self.class_examples is None:
+            return self.examples, [f"{name} trial" for name in EXAMPLES]
+        classes = self.record.spec.classes_of("train")
+        names = [classes[task] for task in self.class_examples.task_id]
+        rows = np.argsort(names[:most], kind="stable")
+        return jax.tree.map(lambda leaf: leaf[rows], self.class_examples), [names[x] for x in rows]
 
     @staticmethod
     def read(run: PathLike, method: str | None) -> "RunData":
@@ -47,6 +60,6 @@ class RunData:
             frames=facts["frames"],
             seconds=facts["seconds"],
             evaluation=evaluation,
-            examples=examples,
+            **examples,
             policy=policy,
         )

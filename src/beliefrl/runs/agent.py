@@ -56,12 +56,18 @@ class Agent(AgentCalls):
         self._act_program = compile_program(act)
         self._observe_program = compile_program(stepwise.observe)
         self._belief_program = compile_program(stepwise.belief)
+        self._composition_program = compile_program(stepwise.composition)
         self._rng = np.random.default_rng(seed)
 
     @property
     def belief(self) -> Belief | None:
         """The Gaussian over the latent task, as NumPy `mean` and `std`; None without one."""
         return jax.device_get(self._belief_program(self._vectors["memory"]))
+
+    @property
+    def composition(self) -> np.ndarray | None:
+        """The share of each learned subtask in the task; None unless the belief is a mixture."""
+        return jax.device_get(self._composition_program(self._vectors["memory"]))
 
     def _act(self, deterministic: bool) -> None:
         action = self._act_program(self._vectors, draw_key(self._rng), deterministic)

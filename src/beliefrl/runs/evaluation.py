@@ -2,49 +2,69 @@
 
 import dataclasses
 from contextlib import closing
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from beliefrl.data.acting import Stream
 from beliefrl.data.adapting import Adapted
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
 from beliefrl.runs.folder import Folder, PathLike, given_or_held
+from beliefrl.runs.protocols import OWN, PROTOCOLS, ProtocolName
+from beliefrl.runs.results import Evaluation
 from beliefrl.runs.saving import load_policy
-from beliefrl.runs.scoring import Evaluation, Schedule, score
+from beliefrl.runs.score_files import write_scores
+from beliefrl.runs.scoring import Schedule, score, with_all_classes
 from beliefrl.runs.setup import reopen
+from beliefrl.runs.storage import require_empty
 from beliefrl.settings.values import Natural, Range, read_value
 
 __all__ = ["Evaluation", "evaluate"]
+Splits = Literal["train", "test", "both"]
 
 
 def evaluate(
     run: PathLike,
     *,
-    split: Split = "test",
+    split: Splits = "test",
+    protocol: ProtocolName = "own",
+    out: PathLike | None = None,
     trials: int | None = None,
     checkpoint: str | int | None = None,
     seed: int = 0,
     env: Any = None,
     method: str | None = None,
 ) -> Evaluation:
-    """Play a run's agent, acting deterministically, on trials that training never saw.
+    """Play a run's agent on trials that training never saw.
 
     Args:
         run: The run, or its folder.
-        split: `test` for held-out tasks where the family has them, or `train`.
-        trials: By default, four times `run.evaluation_trials`.
+        split: `test` for held-out tasks where the family has them, or `train`. For a family with
+            classes, `both` is `test` with the training classes added to the table.
+        protocol: `own` plays trials as long as in training, with deterministic actions. `sdvt`
+            and `farama` are the two that are published for Meta-World.
+        out: A new or empty folder for `classes.csv` and `trials.npz`.
+        trials: On each split. By default four times `run.evaluation_trials`, or the protocol's.
         checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
             or the best of a distillation.
         seed: Chooses the tasks and the environment's noise.
         env: The family again, if it was built in Python; or one to test in, if the run had none.
         method: The method again, if it is not built in.
     """
-    split = read_value("split", split, Split)
+    split = read_value("split", split, Splits)
+    rules = PROTOCOLS[read_value("protocol", protocol, ProtocolName)]
+    if out is not None:
+        require_empty(out := Path(out).expanduser())
     trials = read_value("trials", trials, Annotated[int, Range(2)] | None)
     seed = read_value("seed", seed, Natural)
     folder = Folder(run)
     record, file = folder.read_record(), folder.choose_agent(checkpoint)
-    setup = reopen(record, given_or_held(run, "env", env), method)
+    if split == "both" and not record.spec.task_classes:
+        raise UsageError(
+            "This family has no classes of tasks to list. Use the split train or test."
+        )
+    splits: list[Split] = ["train", "test"] if split == "both" else [split]
+    setup = reopen(record, given_or_held(run, "env", env), method, rules.episodes)
     if setup.collector is None:
         raise UsageError(
             "This run was trained from logs with no environment. Returns cannot be measured from "
@@ -56,9 +76,21 @@ def evaluate(
         if not record.has_simulator:
             policy = Adapted(policy, record.spec, setup.collector.spec)
             references = setup.collector.references()
-        count = trials or 4 * settings.evaluation_trials
-        schedule = Schedule(split, count, settings.trials_per_iteration, Stream.EVALUATE, seed)
-        evaluation, _ = score(setup.collector, policy, schedule, references)
+        # They were measured on the test tasks, in the run's own trials.
+        if rules != OWN or (split == "train" and record.spec.task_classes):
+            references = {}
+        scored = {}
+        for part in splits:
+            published = (rules.trials_per_class or 0) * record.spec.class_count(part)
+            count = trials or published or 4 * settings.evaluation_trials
+            batch, beliefs = settings.trials_per_iteration, out is not None
+            schedule = Schedule(part, count, batch, Stream.EVALUATE, seed, rules, beliefs)
+            scored[part] = score(setup.collector, policy, schedule, references)
+    evaluation = scored[splits[-1]].evaluation
+    if split == "both":
+        evaluation = with_all_classes(evaluation, scored)
+    if out is not None:
+        write_scores(out, scored, rules.name, facts["frames"])
     origin = " from logs" if record.logs else ""
-    protocol = f"{evaluation.protocol}; {facts['frames']:,} frames of training{origin}"
-    return dataclasses.replace(evaluation, protocol=protocol)
+    described = f"{evaluation.protocol}; {facts['frames']:,} frames of training{origin}"
+    return dataclasses.replace(evaluation, protocol=described)

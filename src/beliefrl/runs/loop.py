@@ -13,8 +13,10 @@ from jaxtyping import Array, PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Request, Stream, draw_key, generator
 from beliefrl.data.trials import Trials
+from beliefrl.envs.classes import deal
 from beliefrl.errors import BeliefRLError, TrainingError
-from beliefrl.methods.base import Update
+from beliefrl.methods.base import Imagines, Update
+from beliefrl.methods.virtual.base import real_trials
 from beliefrl.runs.display import Display
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.monitoring import Monitor
@@ -74,8 +76,12 @@ def _next_trials(setup: Setup, state: PyTree, iteration: int) -> Trials:
     if setup.offline is not None:
         return setup.offline.training.draw(rng, count)
     # Listed tasks are dealt out evenly, which steadies the gradient.
-    ids = np.resize(rng.choice(tasks, min(tasks, count), replace=False), count).astype(np.int32)
-    request = Request(draw_key(rng), "train", ids, deterministic=False)
+    if spec.task_classes:
+        ids = deal(rng, spec, "train", count)
+    else:
+        ids = np.resize(rng.choice(tasks, min(tasks, count), replace=False), count).astype(np.int32)
+    imagination = setup.learner.imagination(state) if isinstance(setup.learner, Imagines) else None
+    request = Request(draw_key(rng), "train", ids, False, imagination)
     source = setup.teaching or setup.collector
     assert source is not None
     return source.collect(setup.learner.policy(state), request)
@@ -93,9 +99,12 @@ def _compiled(
         observed = (
             jnp.isfinite(steps.observation).all() & jnp.isfinite(steps.next_observation).all()
         )
+        # A virtual trial did not try to earn its real rewards.
+        real = real_trials(trials)
         collected = {
+            "real_trials": real.sum(dtype=jnp.float32),
             "observation": jnp.where(observed, 0, jnp.nan),
-            f"{source}/return": steps.reward.sum(axis=1).mean(),
+            f"{source}/return": steps.reward.sum(axis=1).mean(where=real),
         }
         metrics = collected | dict(sorted(metrics.items()))
         names[:] = metrics
@@ -106,6 +115,8 @@ def _compiled(
     def call(state: PyTree, trials: Trials, key_data: Any) -> tuple[PyTree, int, Row]:
         state, frames, values = program(state, trials, key_data)
         metrics = dict(zip(names, np.asarray(values).tolist(), strict=True))
+        if not metrics.pop("real_trials"):
+            del metrics[f"{source}/return"]
         if metrics["observation"] == 0:
             del metrics["observation"]
         return state, int(frames), metrics

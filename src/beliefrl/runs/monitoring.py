@@ -8,9 +8,11 @@ from jaxtyping import PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Stream, draw_key, generator
 from beliefrl.data.trials import Trials
+from beliefrl.envs.spec import Split
 from beliefrl.methods.base import LearnsFromLogs
 from beliefrl.runs.metrics import Row
-from beliefrl.runs.scoring import Evaluation, Schedule, choose_examples, score
+from beliefrl.runs.results import Evaluation
+from beliefrl.runs.scoring import Schedule, choose_examples, score, with_all_classes
 from beliefrl.runs.setup import Setup
 
 
@@ -18,7 +20,7 @@ class Checkup(NamedTuple):
     metrics: Row
     evaluation: Evaluation | None
     """None where there is no simulator; the examples then come from the logs."""
-    examples: Trials
+    examples: dict[str, Trials]
 
 
 class Monitor:
@@ -53,13 +55,26 @@ class Monitor:
         if setup.collector is None:
             assert offline is not None
             trials = (offline.held_out or offline.training).draw(rng, self._schedule.batch, False)
-            return Checkup(row, None, choose_examples(trials, trials.steps.reward.sum(axis=1)))
+            return Checkup(
+                row, None, {"examples": choose_examples(trials, trials.steps.reward.sum(axis=1))}
+            )
         policy = setup.learner.policy(state)
-        evaluation, examples = score(
-            setup.collector, policy, self._schedule, setup.record.references
-        )
+        schedule = self._schedule
+        scored = {schedule.split: score(setup.collector, policy, schedule, setup.record.references)}
+        evaluation = scored[schedule.split].evaluation
+        examples = {"examples": scored[schedule.split].examples}
         row["eval/return"] = evaluation.trial_return
         row["eval/low"], row["eval/high"] = evaluation.interval
         if evaluation.success is not None:
             row["eval/success"] = evaluation.success
+        if setup.record.spec.task_classes:
+            other: Split = "train" if schedule.split == "test" else "test"
+            scored[other] = score(setup.collector, policy, schedule._replace(split=other), {})
+            evaluation = with_all_classes(evaluation, scored)
+            examples["class_examples"] = scored["train"].class_examples
+            for split, (result, *_) in sorted(scored.items()):
+                row[f"eval_{split}/return"] = result.trial_return
+                if result.success is not None and result.final_success is not None:
+                    row[f"eval_{split}/success"] = result.success
+                    row[f"eval_{split}/final_success"] = result.final_success
         return Checkup(row, evaluation, examples)

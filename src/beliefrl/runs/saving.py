@@ -19,7 +19,8 @@ from beliefrl.methods.base import Learner, RunConfig
 from beliefrl.runs import metrics
 from beliefrl.runs.events import write_events
 from beliefrl.runs.folder import Folder
-from beliefrl.runs.scoring import EXAMPLES, Evaluation
+from beliefrl.runs.results import Evaluation, read_evaluation
+from beliefrl.runs.scoring import CLASS_EXAMPLES, EXAMPLES
 from beliefrl.runs.step_log import Piece, save_pieces, unpadded
 from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, writing
 
@@ -76,11 +77,15 @@ class Saver:
             self._steps.append(unpadded(trials))
 
     def keep_agent(
-        self, policy: Policy, progress: Progress, evaluation: Evaluation | None, examples: Trials
+        self,
+        policy: Policy,
+        progress: Progress,
+        evaluation: Evaluation | None,
+        examples: dict[str, Trials],
     ) -> None:
         scored = None if evaluation is None else dataclasses.asdict(evaluation)
         facts = dataclasses.asdict(progress) | {"evaluation": scored}
-        tree = {"policy": policy, "examples": examples}
+        tree = {"policy": policy, **examples}
         save_tree(self._folder.agent_file(progress.frames), tree, facts)
 
     def checkpoint(self, state: PyTree, policy: Policy, progress: Progress) -> None:
@@ -127,7 +132,10 @@ def load_policy(file: Path, learner: Learner) -> tuple[Policy, dict[str, Any]]:
     return tree["policy"], facts
 
 
-def load_examples(file: Path, spec: Spec) -> tuple[Trials, Evaluation | None]:
-    tree, facts = load_tree(file, {"examples": blank_trials(spec, len(EXAMPLES))})
+def load_examples(file: Path, spec: Spec) -> tuple[dict[str, Trials], Evaluation | None]:
+    like = {"examples": blank_trials(spec, len(EXAMPLES))}
+    if spec.task_classes:
+        like["class_examples"] = blank_trials(spec, CLASS_EXAMPLES)
+    tree, facts = load_tree(file, like)
     scored = facts["evaluation"]
-    return jax.device_get(tree["examples"]), scored and Evaluation(**scored)
+    return jax.device_get(tree), scored and read_evaluation(scored)

@@ -1,138 +1,189 @@
 """Playing a fixed policy, and what its returns say."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from beliefrl.data.acting import Collector, Policy, Request, Stream, draw_key, generator
-from beliefrl.data.trials import Trials, sum_by_episode
+from beliefrl.compiling import compile_program
+from beliefrl.data.acting import (
+    Collector,
+    Policy,
+    Request,
+    Stream,
+    draw_key,
+    generator,
+    observe_if,
+)
+from beliefrl.data.trials import Trials
+from beliefrl.envs.classes import deal
 from beliefrl.envs.spec import References, Spec, Split
+from beliefrl.runs.protocols import OWN, Protocol
+from beliefrl.runs.results import ClassScore, Evaluation
 
 EXAMPLES = ("typical", "worst", "best")
+CLASS_EXAMPLES = 8
 _FEW_TASKS = 1024
-
-
-def reference_name(name: str) -> str:
-    return name.replace("_", "-").capitalize()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    """Undiscounted returns in the environment's own units, with 95% intervals for their means."""
-
-    trial_return: float
-    interval: tuple[float, float]
-    episode_returns: tuple[float, ...]
-    episode_intervals: tuple[tuple[float, float], ...]
-    success: float | None
-    """The share of episodes in which `info["success"]` was ever true."""
-    trials: int
-    protocol: str
-    references: dict[str, float]
-    """The trial return of each reference policy."""
-
-    def __str__(self) -> str:
-        def line(label: str, mean: float, interval: tuple[float, float]) -> str:
-            return f"{label:<15}{mean:>9.5g}   95% interval {interval[0]:.5g} to {interval[1]:.5g}"
-
-        lines = [line("Trial return", self.trial_return, self.interval)]
-        lines += [
-            f"{reference_name(name):<15}{value:>9.5g}"
-            for name, value in sorted(self.references.items(), key=lambda item: -item[1])
-        ]
-        if len(self.episode_returns) > 1:
-            episodes = zip(self.episode_returns, self.episode_intervals, strict=True)
-            lines += [line(f"Episode {number}", *pair) for number, pair in enumerate(episodes, 1)]
-        if self.success is not None:
-            lines.append(f"{'Success':<15}{self.success:>9.1%}   of episodes")
-        return "\n".join([*lines, f"Protocol: {self.protocol}"])
+Table = dict[str, Any]
+"""Arrays by name, with a row for each trial."""
 
 
 class Schedule(NamedTuple):
-    """Which trials an evaluation plays."""
+    """Which trials an evaluation plays, and how."""
 
     split: Split
     trials: int
-    """Rounded up, where the tasks are listed, so that each is played equally often."""
+    """Rounded up, so that each listed task, or else each class, is played equally often."""
     batch: int
     stream: Stream
     seed: int
+    protocol: Protocol = OWN
+    keeps_beliefs: bool = False
+
+
+class Scored(NamedTuple):
+    evaluation: Evaluation
+    table: Table
+    examples: Trials
+    """Those named in EXAMPLES, from the first batch."""
+    class_examples: Trials
+    """The first that were played: one of each class, as far as they go."""
 
 
 def score(
     collector: Collector, policy: Policy, schedule: Schedule, references: References
-) -> tuple[Evaluation, Trials]:
-    """The evaluation, and the trials named in EXAMPLES from its first batch."""
+) -> Scored:
     spec, rng = collector.spec, generator(schedule.seed, schedule.stream)
-    listed, count = spec.task_count(schedule.split), schedule.trials
-    all_tasks = listed is not None and listed <= max(count, _FEW_TASKS)
-    if listed is not None and all_tasks:
-        count = listed * math.ceil(count / listed)
-    ids = rng.permutation(listed or 1).astype(np.int32)
-    ids = np.resize(ids, (math.ceil(count / schedule.batch), schedule.batch))
-    returns, successes, examples = [], [], None
-    for batch_ids in ids:
-        request = Request(draw_key(rng), schedule.split, batch_ids, deterministic=True)
+    protocol, (order, count, strata) = schedule.protocol, _choose_tasks(rng, spec, schedule)
+    policy, tables, examples = protocol.player(policy), [], None
+    for ids in np.resize(order, (math.ceil(count / schedule.batch), schedule.batch)):
+        request = Request(draw_key(rng), schedule.split, ids, protocol.deterministic)
         trials = jax.device_get(collector.collect(policy, request)._replace(extras=None))
-        returns.append(sum_by_episode(trials, trials.steps.reward, spec.episodes_per_trial))
-        if "success" in trials.info:
-            hits = sum_by_episode(trials, trials.info["success"], spec.episodes_per_trial)
-            successes.append(hits > 0)
+        returns, successes = protocol.scores(trials, spec.episodes_per_trial)
+        table = {"task": ids, "episode_returns": returns, "episode_successes": successes}
+        if schedule.keeps_beliefs or spec.task_classes:
+            table |= jax.device_get(_final_beliefs()(policy, trials.steps, trials.valid))
+        tables.append({name: values for name, values in table.items() if values is not None})
         if examples is None:
-            examples = choose_examples(trials, returns[0][:count].sum(axis=1))
-    by_episode = np.concatenate(returns)[:count]
+            first = np.arange(CLASS_EXAMPLES) % len(ids)
+            examples = (choose_examples(trials, returns[:count].sum(axis=1)), _rows(trials, first))
+    table = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *tables)
+    if spec.task_classes:
+        table["class"] = np.array(spec.classes_of(schedule.split))[table["task"]]
+    by_episode, successes = table["episode_returns"], table.get("episode_successes")
     columns = np.column_stack([by_episode.sum(axis=1), by_episode])
-    means, margins = columns.mean(axis=0), _margins(columns, listed if all_tasks else None)
+    means, margins = columns.mean(axis=0), _margins(columns, strata)
     intervals = list(zip((means - margins).tolist(), (means + margins).tolist(), strict=True))
     evaluation = Evaluation(
         trial_return=float(means[0]),
         interval=intervals[0],
         episode_returns=tuple(means[1:].tolist()),
         episode_intervals=tuple(intervals[1:]),
-        success=float(np.concatenate(successes)[:count].mean()) if successes else None,
+        success=None if successes is None else float(successes.mean()),
+        final_success=None if successes is None else float(successes[:, -1].mean()),
         trials=count,
-        protocol=_protocol(spec, schedule.split, count, all_tasks, policy.privileges),
+        protocol=_protocol(spec, schedule, count, policy.privileges),
         references={name: math.fsum(values) for name, values in references.items()},
+        classes=_by_class(spec, schedule.split, table) if spec.task_classes else None,
     )
     assert examples is not None
-    return evaluation, examples
+    return Scored(evaluation, table, *examples)
+
+
+def with_all_classes(headline: Evaluation, scored: Mapping[Split, Scored]) -> Evaluation:
+    rows = [row for split in sorted(scored)[::-1] for row in scored[split].evaluation.classes or ()]
+    return dataclasses.replace(headline, classes=tuple(rows))
 
 
 def choose_examples(trials: Trials, returns: Float[ArrayLike, " trial"]) -> Trials:
     order = np.argsort(returns, kind="stable")
-    rows = order[[len(order) // 2, 0, -1]]
+    return _rows(trials, order[[len(order) // 2, 0, -1]])
+
+
+def _rows(trials: Trials, rows: Any) -> Trials:
     return jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
 
 
-def _margins(values: Float[np.ndarray, "trial n"], tasks: int | None) -> Float[np.ndarray, " n"]:
+def _margins(values: Float[np.ndarray, "trial n"], strata: int) -> Float[np.ndarray, " n"]:
     """Half the width of Student's interval for each column's mean.
 
-    Where all `tasks` were played in turn and more than once, only the spread within a task is
-    left to chance.
+    Where `strata` tasks or classes were played in turn and more than once, only the spread within
+    each is left to chance.
     """
     from scipy.special import stdtrit
 
-    groups = tasks if tasks is not None and len(values) > tasks else 1
+    groups = strata if len(values) > strata else 1
     repeats = values.reshape(-1, groups, values.shape[1])
     variance = (repeats - repeats[0]).var(axis=0, ddof=1).mean(axis=0)
     return stdtrit(len(values) - groups, 0.975) * np.sqrt(variance / len(values))
 
 
-def _protocol(
-    spec: Spec, split: Split, count: int, all_tasks: bool, privileges: tuple[str, ...]
-) -> str:
-    listed = spec.task_count(split)
-    kind = "held-out" if split == "test" and spec.holds_out_tasks else "training"
+def _choose_tasks(rng: np.random.Generator, spec: Spec, schedule: Schedule) -> tuple[Any, int, int]:
+    """(the tasks in the order of play, how many trials, how many tasks or classes take turns)"""
+    listed, count = spec.task_count(schedule.split), schedule.trials
+    if listed is None:
+        return np.zeros(1, np.int32), count, 1
+    if spec.task_classes:
+        sizes = np.unique(spec.classes_of(schedule.split), return_counts=True)[1]
+        # Classes of different sizes cannot take turns, so all their tasks are played.
+        strata = listed if count >= listed or np.ptp(sizes) else len(sizes)
+        order = deal(rng, spec, schedule.split, listed)
+    else:
+        strata = listed if listed <= max(count, _FEW_TASKS) else 1
+        order = rng.permutation(listed).astype(np.int32)
+    return order, strata * math.ceil(count / strata), strata
+
+
+@cache
+def _final_beliefs() -> Any:
+    def of_trial(policy: Policy, steps: Any, valid: Any) -> Table:
+        def step(memory: Any, at: Any) -> Any:
+            return observe_if(policy, at[1], memory, at[0]), None
+
+        memory = jax.lax.scan(step, policy.start(), (steps, valid))[0]
+        mean, std = policy.belief(memory) or (None, None)
+        return {"belief_mean": mean, "belief_std": std, "composition": policy.composition(memory)}
+
+    return compile_program(jax.vmap(of_trial, (None, 0, 0)))
+
+
+def _by_class(spec: Spec, split: Split, table: Table) -> tuple[ClassScore, ...]:
+    def of_class(name: str) -> ClassScore:
+        rows = table["class"] == name
+        returns, successes, shares = (
+            table[x][rows].mean(axis=0).tolist() if x in table else None
+            for x in ("episode_returns", "episode_successes", "composition")
+        )
+        assert returns is not None
+        return ClassScore(
+            split=split,
+            name=name,
+            trials=int(rows.sum()),
+            episode_return=float(np.mean(returns)),
+            success=successes and float(np.mean(successes)),
+            final_return=returns[-1],
+            final_success=successes and successes[-1],
+            composition=shares and tuple(shares),
+        )
+
+    return tuple(map(of_class, dict.fromkeys(spec.classes_of(split))))
+
+
+def _protocol(spec: Spec, schedule: Schedule, count: int, privileges: tuple[str, ...]) -> str:
+    listed, protocol = spec.task_count(schedule.split), schedule.protocol
+    kind = "held-out" if schedule.split == "test" and spec.holds_out_tasks else "training"
     if listed is None:
         tasks = f"fresh tasks from the {kind} distribution"
-    elif all_tasks:
+    elif count >= listed:
         tasks = f"all {listed} {kind} tasks, {count // listed} on each"
     else:
         tasks = f"{count} of the {listed} {kind} tasks"
     episodes = f"{spec.episodes_per_trial} episode{'s' * (spec.episodes_per_trial > 1)}"
     told = "".join(f"; the agent is given the {name.replace('_', ' ')}" for name in privileges)
-    return f"{count} trials of {episodes} on {tasks}; deterministic actions{told}"
+    named = f" ({protocol.name} protocol)" if spec.task_classes or protocol != OWN else ""
+    return f"{count} trials of {episodes} on {tasks}{named}; {protocol.manner}{told}"

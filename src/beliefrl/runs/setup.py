@@ -11,6 +11,7 @@ from beliefrl.data.compiled import CompiledCollector
 from beliefrl.data.guided import Teaching
 from beliefrl.data.host import HostCollector, HostOptions
 from beliefrl.data.logs.config import DataConfig
+from beliefrl.envs.classes import name_classes
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.host.checks import ONE_TASK
 from beliefrl.envs.host.family import Recipe, as_task_family
@@ -23,7 +24,7 @@ from beliefrl.methods.context import ContextPolicy
 from beliefrl.methods.distillation.controller import Blueprint
 from beliefrl.methods.distillation.learner import Distiller
 from beliefrl.methods.distillation.objectives import OBJECTIVES
-from beliefrl.methods.registry import BUILT_IN, find_method, preset_config
+from beliefrl.methods.registry import BUILT_IN, find_method, preset_config, preset_settings
 from beliefrl.runs.offline import Offline, Reward, open_logs, prepare, prepare_again
 from beliefrl.runs.record import Record
 from beliefrl.runs.storage import DamagedFile
@@ -78,7 +79,10 @@ def plan(
     name = absolute_reference(env) if isinstance(env, str) else None
     family = collector = opened = offline = None
     if env is not None:
-        family = override(find_env(env), of_env, "env.")
+        family, of_preset = find_env(env), preset_settings(definition, preset, name)
+        family = override(family, section(of_preset, "env.") | of_env, "env.")
+        if definition.check_early is not None:
+            definition.check_early(of_preset | dict(settings), _class_count(family))
         collector = make_collector(family, override(RunConfig(), section(settings, "run."), "run."))
     spec: Any = collector and collector.spec
     if data is not None:
@@ -118,7 +122,7 @@ def plan(
 
 def default_sections(method: Configurable, env: str, preset: str, run: RunConfig) -> dict[str, Any]:
     """The dataclasses whose fields are the settings of `method` on `env`."""
-    family = find_env(env)
+    family = override(find_env(env), section(preset_settings(method, preset, env), "env."), "env.")
     sections = dict(vars(preset_config(method, preset, env, make_collector(family, run).spec)))
     if isinstance(family, CompiledEnv | Recipe) and flatten(family):
         sections["env"] = family
@@ -139,8 +143,11 @@ def rebuild_learner(record: Record, method: str | None) -> tuple[MethodConfig, L
     return config, definition.build(config, record.spec)
 
 
-def reopen(record: Record, env: Any, method: str | None) -> Setup:
-    """Without its logs. An environment for a run that never had one is taken unchecked."""
+def reopen(record: Record, env: Any, method: str | None, episodes: int | None = None) -> Setup:
+    """Without its logs. An environment for a run that never had one is taken unchecked.
+
+    `episodes` changes the length of the environment's trials, but not the agent.
+    """
     config, learner = rebuild_learner(record, method)
     if env is None and not record.has_simulator:
         return Setup(record, config, learner, None, None)
@@ -155,9 +162,15 @@ def reopen(record: Record, env: Any, method: str | None) -> Setup:
     elif record.distillation and "episodes_per_trial" in flatten(family):
         # A teacher without memory had cut the family's trials down to one episode.
         family = override(family, {"episodes_per_trial": record.spec.episodes_per_trial})
+    expected = record.spec
+    if episodes is not None:
+        if "episodes_per_trial" not in flatten(family):
+            raise UsageError("A protocol needs a family with an env.episodes_per_trial setting.")
+        family = override(family, {"episodes_per_trial": episodes})
+        expected = dataclasses.replace(expected, episodes_per_trial=episodes)
     collector = make_collector(family, config.run)
     if record.has_simulator:
-        _require_same(record.spec, collector.spec)
+        _require_same(expected, collector.spec)
     return Setup(record, config, learner, collector, family)
 
 
@@ -188,6 +201,14 @@ def _rebuild_distiller(record: Record) -> tuple[MethodConfig, Learner]:
         tracker = cast(ContextPolicy, learner.policy(learner.init(generator(0, Stream.INIT))))
     config = override(definition.defaults(record.spec), record.settings)
     return config, Distiller(definition.objective(Blueprint(config, record.spec, labels)), tracker)
+
+
+def _class_count(env: Env) -> int:
+    """Of the training tasks, found without a simulator."""
+    family = env if isinstance(env, CompiledEnv) else as_task_family(env)
+    tasks = family.tasks("train") if isinstance(family, CompiledEnv) else family.train_tasks
+    names = name_classes(family.task_class, {"train": tasks})
+    return len(set(names["train"])) if names else 0
 
 
 def _check_sources(
@@ -224,6 +245,8 @@ def _require_same(before: Spec, now: Spec) -> None:
     found = json.loads(json.dumps(dataclasses.asdict(now)))
     for name, value in dataclasses.asdict(before).items():
         if found[name] != value:
+            if name == "task_classes":
+                raise UsageError("The environment's classes are not those that this run had.")
             raise UsageError(
                 f"The environment is not the one that this run was trained on: its {name} was "
                 f"{value} and is now {found[name]}."

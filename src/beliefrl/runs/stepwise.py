@@ -55,6 +55,9 @@ class Stepwise:
     def belief(self, memory: Float[Array, " memory"]) -> Belief | None:
         return self.policy.belief(self._memory(memory))
 
+    def composition(self, memory: Float[Array, " memory"]) -> Float[Array, " subtask"] | None:
+        return self.policy.composition(self._memory(memory))
+
     def _memory(self, vector: Float[Array, " memory"]) -> Any:
         pieces = jnp.split(vector, np.cumsum([leaf.size for leaf in self._leaves])[:-1])
         leaves = [

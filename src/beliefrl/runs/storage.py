@@ -36,6 +36,11 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def require_empty(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UsageError(f"{folder} already exists. Choose a new or empty folder.")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + PARTIAL)
     try:

@@ -1,6 +1,7 @@
 """What is built in."""
 
 from beliefrl.envs import registry as envs
+from beliefrl.envs.host.meta_world import MetaWorld
 from beliefrl.methods import registry as methods
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 
@@ -12,13 +13,15 @@ def catalogue() -> str:
     for name, kind in envs.BUILT_IN.items():
         extra = f" [extra: {kind.extra}]" if hasattr(kind, "extra") else ""
         lines.append(f"  {name:<18} {kind.__doc__}{extra}")
+    lines.append(f"  {'metaworld:NAME':<18} {MetaWorld.__doc__} [extra: {MetaWorld.extra}]")
     lines.append(f"  {'gym:ID':<18} Any Gymnasium environment, with --vary name=low..high.")
     lines.append(f"  {'file.py:name':<18} Your own; module:name works too.")
     lines += ["", "Presets", f"  {'default':<18} every method on every environment"]
     for name, method in methods.BUILT_IN.items():
         for preset, by_env in method.presets.items():
             if preset != "default":
-                lines.append(f"  {preset:<18} {name} on {', '.join(by_env)}")
+                where = "every environment" if methods.EVERY_ENV in by_env else ", ".join(by_env)
+                lines.append(f"  {preset:<18} {name} on {where}")
     for name, objective in OBJECTIVES.items():
         for preset, by_env in objective.presets.items():
             if preset != "default":

@@ -22,6 +22,10 @@ class CompiledEnv(ABC):
 
     reward_values: Sequence[float] | None = None
     """Every reward that can occur, where they are few. The classifying decoders need it."""
+    reward_range: Sequence[float] | None = None
+    """The lowest and the highest reward. Imagined rewards are kept within them."""
+    task_class: Any = None
+    """A method that names the kind of a listed task. Evaluations then score each kind."""
     task_is_goal: bool = False
     """Whether a task is a place in observation space, which the report can mark."""
     logged_reward: Any = None

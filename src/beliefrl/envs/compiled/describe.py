@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from beliefrl.envs.classes import name_classes
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.episodes import advance, random_returns, start_trial
 from beliefrl.envs.spaces import categories, task_to_vector
 from beliefrl.envs.spec import References, Spec, Split, describe_actions, describe_observations
 from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure
-from beliefrl.settings.values import Count, read_value
+from beliefrl.settings.values import Count, read_range, read_value
 
 TaskLists = dict[Split, PyTree | None]
 """The tasks of each split, stacked along a first axis; None where they are sampled."""
@@ -88,6 +89,8 @@ def describe(env: CompiledEnv, lists: TaskLists) -> Spec:
         holds_out_tasks=not same,
         exact_belief_size=0 if prior is None else prior.size,
         reward_values=None if env.reward_values is None else sorted(map(float, env.reward_values)),
+        reward_range=read_range("reward_range", env.reward_range),
+        task_classes=name_classes(env.task_class, {split: env.tasks(split) for split in lists}),
         task_is_goal=env.task_is_goal,
     )
 

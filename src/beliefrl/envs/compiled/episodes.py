@@ -73,11 +73,16 @@ Controller = Callable[[PyTree, Any, Position, Float[Array, ""], PRNGKeyArray], t
 def simulate(
     env: CompiledEnv, controller: Controller, memory: Any = None, trials: int = 4096
 ) -> list[float]:
-    """The mean return per episode of a scripted controller, over fixed random tasks."""
+    """The mean return per episode of a scripted controller, over fixed random test tasks."""
+    listed = env.tasks("test")
 
     def play(key: PRNGKeyArray) -> Float[Array, " episode"]:
         task_key, start_key, steps_key = jax.random.split(key, 3)
-        task = env.sample_task(task_key)
+        if listed is None:
+            task = env.sample_task(task_key)
+        else:
+            row = jax.random.randint(task_key, (), 0, len(listed))
+            task = jax.tree.map(lambda *leaves: jnp.asarray(np.stack(leaves))[row], *listed)
 
         def step(carry: Any, index: Array) -> tuple[Any, None]:
             position, memory, reward, returns = carry

@@ -11,7 +11,7 @@ from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
 from beliefrl.settings.tree import NOT_A_SETTING
-from beliefrl.settings.values import Count, read_value
+from beliefrl.settings.values import Count, read_range, read_value
 
 Sampler = Callable[[np.random.Generator], Any]
 
@@ -34,6 +34,10 @@ class TaskFamily:
     test_tasks: Sequence[Any] | None = field(default=None, metadata=NOT_A_SETTING)
     set_task: Callable[[Any, Any], object] | None = field(default=None, metadata=NOT_A_SETTING)
     """`set_task(env, task)` gives a used environment a new task, where building one is slow."""
+    task_class: Callable[[Any], object] | None = field(default=None, metadata=NOT_A_SETTING)
+    """Names the kind of a listed task. Training then plays, and evaluation scores, each kind."""
+    reward_range: Sequence[float] | None = field(default=None, metadata=NOT_A_SETTING)
+    """The lowest and the highest reward. Imagined rewards are kept within them."""
     episodes_per_trial: Count = 2
     """Episodes played on each task."""
     max_episode_steps: Count | None = None
@@ -42,11 +46,12 @@ class TaskFamily:
     def __post_init__(self) -> None:
         read_value("episodes_per_trial", self.episodes_per_trial, Count)
         read_value("max_episode_steps", self.max_episode_steps, Count | None)
+        read_range("reward_range", self.reward_range)
         if (self.sample_task is None) == (self.train_tasks is None):
             raise UsageError("Give a TaskFamily either sample_task or train_tasks.")
         if self.sample_test_task is not None and self.test_tasks is not None:
             raise UsageError("Give a TaskFamily sample_test_task or test_tasks, not both.")
-        for name in ("make_env", "sample_task", "sample_test_task", "set_task"):
+        for name in ("make_env", "sample_task", "sample_test_task", "set_task", "task_class"):
             given = getattr(self, name)
             if not callable(given) and (given is not None or name == "make_env"):
                 raise UsageError(f"{name} must be a function, got {type(given).__name__}.")

@@ -7,8 +7,10 @@ from beliefrl.errors import UsageError
 from beliefrl.learners.ppo import PPOConfig
 from beliefrl.methods.base import MethodConfig
 from beliefrl.methods.parts import ContextParts
+from beliefrl.methods.virtual.base import VirtualConfig
 from beliefrl.nets.actor_critic import PolicyConfig
 from beliefrl.nets.inputs import SITUATION
+from beliefrl.settings.values import read_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +25,20 @@ class Assembly(ContextParts):
 
     policy: PolicyConfig
     ppo: PPOConfig
+    virtual: VirtualConfig | None = None
+
+    @property
+    def imagines(self) -> bool:
+        return self.virtual is not None and self.virtual.active
 
     @property
     def policy_trains_encoder(self) -> bool:
         return self.encoder is not None and (self.belief is None or self.belief.policy_gradient)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the policy's loss reaches back through time."""
+        return self.policy_trains_encoder or self.memory is not None
 
     @property
     def bootstraps(self) -> bool:
@@ -36,9 +48,16 @@ class Assembly(ContextParts):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
+        read_range("policy.std_range", self.policy.std_range)
+        if self.virtual is not None:
+            self.virtual.check(self)
+        if self.imagines and self.decoder and self.decoder.reward == "none":
+            raise UsageError("Virtual trials need a decoder.reward to imagine rewards with.")
+        if self.imagines and self.belief and self.belief.latent == "deterministic":
+            raise UsageError("Virtual trials sample the latent. Set belief.latent to stochastic.")
         trials, minibatches = self.run.trials_per_iteration, self.ppo.minibatches
         rows, unit = trials * spec.trial_steps, "steps"
-        if self.policy_trains_encoder:
+        if self.is_recurrent:
             rows, unit = trials, "trials"
         if rows % minibatches:
             raise UsageError(

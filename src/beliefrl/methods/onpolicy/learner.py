@@ -18,6 +18,7 @@ from beliefrl.methods.base import Phase
 from beliefrl.methods.context import Inputs
 from beliefrl.methods.onpolicy.config import Assembly, OnPolicyConfig
 from beliefrl.methods.onpolicy.policy import PPOPolicy
+from beliefrl.methods.virtual.base import VirtualTrials, as_felt, real_trials
 from beliefrl.nets.inputs import FROM_ENCODER
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.moments import Moments
@@ -36,6 +37,7 @@ class State(NamedTuple):
     belief: BeliefState | None
     frames: Float[Array, ""]
     """Only for annealing; the loop keeps the exact count."""
+    virtual: VirtualTrials | None = None
 
 
 class OnPolicyLearner:
@@ -55,8 +57,8 @@ class OnPolicyLearner:
 
     def init(self, rng: np.random.Generator) -> State:
         policy, belief = PPOPolicy(rng, self.assembly, self.spec), None
+        batch = self.assembly.run.trials_per_iteration
         if self.assembly.belief is not None:
-            batch = self.assembly.run.trials_per_iteration
             capacity = batch * math.ceil(self.assembly.belief.buffer_trials / batch)
             belief = BeliefState(
                 adam_state({"encoder": policy.encoder, "decoder": policy.decoders}),
@@ -64,7 +66,13 @@ class OnPolicyLearner:
                 Moments.unit(self.spec.task_size),
             )
         adam = adam_state(self._ppo_parts(policy))
-        return State(policy, adam, Moments.unit(1), belief, parameter(np.zeros(())))
+        virtual = None
+        if self.assembly.virtual is not None and self.assembly.imagines:
+            virtual = VirtualTrials.create(self.assembly.virtual, policy, batch)
+        return State(policy, adam, Moments.unit(1), belief, parameter(np.zeros(())), virtual)
+
+    def imagination(self, state: State) -> VirtualTrials | None:
+        return state.virtual
 
     def policy(self, state: State) -> PPOPolicy:
         return state.policy
@@ -78,10 +86,17 @@ class OnPolicyLearner:
 
     def update(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         policy_key, belief_key = jax.random.split(key)
-        # PPO uses the scales that the batch was collected with, so its ratios start at exactly 1.
+        # Real rewards alone set the scale, even those that a virtual trial left unused.
         returns = ppo.track_returns(self.assembly.ppo, state.return_moments, trials)
-        parts, adam, metrics = self._train_policy(state, trials, returns, policy_key)
+        # PPO uses the scales that the batch was collected with, so its ratios start at exactly 1.
+        parts, adam, metrics = self._train_policy(state, as_felt(trials), returns, policy_key)
         state = _absorb(state, trials)
+        if (virtual := state.virtual) is not None:
+            metrics["virtual/ratio"] = virtual.ratio
+            metrics["virtual/share"] = 1 - real_trials(trials).mean()
+            ratio = virtual.config.ratio(self._progress(state))
+            virtual = virtual.after(state.policy, trials, ratio, jax.random.fold_in(policy_key, 1))
+            state = state._replace(virtual=virtual)
         state = state._replace(policy=_with(state.policy, parts), adam=adam, return_moments=returns)
         state, belief_metrics = self._train_belief(state, belief_key)
         return state, metrics | belief_metrics
@@ -113,14 +128,17 @@ class OnPolicyLearner:
 
         def from_history(parts: dict[str, Any], trials: Trials) -> Any:
             policy, notes = _with(state.policy, parts), trials.extras
-            assert policy.encoder is not None
-            step_inputs = policy.features.of_step(*trials.steps[:4])
-            hidden = policy.encoder.unroll(step_inputs, trials.steps.episode_end)[:, :-1]
-            memory = notes.memory._replace(hidden=hidden)
+            history = (policy.features.of_step(*trials.steps[:4]), trials.steps.episode_end)
+            unrolled = {
+                field: parts[name].unroll(*history)[:, :-1]
+                for name, field in (("memory", "hidden"), ("own_memory", "own"))
+                if name in parts
+            }
+            memory = notes.memory._replace(**unrolled)
             inputs = policy.inputs(memory, policy.percept(trials), notes.noise)
             return policy.actor_critic(policy.scaled(inputs))
 
-        if self.assembly.policy_trains_encoder:
+        if self.assembly.is_recurrent:
             evaluate, batch = from_history, batch._replace(inputs=trials)
         else:
             evaluate = from_inputs  # type: ignore[assignment]
@@ -147,9 +165,12 @@ class OnPolicyLearner:
         return state._replace(policy=policy, belief=belief._replace(adam=adam)), metrics
 
     def _ppo_parts(self, policy: PPOPolicy) -> dict[str, Any]:
+        parts: dict[str, Any] = {"policy": policy.actor_critic}
         if self.assembly.policy_trains_encoder:
-            return {"policy": policy.actor_critic, "memory": policy.encoder}
-        return {"policy": policy.actor_critic}
+            parts["memory"] = policy.encoder
+        if policy.own_memory is not None:
+            parts["own_memory"] = policy.own_memory
+        return parts
 
     def _progress(self, state: State) -> Float[Array, ""]:
         return jnp.minimum(state.frames / float(self.assembly.run.frames), 1)
@@ -162,7 +183,8 @@ def _absorb(state: State, trials: Trials, ignored: tuple[str, ...] = ()) -> Stat
     belief = state.belief
     if belief is not None:
         task_moments = belief.task_moments.update(trials.task, valid[:, 0])
-        belief = BeliefState(belief.adam, belief.buffer.add(trials), task_moments)
+        buffer = belief.buffer.add(trials, real_trials(trials))
+        belief = BeliefState(belief.adam, buffer, task_moments)
     return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum())
 
 
@@ -170,6 +192,7 @@ def _absorb(state: State, trials: Trials, ignored: tuple[str, ...] = ()) -> Stat
 _FIELDS = {
     "policy": "actor_critic",
     "memory": "encoder",
+    "own_memory": "own_memory",
     "encoder": "encoder",
     "decoder": "decoders",
 }

@@ -1,7 +1,8 @@
 """The built-in methods' presets, one TOML file each.
 
 A table `[preset.environment]` changes the method's defaults. With `extends = "name"` it starts
-from another table of the same preset. A table whose name begins with `_` is only a base.
+from another table of the same preset. A table whose name begins with `_` is only a base, and
+one named `*` holds for every environment.
 """
 
 import tomllib

@@ -1,0 +1,106 @@
+"""What an evaluation found."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from beliefrl.envs.spec import Split
+
+
+def reference_name(name: str) -> str:
+    return name.replace("_", "-").capitalize()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassScore:
+    """Means over the trials of one class of tasks. `final` is a trial's last episode."""
+
+    split: Split
+    name: str
+    trials: int
+    episode_return: float
+    success: float | None
+    final_return: float
+    final_success: float | None
+    composition: tuple[float, ...] | None
+    """The share of each subtask at the end of a trial, where the belief is a mixture."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """Undiscounted returns in the environment's own units, with 95% intervals for their means."""
+
+    trial_return: float
+    interval: tuple[float, float]
+    episode_returns: tuple[float, ...]
+    episode_intervals: tuple[tuple[float, float], ...]
+    success: float | None
+    """The share of episodes in which `info["success"]` was ever true."""
+    final_success: float | None = None
+    """That share among the last episodes of the trials."""
+    trials: int
+    protocol: str
+    references: dict[str, float]
+    """The trial return of each reference policy."""
+    classes: tuple[ClassScore, ...] | None = None
+
+    def __str__(self) -> str:
+        def line(label: str, mean: float, interval: tuple[float, float]) -> str:
+            return f"{label:<15}{mean:>9.5g}   95% interval {interval[0]:.5g} to {interval[1]:.5g}"
+
+        lines = [line("Trial return", self.trial_return, self.interval)]
+        lines += [
+            f"{reference_name(name):<15}{value:>9.5g}"
+            for name, value in sorted(self.references.items(), key=lambda item: -item[1])
+        ]
+        if len(self.episode_returns) > 1:
+            episodes = zip(self.episode_returns, self.episode_intervals, strict=True)
+            lines += [line(f"Episode {number}", *pair) for number, pair in enumerate(episodes, 1)]
+        if self.success is not None:
+            lines.append(f"{'Success':<15}{self.success:>9.1%}   of episodes")
+        if self.final_success is not None and len(self.episode_returns) > 1:
+            lines.append(f"{'Final success':<15}{self.final_success:>9.1%}   of last episodes")
+        if self.classes:
+            lines += ["", *_aligned([CLASS_HEADER, *class_rows(self.classes)]), ""]
+        return "\n".join([*lines, f"Protocol: {self.protocol}"])
+
+
+CLASS_HEADER = ("Split", "Class", "Trials", "Return", "Success", "Final return", "Final success")
+
+
+def read_evaluation(stored: dict[str, Any]) -> Evaluation:
+    classes = stored.get("classes") and tuple(ClassScore(**row) for row in stored["classes"])
+    return dataclasses.replace(Evaluation(**stored), classes=classes)
+
+
+def class_rows(classes: tuple[ClassScore, ...]) -> list[tuple[str, ...]]:
+    """A row for each class, and after each split one for all its trials."""
+
+    def row(split: str, name: str, scores: list[ClassScore]) -> tuple[str, ...]:
+        trials = [score.trials for score in scores]
+
+        def mean(field: str, layout: str) -> str:
+            values = [getattr(score, field) for score in scores]
+            return "" if None in values else format(np.average(values, weights=trials), layout)
+
+        means = (mean("episode_return", ".5g"), mean("success", ".1%"))
+        finals = (mean("final_return", ".5g"), mean("final_success", ".1%"))
+        return (split, name, str(sum(trials)), *means, *finals)
+
+    rows = []
+    for split in dict.fromkeys(score.split for score in classes):
+        scores = [score for score in classes if score.split == split]
+        rows += [row(split, score.name, [score]) for score in scores]
+        rows += [row(split, "(all)", scores)] * (len(scores) > 1)
+    return rows
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = "<<" + ">" * (len(widths) - 2)
+    return [
+        "  ".join(f"{x:{side}{width}}" for x, side, width in zip(row, sides, widths, strict=True))
+        for row in rows
+    ]
