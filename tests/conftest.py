@@ -30,3 +30,14 @@ def tiny_run(tmp_path_factory, private_compilation_cache) -> Path:
     out = tmp_path_factory.mktemp("tiny") / "run"
     beliefrl.train("varibad", "gridworld", out=out, config=TINY, progress=False)
     return out
+
+
+@pytest.fixture(scope="session")
+def relay_run(tmp_path_factory, private_compilation_cache) -> Path:
+    """A finished SDVT run of ten small iterations."""
+    out = tmp_path_factory.mktemp("relay") / "run"
+    settings = {"run.frames": 3200, "run.trials_per_iteration": 8, "run.evaluations": 2}
+    settings |= {"run.evaluation_trials": 8, "belief.buffer_trials": 20}
+    settings |= {"virtual.start_ratio": 0, "virtual.final_ratio": 0.9}
+    beliefrl.train("sdvt", "relay", out=out, config=settings, progress=False)
+    return out

@@ -32,6 +32,8 @@ def pendulum():
             lambda: host_envs.every_space(spaces.MultiDiscrete([2, 3], start=[4, -1])),
             {"policy.network": "hyper"},
         ),
+        ("sdvt", pendulum, {}),
+        ("ldm", host_envs.doors, {}),
         ("oracle", host_envs.doors, {}),
         ("memoryless", lambda: host_envs.every_space(spaces.Box(0.1, 0.3, (2, 1), np.float64)), {}),
     ],

@@ -87,6 +87,7 @@ def test_every_preset_fits_its_environment(name, preset, env):
     tasks = (
         settings_for(env, preset, {}, True).get("run.train_tasks") if name == "collect" else None
     )
+    env = {"*": "relay", "metaworld:ML1": "metaworld:ML1/reach"}.get(env, env)
     method, spec = METHODS[name], spec_of(env, tasks)
     config = preset_config(method, preset, env, spec)
     assert config != method.defaults(spec)

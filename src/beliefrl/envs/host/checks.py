@@ -151,7 +151,9 @@ def _of_differences(simulator: Simulator, played: list[Recording], play: Any) ->
                 f"Changing {name} had no effect on observations or rewards under random actions."
             )
             yield Finding("warning", message)
-    if len({recording.observations[0] for recording in played}) > 1:
+    # Tasks of different kinds are expected to look different.
+    classless = simulator.family.task_class is None
+    if classless and len({recording.observations[0] for recording in played}) > 1:
         yield Finding(
             "warning",
             "The first observation depends on the task. If the task can be read off it, an agent "
