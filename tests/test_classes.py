@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import Doors, Scripted, fingerprint, refusal, request
+from scipy import ndimage
 
 import beliefrl
 from beliefrl.cli.main import main
@@ -63,12 +64,21 @@ def test_relay_pays_what_geometry_says_and_holds_out_whole_pairs():
     assert (len(train), len(test)) == (8, 4) and not train & test
     for leg in range(2):
         assert np.bincount([task[leg] for task in train]).tolist() == [2] * 4
-    assert env.references()["oracle"] == pytest.approx([171.6] * 2, abs=0.05)
+    # Dynamic programming, on a lattice with four points to a step.
+    places, best = np.moveaxis(np.mgrid[-1:1:33j, -1:1:33j], 0, -1), 0
+    for beacon in np.repeat(BEACONS[[3, 0]], 10, axis=0):
+        reward = 10 * np.maximum(0, 1 - np.linalg.norm(places - beacon, axis=-1) / 0.6)
+        best = ndimage.maximum_filter(best + reward, 9, mode="nearest")
+    assert env.references()["oracle"] == pytest.approx([best[16, 16]] * 2, abs=0.01)
+
+
+@pytest.mark.parametrize(("leaving", "solved"), [(9, [[0, 1]]), (5, []), (13, [])])
+def test_relay_succeeds_after_half_of_each_leg_at_its_beacon(leaving, solved):
     route = np.zeros((20, 2))
-    route[:2], route[10:14] = 2 * BEACONS[0], BEACONS[1] - BEACONS[0]
+    route[:2], route[leaving : leaving + 4] = 2 * BEACONS[0], BEACONS[1] - BEACONS[0]
     policy = Scripted(jnp.tile(route, (2, 1)))
-    trials = CompiledCollector(env, LISTED).collect(policy, request(8, tasks=8))
-    assert [tuple(x) for x in trials.task[trials.info["success"].any(axis=1)].tolist()] == [(0, 1)]
+    trials = CompiledCollector(Relay(), LISTED).collect(policy, request(8, tasks=8))
+    assert trials.task[trials.info["success"].any(axis=1)].tolist() == solved
 
 
 def test_the_ring_grid_holds_out_the_middle_rings():

@@ -121,9 +121,7 @@ def test_tensorboard_events_match_the_table(tiny_run):
 def test_intervals_match_scipy_and_cover_the_truth():
     rng = np.random.default_rng(0)
     values = rng.normal(size=(12, 1))
-    assert _margins(values, 1)[0] == pytest.approx(
-        stats.t.ppf(0.975, 11) * stats.sem(values[:, 0])
-    )
+    assert _margins(values, 1)[0] == pytest.approx(stats.t.ppf(0.975, 11) * stats.sem(values[:, 0]))
     task_means = np.array([0.0, 10.0, 50.0])
     played = np.tile(task_means, 4)[:, None] + rng.normal(size=(12, 4000))
     covered = np.abs(played.mean(axis=0) - task_means.mean()) <= _margins(played, 3)

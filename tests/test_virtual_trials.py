@@ -16,6 +16,7 @@ from beliefrl.methods.registry import BUILT_IN, preset_settings
 from beliefrl.methods.virtual.blends import BlendConfig
 from beliefrl.methods.virtual.compositions import CompositionConfig, Material
 from beliefrl.nets.decoders import dropout_mask
+from beliefrl.runs.folder import Folder
 from beliefrl.runs.metrics import read_columns
 from beliefrl.runs.setup import plan
 
@@ -104,7 +105,9 @@ def test_the_imagined_composition_sets_the_latent_and_is_hidden_from_the_policy(
     latents = state.virtual.config.latents(policy, memory, tasks, noise)
     assert not np.allclose(*latents)
     # The policy's inputs are those of its own encoder, whatever was imagined.
-    own = policy.inputs(memory, Percept(steps.observation), jnp.zeros(policy.noise(KEY, (2,)).shape))
+    own = policy.inputs(
+        memory, Percept(steps.observation), jnp.zeros(policy.noise(KEY, (2,)).shape)
+    )
     assert same(own["composition"], policy.encoder.heads.composition(memory.hidden))
     assert all(np.array_equal(*value) for value in own.values())
 
@@ -168,7 +171,7 @@ def test_in_python_environments_the_memory_sees_the_imagined_rewards():
 
 
 def test_a_resumed_run_with_virtual_trials_equals_an_unbroken_one(tmp_path, relay_run, monkeypatch):
-    settings = beliefrl.Run(relay_run).settings
+    settings = Folder(relay_run).read_record().settings
     reasons = iter([None] * 5 + ["asked"])
     with monkeypatch.context() as patch:
         patch.setattr("beliefrl.runs.stopping.Stopper.reason", lambda self: next(reasons))

@@ -43,21 +43,21 @@ class Relay(CompiledEnv):
 
     def reset(self, task: Array, key: PRNGKeyArray) -> tuple[Any, Array]:
         point, time = jnp.zeros(2), jnp.int32(0)
-        return (point, time, jnp.array(False)), _seen(point, time)
+        return (point, time, jnp.zeros(2)), _seen(point, time)
 
     def step(self, task: Array, state: Any, action: Array, key: PRNGKeyArray) -> Step:
-        point, time, passed = state
-        point = jnp.clip(point + _SPEED * action, -1, 1)
-        distance = jnp.linalg.norm(point - _target(task, time >= _LEG_STEPS))
-        time, arrived = time + 1, distance <= _ARRIVED
-        passed = jnp.where(time == _LEG_STEPS, arrived, passed)
-        success = passed & arrived & (time == self.max_episode_steps)
+        point, time, stayed = state
+        point, second_leg = jnp.clip(point + _SPEED * action, -1, 1), time >= _LEG_STEPS
+        distance = jnp.linalg.norm(point - _target(task, second_leg))
+        stayed += (distance <= _ARRIVED) * jnp.stack([~second_leg, second_leg])
+        # Not "there when each leg ends": the best return comes from leaving the first one early.
+        time, success = time + 1, (stayed >= _LEG_STEPS / 2).all()
         reward = 10 * jnp.maximum(0, 1 - distance / _REACH)
-        return (point, time, passed), _seen(point, time), reward, False, {"success": success}
+        return (point, time, stayed), _seen(point, time), reward, False, {"success": success}
 
     def references(self) -> References:
         def oracle(task: Array, memory: None, at: Position, reward: Array, key: Array) -> Any:
-            way = _target(task, at.step >= _LEG_STEPS) - at.observation[:2]
+            way = _target(task, at.step >= _LEG_STEPS - 1) - at.observation[:2]
             return None, way / _SPEED
 
         return {"oracle": simulate(self, oracle)}

@@ -1,0 +1,60 @@
+"""What an SDVT agent's composition says on the relay. Prints JSON for the run given."""
+
+import json
+import sys
+from contextlib import closing
+
+import jax
+import numpy as np
+
+from beliefrl.data.acting import Stream
+from beliefrl.envs.compiled.relay import BEACONS
+from beliefrl.reporting.beliefs import queries
+from beliefrl.reporting.imagined import imagined_rewards
+from beliefrl.runs.folder import Folder
+from beliefrl.runs.protocols import Protocol
+from beliefrl.runs.saving import load_policy
+from beliefrl.runs.scoring import Schedule, score
+from beliefrl.runs.setup import reopen
+
+# With deterministic actions a task has one history, and a probe would be tested on its own data.
+SAMPLED = Protocol("sdvt", "sampled actions")
+# Keeps the probe from magnifying shares too small to matter.
+RIDGE = 1e-4
+
+
+def probe(compositions: np.ndarray, legs: np.ndarray) -> float:
+    """How often least squares, fitted on half the trials, names both beacons in the others."""
+    features, half = np.column_stack([compositions, np.ones(len(legs))]), len(legs) // 2
+    fit, targets = features[:half], np.eye(len(BEACONS))[legs[:half]].reshape(half, -1)
+    weights = np.linalg.solve(
+        fit.T @ fit / half + RIDGE * np.eye(fit.shape[1]), fit.T @ targets / half
+    )
+    named = (features[half:] @ weights).reshape(-1, 2, len(BEACONS)).argmax(axis=-1)
+    return float((named == legs[half:]).all(axis=1).mean())
+
+
+def measure(run: str) -> dict[str, float]:
+    folder = Folder(run)
+    with closing(reopen(folder.read_record(), None, None)) as setup:
+        policy = load_policy(folder.choose_agent(None), setup.learner)[0]
+        schedule = Schedule("train", 2048, 128, Stream.EVALUATE, 0, SAMPLED)
+        scored = score(setup.collector, policy, schedule, {})
+    legs = np.stack(setup.env.tasks("train"))[scored.table["task"]]
+    compositions = scored.table["composition"]
+    # Standing on each beacon in the middle of each leg.
+    places = np.array([[*at, leg, 0.25 + leg / 2] for leg in (0, 1) for at in BEACONS])
+    asked = queries(places, np.zeros((len(places), 2)), places)
+    paid = imagined_rewards(policy, jax.device_put(scored.class_examples), asked)
+    pairs = paid.reshape(-1, 2, len(BEACONS)).argmax(axis=-1)
+    trained = set(map(tuple, legs))
+    return {
+        "probe": probe(compositions, legs),
+        "largest_share": float(compositions.max(axis=1).mean()),
+        "reward_spread": float(paid.std(axis=0).mean()),
+        "new_pairs": float(np.mean([tuple(pair) not in trained for pair in pairs])),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1])))
