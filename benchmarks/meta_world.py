@@ -30,7 +30,7 @@ REACH = {
 }
 # Kept, so that an interrupted benchmark goes on from where it was.
 KEPT = ROOT / "runs"
-CURVE = "images/ml10.png"
+CURVE = "ml10.png"
 
 
 def _evaluated(run: Path, *flags: object) -> Results:
