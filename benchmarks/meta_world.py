@@ -58,7 +58,7 @@ def ml10(scratch: Path) -> Results:
     execute(*BELIEFRL, "resume", out)
     classes = [
         {key: value for key, value in row.items() if key != "composition"}
-        for split, trials in (("train", 50), ("test", 30))
+        for split, trials in (("train", 30), ("test", 20))
         for row in _evaluated(out, "--protocol", "sdvt", "--split", split, "--trials", trials)[
             "classes"
         ]

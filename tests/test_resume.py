@@ -18,10 +18,12 @@ from helpers import (
     refusal,
     start,
 )
+from safetensors.numpy import load_file
 
 import beliefrl
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
 from beliefrl.runs.metrics import read_columns
+from beliefrl.runs.storage import save_tree
 
 LONG = TINY | {"run.frames": 72_000, "run.evaluations": 12, "run.checkpoint_seconds": 0.02}
 
@@ -168,3 +170,15 @@ def test_pretraining_leaves_the_policy_alone_and_each_phase_is_traced_once(tmp_p
     )
     assert np.isfinite(metrics["loss/reward"][1:]).all()
     assert len(traces) == 1
+
+
+def test_the_safetensors_library_reads_every_kind_of_array_that_we_write(tmp_path):
+    kinds = (bool, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.float32, np.float64)
+    arrays = {
+        f"{kind.__name__} é {shape}": np.arange(np.prod(shape)).reshape(shape).T.astype(kind)
+        for kind in kinds
+        for shape in ((), (0, 2), (3, 5))
+    }
+    save_tree(tmp_path / "file", arrays, {})
+    np.testing.assert_equal(stored := load_file(tmp_path / "file"), arrays)
+    assert all((stored[x].dtype, stored[x].shape) == (y.dtype, y.shape) for x, y in arrays.items())

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 from jaxtyping import PyTree
 
 from beliefrl.errors import TrainingError, UsageError
@@ -41,13 +40,13 @@ def require_empty(folder: Path) -> None:
         raise UsageError(f"{folder} already exists. Choose a new or empty folder.")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     partial = path.with_name(path.name + PARTIAL)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
-                file.write(content)
+                file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -76,7 +75,28 @@ def save_tree(path: Path, tree: PyTree, facts: dict[str, Any]) -> None:
         "facts": text,
         "crc32": _checksum(arrays, text),
     }
-    write_atomically(path, safetensors.numpy.save(arrays, header))
+    write_atomically(path, *_safetensors_pieces(arrays, header))
+
+
+def _safetensors_pieces(
+    arrays: dict[str, np.ndarray], metadata: dict[str, str]
+) -> list[bytes | memoryview]:
+    """The library's `save` copies the state twice, and its `save_file` hides the disk's errors."""
+    index: dict[str, Any] = {"__metadata__": metadata}
+    # Widest first, so that every array is aligned.
+    ordered, start = sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])), 0
+    for name, array in ordered:
+        kind, end = array.dtype.kind, start + array.nbytes
+        dtype = "BOOL" if kind == "b" else f"{kind.upper()}{8 * array.itemsize}"
+        index[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, end)}
+        start = end
+    header = json.dumps(index).encode()
+    header += b" " * (-len(header) % 8)
+    return [len(header).to_bytes(8, "little"), header, *(_bytes(array) for _, array in ordered)]
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
 def load_facts(path: Path) -> dict[str, Any]:
@@ -135,7 +155,7 @@ def _named(tree: PyTree) -> dict[str, Any]:
 def _checksum(arrays: dict[str, np.ndarray], text: str) -> str:
     value = zlib.crc32(text.encode())
     for name in sorted(arrays):
-        value = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, value)
+        value = zlib.crc32(_bytes(arrays[name]), value)
     return f"{value:08x}"
 
 
