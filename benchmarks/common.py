@@ -147,6 +147,7 @@ def main(
 def _machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
-        f"{len(CORES)} cores ({model[1] if model else platform.machine()}), no GPU, "
+        f"{len(CORES)} core{'s' * (len(CORES) > 1)} "
+        f"({model[1] if model else platform.machine()}), no GPU, "
         f"Python {platform.python_version()}, JAX {version('jax')}"
     )

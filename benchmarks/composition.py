@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import closing
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from beliefrl.data.acting import Stream
 from beliefrl.envs.compiled.relay import BEACONS
 from beliefrl.reporting.beliefs import queries
 from beliefrl.reporting.imagined import imagined_rewards
+from beliefrl.reporting.replay import memories
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.protocols import Protocol
 from beliefrl.runs.saving import load_policy
@@ -34,6 +36,18 @@ def probe(compositions: np.ndarray, legs: np.ndarray) -> float:
     return float((named == legs[half:]).all(axis=1).mean())
 
 
+def spread(policy: Any, histories: jax.Array, usage: np.ndarray, asked: Any) -> float:
+    """The standard deviation of decoded rewards where the composition alone changes."""
+    imagined = np.random.default_rng(0).dirichlet(np.maximum(usage, 1e-6), 256).astype(np.float32)
+
+    def paid(hidden: jax.Array) -> jax.Array:
+        same_history = hidden[None].repeat(len(imagined), axis=0)
+        latents = policy.encoder.heads.posterior(same_history, imagined)[0]
+        return policy.decoders.expected_reward(latents, asked, policy.features).clip(0, 10)
+
+    return float(np.std(jax.jit(jax.vmap(paid))(histories), axis=1).mean())
+
+
 def measure(run: str) -> dict[str, float]:
     folder = Folder(run)
     with closing(reopen(folder.read_record(), None, None)) as setup:
@@ -45,13 +59,16 @@ def measure(run: str) -> dict[str, float]:
     # Standing on each beacon in the middle of each leg.
     places = np.array([[*at, leg, 0.25 + leg / 2] for leg in (0, 1) for at in BEACONS])
     asked = queries(places, np.zeros((len(places), 2)), places)
-    paid = imagined_rewards(policy, jax.device_put(scored.class_examples), asked)
+    examples = jax.device_put(scored.class_examples)
+    paid = imagined_rewards(policy, examples, asked)
+    hidden = jax.jit(memories)(policy, examples).hidden
     pairs = paid.reshape(-1, 2, len(BEACONS)).argmax(axis=-1)
     trained = set(map(tuple, legs))
     return {
         "probe": probe(compositions, legs),
         "largest_share": float(compositions.max(axis=1).mean()),
-        "reward_spread": float(paid.std(axis=0).mean()),
+        "spread at start": spread(policy, hidden[:1, 0], compositions.mean(axis=0), asked),
+        "spread at end": spread(policy, hidden[:, -1], compositions.mean(axis=0), asked),
         "new_pairs": float(np.mean([tuple(pair) not in trained for pair in pairs])),
     }
 

@@ -20,9 +20,9 @@ METHODS = {
     "VariBAD": ("varibad",),
     "RL²": ("rl2",),
 }
-ENVS = {"relay": list(METHODS), "ring-grid": [x for x in METHODS if x != "SD with dispersion"]}
+ENVS = ("relay", "ring-grid")
 # Each method with virtual trials, and the one that differs from it only in having none.
-CONTROLS = {"SDVT": ("SD with dispersion", "SD"), "LDM": ("RL²",)}
+CONTROLS = {"SDVT": "SD with dispersion", "LDM": "RL²"}
 
 
 def measure(env: str, scratch: Path) -> Results:
@@ -44,11 +44,11 @@ def measure(env: str, scratch: Path) -> Results:
         print(*job, result, flush=True)
         return result
 
-    jobs = [(method, seed) for method in ENVS[env] for seed in SEEDS]
+    jobs = [(method, seed) for method in METHODS for seed in SEEDS]
     runs = dict(zip(jobs, side_by_side(run, jobs), strict=True))
     return {
         method: {key: [runs[method, seed][key] for seed in SEEDS] for key in runs[method, 0]}
-        for method in ENVS[env]
+        for method in METHODS
     }
 
 
@@ -81,9 +81,8 @@ def _comparison(env: str, runs: Results) -> str:
 
 def render(results: Results) -> str:
     leads, ahead = [], []
-    for env, names in ENVS.items():
-        for method, controls in CONTROLS.items():
-            control = next(name for name in controls if name in names)
+    for env in ENVS:
+        for method, control in CONTROLS.items():
             (text, clear), own = (_lead(results[env], method, x) for x in ("VariBAD", control))
             leads.append([f"{method} on `{env}`", text, f"{own[0]} on {control}"])
             ahead += [f"{method} on `{env}`"] * clear
@@ -96,12 +95,15 @@ def render(results: Results) -> str:
     figures = [
         ["Final success, training tasks", by_seed("train final_success"), "≥ 0.9 in 5 min", solved],
         ["Probe names both legs", by_seed("probe"), "≥ 0.9", mean(sdvt["probe"]) >= 0.9],
-        [
-            "Spread of imagined rewards (0 to 10) across compositions",
-            by_seed("reward_spread"),
-            "they vary: > 0.1",
-            min(sdvt["reward_spread"]) > 0.1,
-        ],
+        *(
+            [
+                f"Spread of rewards (0 to 10) across compositions, at a trial's {when}",
+                by_seed(f"spread at {when}"),
+                "they vary: > 0.1",
+                min(sdvt[f"spread at {when}"]) > 0.1,
+            ]
+            for when in ("start", "end")
+        ),
         ["Imagined tasks that are no training pair", by_seed("new_pairs"), "", None],
         ["Clearly ahead of VariBAD", ", ".join(ahead) or "none", "at least one", bool(ahead)],
     ]

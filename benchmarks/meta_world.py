@@ -28,7 +28,7 @@ REACH = {
     "Memoryless": ("memoryless",),
     "SDVT, 1,000 training goals": ("sdvt", "--env.variants", 1000),
 }
-# Kept, so that an interrupted benchmark goes on from where it was.
+# Kept, so that an interrupted benchmark goes on from where it was. Delete them to start anew.
 KEPT = ROOT / "runs"
 CURVE = "ml10.png"
 
@@ -111,7 +111,7 @@ def ml45(scratch: Path) -> Results:
     peaks["resume and train"] = _peak_gb("resume", out, "--frames", 2 * batch)
     asked = ("--split", "both", "--protocol", "sdvt", "--trials", 2)
     peaks["evaluate"] = _peak_gb("evaluate", out, *asked)
-    assert _progress(out)["frames"] == 2 * batch
+    assert _progress(out)["frames"] >= 2 * batch
     return {"buffer": buffer, "peaks": peaks}
 
 

@@ -58,6 +58,16 @@ def test_farama_scores_three_episodes_from_the_adapted_memory_and_stops_on_succe
     assert row["class"] == '\'=1+1, "held" <b>out</b>' and row["protocol"] == "farama"
 
 
+def test_a_large_family_with_uneven_classes_plays_only_the_trials_asked_for():
+    class Crowd(Button):
+        def tasks(self, split):
+            return [{"side": np.float32(index == 0)} for index in range(1100)]
+
+    collector, policy = CompiledCollector(Crowd(), LISTED), Scripted(jnp.zeros((12, 1)))
+    found = score(collector, policy, Schedule("test", 4, 4, Stream.EVALUATE, 0), {}).evaluation
+    assert [(row.name, row.trials) for row in found.classes] == [("é", 4)]
+
+
 def test_relay_pays_what_geometry_says_and_holds_out_whole_pairs():
     env = Relay()
     train, test = ({tuple(task) for task in env.tasks(split)} for split in ("train", "test"))

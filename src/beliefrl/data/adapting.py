@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from beliefrl.data.acting import Percept, Policy
+from beliefrl.data.acting import Belief, Percept, Policy
 from beliefrl.data.trials import Transition
 from beliefrl.envs.spaces import Space, action_scaling, offsets
 from beliefrl.envs.spec import Spec
@@ -50,6 +50,9 @@ class Adapted(Policy):
             next_observation=self._seen(transition.next_observation),
         )
         return self.inner.observe(memory, step)
+
+    def belief(self, memory: PyTree) -> Belief | None:
+        return self.inner.belief(memory)
 
     def _seen(self, observation: Array) -> Array:
         return (

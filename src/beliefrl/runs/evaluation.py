@@ -59,10 +59,6 @@ def evaluate(
     seed = read_value("seed", seed, Natural)
     folder = Folder(run)
     record, file = folder.read_record(), folder.choose_agent(checkpoint)
-    if split == "both" and not record.spec.task_classes:
-        raise UsageError(
-            "This family has no classes of tasks to list. Use the split train or test."
-        )
     splits: list[Split] = ["train", "test"] if split == "both" else [split]
     setup = reopen(record, given_or_held(run, "env", env), method, rules.episodes)
     if setup.collector is None:
@@ -71,17 +67,20 @@ def evaluate(
             "logs, which show only what other controllers did. Give a simulator with --env."
         )
     with closing(setup):
+        spec = setup.collector.spec
+        if split == "both" and not spec.task_classes:
+            raise UsageError("This family has no classes to list. Use the split train or test.")
         policy, facts = load_policy(file, setup.learner)
         references, settings = record.references, setup.config.run
         if not record.has_simulator:
-            policy = Adapted(policy, record.spec, setup.collector.spec)
+            policy = Adapted(policy, record.spec, spec)
             references = setup.collector.references()
         # They were measured on the test tasks, in the run's own trials.
-        if rules != OWN or (split == "train" and record.spec.task_classes):
+        if rules != OWN or (split == "train" and spec.task_classes):
             references = {}
         scored = {}
         for part in splits:
-            published = (rules.trials_per_class or 0) * record.spec.class_count(part)
+            published = (rules.trials_per_class or 0) * spec.class_count(part)
             count = trials or published or 4 * settings.evaluation_trials
             batch, beliefs = settings.trials_per_iteration, out is not None
             schedule = Schedule(part, count, batch, Stream.EVALUATE, seed, rules, beliefs)

@@ -128,13 +128,14 @@ def _choose_tasks(rng: np.random.Generator, spec: Spec, schedule: Schedule) -> t
     listed, count = spec.task_count(schedule.split), schedule.trials
     if listed is None:
         return np.zeros(1, np.int32), count, 1
+    strata = listed if listed <= max(count, _FEW_TASKS) else 1
     if spec.task_classes:
         sizes = np.unique(spec.classes_of(schedule.split), return_counts=True)[1]
-        # Classes of different sizes cannot take turns, so all their tasks are played.
-        strata = listed if count >= listed or np.ptp(sizes) else len(sizes)
+        # Only classes of one size can take turns.
+        if count < listed and not np.ptp(sizes):
+            strata = len(sizes)
         order = deal(rng, spec, schedule.split, listed)
     else:
-        strata = listed if listed <= max(count, _FEW_TASKS) else 1
         order = rng.permutation(listed).astype(np.int32)
     return order, strata * math.ceil(count / strata), strata
 
@@ -171,7 +172,8 @@ def _by_class(spec: Spec, split: Split, table: Table) -> tuple[ClassScore, ...]:
             composition=shares and tuple(shares),
         )
 
-    return tuple(map(of_class, dict.fromkeys(spec.classes_of(split))))
+    played = set(table["class"])
+    return tuple(of_class(name) for name in dict.fromkeys(spec.classes_of(split)) if name in played)
 
 
 def _protocol(spec: Spec, schedule: Schedule, count: int, privileges: tuple[str, ...]) -> str:

@@ -68,7 +68,9 @@ def _of_run(path: Path) -> Teacher:
             f"{path} cannot teach as a run: that needs a built-in method trained with an "
             "environment. Wrap its agent in a function of the observation."
         )
-    policy, _ = load_policy(folder.choose_agent("best"), rebuild_learner(record, None)[1])
+    # The best was ranked on the held-out classes, which must not choose the teacher.
+    file = folder.choose_agent("last" if record.spec.task_classes else "best")
+    policy, _ = load_policy(file, rebuild_learner(record, None)[1])
     assert isinstance(policy, ContextPolicy)
     if policy.privileges:
         raise UsageError(

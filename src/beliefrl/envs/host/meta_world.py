@@ -38,7 +38,7 @@ class MetaWorld(Recipe):
 
     def family(self) -> TaskFamily:
         train, test = self._classes()
-        names = tuple(dict.fromkeys([*train, *test]))
+        names = tuple(train)
 
         def variants(classes: list[str], first: int) -> list[Variant]:
             return [Variant(x, first + i, names) for x in classes for i in range(self.variants)]
@@ -84,7 +84,7 @@ class Variant:
         return f"{self.name} (variant {self.seed})"
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Vector:
-        """What an oracle is told: the class, one-hot, and the goal."""
+        """What an oracle is told: the training class, one-hot, and the goal."""
         which = [name == self.name for name in self.classes]
         return np.array([*which, *_placing(self.name, self.seed)[1]], dtype)
 

@@ -40,6 +40,7 @@ def _shared(spec: Spec, share: float, **steps: Any) -> dict[str, Any]:
         evaluation_trials=64,
         keep_agents=3,
         default_agent="best",
+        evaluation_split="train" if spec.task_classes else "test",
     )
     move_bytes = 8 * feature_size(spec.observation_categories)
     return {
