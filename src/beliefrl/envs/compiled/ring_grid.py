@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from gymnasium import spaces
+from jaxtyping import Array, Int, PRNGKeyArray
 
+from beliefrl.envs.compiled.base import Step
 from beliefrl.envs.compiled.gridworld import HIT, MISS, Gridworld
 from beliefrl.envs.spec import References, Split
 from beliefrl.settings.values import Count
@@ -21,6 +23,19 @@ class RingGrid(Gridworld):
     size: int = field(default=7, init=False)
     max_episode_steps: Count = 30
     """Steps in an episode."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Coordinates: from one-hot cells, a decoder could imagine no goal between the rings.
+        self.observation_space = spaces.Box(0, self.size - 1, (2,))
+
+    def reset(self, task: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+        cell = super().reset(task, key)[0]
+        return cell, cell.astype(float)
+
+    def step(self, task: Array, state: Array, action: Array, key: PRNGKeyArray) -> Step:
+        cell, _, reward, terminated, info = super().step(task, state, action, key)
+        return cell, cell.astype(float), reward, terminated, info
 
     def tasks(self, split: Split) -> Sequence[Int[np.ndarray, "2"]]:
         cells = np.ndindex(self.size, self.size)
