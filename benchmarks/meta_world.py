@@ -25,7 +25,7 @@ from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, tab
 PROTOCOLS = ("sdvt", "farama")
 REACH = {
     "SDVT": ("sdvt",),
-    "Memoryless": ("memoryless",),
+    "Memoryless": ("memoryless", "--frames", 1_000_000),
     "SDVT, 1,000 training goals": ("sdvt", "--env.variants", 1000),
 }
 # Kept, so that an interrupted benchmark goes on from where it was. Delete them to start anew.
