@@ -1,4 +1,4 @@
-"""SDVT on Meta-World. Run on an idle Linux machine; it takes about three hours."""
+"""SDVT on Meta-World. Run on an idle Linux machine; it takes about four hours of one core."""
 
 import dataclasses
 import json
