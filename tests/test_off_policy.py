@@ -147,7 +147,8 @@ def test_relabelled_states_are_those_that_the_agent_has_online(inputs):
 
     @jax.jit
     def seen(memory, observation):
-        return policy.joined(policy.inputs(memory, Percept(observation), None))
+        no_noise = 0 * policy.noise(jax.random.key(0), ())
+        return policy.joined(policy.inputs(memory, Percept(observation), no_noise))
 
     observe = jax.jit(lambda *given: policy.observe(*given))
     batch = jax.device_get(batch)
