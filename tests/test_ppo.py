@@ -88,7 +88,9 @@ def test_a_time_limit_bootstraps_from_the_true_final_state(inputs, bootstraps):
     learner, state, trials = prepared("rl2", Doors(), RAW | {"policy.inputs": inputs}, count=32)
     policy, ends = state.policy, np.asarray(trials.trial_end)
     last = jax.tree.map(lambda leaf: leaf[ends], (trials.steps, trials.extras.memory))
-    final = policy.inputs(policy.observe(last[1], last[0]), Percept(last[0].next_observation), None)
+    percept = Percept(last[0].next_observation)
+    no_noise = 0 * policy.noise(jax.random.key(0), percept.observation.shape[:-1])
+    final = policy.inputs(policy.observe(last[1], last[0]), percept, no_noise)
     value = policy.actor_critic(policy.scaled(final))[1]
     assert last[0].truncated.any() and last[0].terminated.any() and (value != 0).all()
     expected = last[0].reward + 0.9 * value * last[0].truncated * bootstraps
