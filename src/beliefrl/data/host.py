@@ -120,20 +120,23 @@ class HostCollector:
         outcomes = np.zeros((spec.trial_steps + 1, count, width), np.float32)
         actions = np.zeros((spec.trial_steps, count, len(spec.action_categories)), np.float32)
         going_on = Stepped.view(outcomes).going_on
+        names = spec.classes_of(request.split)
+        classes = [names[task % len(names)] for task in request.task_ids] if names else None
         with pool.in_use():
-            tasks = self._task_vectors(pool.draw(self._tickets(request)))
+            tasks = self._task_vectors(pool.draw(self._tickets(request), classes))
             reseeds = self.examination.uses_global_generator
-            outcomes[0] = np.concatenate(pool.broadcast(Simulator.begin, spec, reseeds))
+            outcomes[0] = pool.joined(pool.broadcast(Simulator.begin, spec, reseeds))
             choose, last = start(tasks), outcomes[0]
             for time in range(spec.trial_steps):
                 if not np.count_nonzero(going_on[time]):
                     break
                 actions[time] = choose(outcomes[time])
-                np.concatenate(pool.scatter(Simulator.step, actions[time]), out=outcomes[time + 1])
-                last = outcomes[time + 1]
+                last = outcomes[time + 1] = pool.scatter(Simulator.step, actions[time])
+            if classes:
+                pool.note_costs(classes)
             info: Any = {}
             if isinstance(self._family, LabelledFamily):
-                info["labels"] = np.concatenate(pool.broadcast(Simulator.labels))
+                info["labels"] = pool.joined(pool.broadcast(Simulator.labels))
         before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
         valid: Any = before.going_on > 0
         steps: Any = [

@@ -1,6 +1,5 @@
 """A batch of trials over several simulators, and what their failures are turned into."""
 
-import itertools
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 from beliefrl.envs.host.checks import Examination, examine
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.members import Call, InProcess, InWorker, pack
+from beliefrl.envs.host.shares import Dealer, Share
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket
 from beliefrl.errors import EnvironmentFailure, UsageError
 
@@ -21,24 +21,35 @@ class Pool:
 
     def __init__(self, members: Sequence[InProcess | InWorker]) -> None:
         self.members = list(members)
-        self._shares: list[slice] = []
+        self._dealer = Dealer(len(members))
+        self._shares: list[Share] = []
         self._tickets: Sequence[Ticket] = ()
         self._tasks: list[str] = []
 
-    def draw(self, tickets: Sequence[Ticket]) -> list[Any]:
+    def draw(self, tickets: Sequence[Ticket], classes: Sequence[str] | None = None) -> list[Any]:
         """Start a batch. Returns the tasks' vectors."""
-        borders = np.linspace(0, len(tickets), len(self.members) + 1).astype(int)
-        self._shares = [slice(*pair) for pair in itertools.pairwise(borders)]
-        self._tickets = tickets
-        drawn = [task for part in self.scatter(Simulator.draw, tickets) for task in part]
+        self._shares, self._tickets = self._dealer.deal(len(tickets), classes), tickets
+        self._places = np.concatenate(self._shares).argsort()
+        for member, share in zip(self.members, self._shares, strict=True):
+            member.submit(Simulator.draw, [tickets[trial] for trial in share])
+        drawn = [task for part in self._gather() for task in part]
+        drawn = [drawn[place] for place in self._places]
         self._tasks = [text for text, _ in drawn]
         return [vector for _, vector in drawn]
 
-    def scatter(self, function: Call, batch: Any) -> list[Any]:
-        """`function(simulator, its share of the batch)` from each."""
+    def scatter(self, function: Call, batch: np.ndarray) -> np.ndarray:
+        """`function(simulator, its share of the batch)` from each, joined."""
         for member, share in zip(self.members, self._shares, strict=True):
             member.submit(function, batch[share])
-        return self._gather()
+        return self.joined(self._gather())
+
+    def joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(parts)[self._places]
+
+    def note_costs(self, classes: Sequence[str]) -> None:
+        """After a batch, so that the next is dealt better."""
+        seconds = self.joined(self.broadcast(Simulator.seconds))
+        self._dealer.learn(dict(zip(classes, seconds.tolist(), strict=True)))
 
     def broadcast(self, function: Call, *arguments: Any) -> list[Any]:
         for member in self.members:
@@ -64,7 +75,7 @@ class Pool:
                 trial, step = member.whereabouts.tolist()
                 place = "while drawing a task"
                 if trial != NO_TRIAL:
-                    task, ticket = self._tasks[share][trial], self._tickets[share][trial]
+                    task, ticket = self._tasks[share[trial]], self._tickets[share[trial]]
                     place = f"on task {task}, with seed {ticket.seed}, at step {step} of the trial"
                 raise EnvironmentFailure(f"The environment failed {place}:\n{value}")
             results.append(value)

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +95,7 @@ class Simulator:
         count, space = len(self.tasks), spec.observation_space
         self._playing, self._time = list(range(count)), 0
         self._steps, self._episodes = [0] * count, [0] * count
+        self._seconds = [0.0] * count
         self._plain = space["kind"] == "box" and len(space["shape"]) == 1
         self._size = len(categories(space))
         self._scaling = action_scaling(spec.action_space)
@@ -126,9 +128,11 @@ class Simulator:
                 seed_globals(self.tickets[trial].seed * 1_000_003 + self._time)
             self._steps[trial] += 1
             at_limit = self._steps[trial] >= spec.max_episode_steps
+            started = perf_counter()
             observation, reward, terminated, truncated, info = five_values(
                 env.step(actions[trial]), at_limit
             )
+            self._seconds[trial] += perf_counter() - started
             following[trial] = self._vector(observation)
             rewards[trial] = reward if isinstance(reward, float) else np.asarray(reward).item()
             if self._labels:
@@ -154,6 +158,9 @@ class Simulator:
 
     def env_of(self, trial: int) -> Any:
         return self._envs[trial]
+
+    def seconds(self) -> Float[np.ndarray, " trial"]:
+        return np.array(self._seconds)
 
     def labels(self) -> Float[np.ndarray, "trial time 2 label"]:
         assert self._labels is not None
