@@ -25,12 +25,14 @@ from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, tab
 PROTOCOLS = ("sdvt", "farama")
 REACH = {
     "SDVT": ("sdvt",),
-    "Memoryless": ("memoryless", "--frames", 1_000_000),
+    "Memoryless": ("memoryless",),
     "SDVT, 1,000 training goals": ("sdvt", "--env.variants", 1000),
 }
 # Kept, so that an interrupted benchmark goes on from where it was. Delete them to start anew.
 KEPT = ROOT / "runs"
 CURVE = "ml10.png"
+# Batches in which workers still build simulators; the bare ones are built beforehand too.
+WARM_UP = 5
 
 
 def _evaluated(run: Path, *flags: object) -> Results:
@@ -115,7 +117,7 @@ def ml45(scratch: Path) -> Results:
     return {"buffer": buffer, "peaks": peaks}
 
 
-def _bare_rate(tasks: list[int]) -> float:
+def _bare_seconds(tasks: list[int]) -> float:
     """Meta-World's own environments, built beforehand, in plain loops of `reset` and `step`."""
     family, rng = find_env("metaworld:ML10").family(), np.random.default_rng(0)
     simulators = [family.make_env(family.train_tasks[task]).simulator for task in tasks]
@@ -124,7 +126,7 @@ def _bare_rate(tasks: list[int]) -> float:
         simulator.reset()
         for action in actions:
             simulator.step(action)
-    return 2 * len(simulators) * len(actions) / (time.perf_counter() - started)
+    return time.perf_counter() - started
 
 
 def collection(scratch: Path) -> Results:
@@ -134,14 +136,19 @@ def collection(scratch: Path) -> Results:
     state = setup.learner.init(rng)
     imagination = dataclasses.replace(state.virtual, ratio=np.float32(0.1))
     with closing(setup.collector), multiprocessing.get_context("spawn").Pool(len(CORES)) as pool:
-        for turn in range(6):
+        for turn in range(WARM_UP + 7):
             ids = deal(rng, setup.record.spec, "train", setup.config.run.trials_per_iteration)
             request = Request(np.uint32([0, turn]), "train", ids, False, imagination)
             started = time.perf_counter()
             frames = setup.collector.collect(state.policy, request).valid.sum()
             ours.append(frames / (time.perf_counter() - started))
-            bare.append(sum(pool.map(_bare_rate, np.array_split(ids, len(CORES)))))
-    return {"collector": median(ours[1:]), "bare": median(bare[1:])}
+            if turn >= WARM_UP:
+                bare.append(frames / mean(pool.map(_bare_seconds, np.array_split(ids, len(CORES)))))
+    return {
+        "collector": median(ours[WARM_UP:]),
+        "warming": median(ours[1:WARM_UP]),
+        "bare": median(bare),
+    }
 
 
 def _reach_table(results: Results) -> str:
@@ -210,7 +217,8 @@ def render(results: Results) -> str:
         ],
         [
             "Collection on ML10",
-            f"{rates['collector']:,.0f} frames/s, {share:.0%} of the bare simulators'",
+            f"{rates['collector']:,.0f} frames/s, {share:.0%} of the bare simulators'"
+            f" ({rates['warming'] / rates['bare']:.0%} while they are being built)",
             "≥ 70%",
             verdict(share >= 0.7),
         ],

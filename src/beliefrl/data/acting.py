@@ -96,6 +96,8 @@ class Stream(IntEnum):
     EVALUATE = 4
     MODEL = 5
     CERTIFY = 6
+    REPLAY = 7
+    ADAPT = 8
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
@@ -166,6 +168,8 @@ class Request(NamedTuple):
     """One entry for each trial; its value counts only where the split lists its tasks."""
     deterministic: bool
     imagination: Imagination | None = None
+    task_key: UInt32[np.ndarray, "2"] | None = None
+    """Draws the tasks in place of `key`, so that they can be played again with other noise."""
 
 
 class Collector(Protocol):

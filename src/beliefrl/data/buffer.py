@@ -11,13 +11,13 @@ from beliefrl.data.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
 
 
-def blank_trials(spec: Spec, count: int) -> Trials:
+def blank_trials(spec: Spec, count: int, length: int | None = None) -> Trials:
     """Trials with no valid step, no info and no extras."""
 
     def zeros(*shape: int, dtype: type = np.float32) -> Array:
         return np.zeros((count, *shape), dtype)  # type: ignore[return-value]
 
-    time, observation = spec.trial_steps, len(spec.observation_categories)
+    time, observation = length or spec.trial_steps, len(spec.observation_categories)
     steps = Transition(
         zeros(time, observation),
         zeros(time, len(spec.action_categories)),

@@ -47,6 +47,7 @@ class CompiledCollector:
             testing,
             request.task_ids,
             request.deterministic,
+            request.task_key,
         )
         if self._labeller is None:
             return trials
@@ -70,13 +71,17 @@ class CompiledCollector:
         testing: Bool[Array, ""],
         task_ids: Int[Array, " trial"],
         deterministic: Bool[Array, ""],
+        task_key: UInt32[Array, "2"] | None,
     ) -> Trials:
         count, length = len(task_ids), self.spec.trial_steps
         # Drawn for all steps at once: inside the scan, the generator would be most of the work.
         keys = jax.random.split(jax.random.wrap_key_data(key_data), 1 + count * (2 + 2 * length))
         noise = jnp.where(deterministic, 0, policy.noise(keys[0], (count, length)))
         keys = keys[1:].reshape(count, 1 + length, 2)
-        tasks = jax.vmap(self._task, (None, 0, 0))(testing, task_ids, keys[:, 0, 0])
+        task_keys = keys[:, 0, 0]
+        if task_key is not None:
+            task_keys = jax.random.split(jax.random.wrap_key_data(task_key), count)
+        tasks = jax.vmap(self._task, (None, 0, 0))(testing, task_ids, task_keys)
         vectors = jax.vmap(lambda task: task_to_vector(task, jnp))(tasks)
         shown = privileged(policy, vectors, task_ids)
         held, imagined_noise = imagine(imagination, policy, key_data, count, length)

@@ -162,10 +162,10 @@ class HostCollector:
         return np.array(tasks, np.float32)
 
     def _tickets(self, request: Request) -> list[Ticket]:
-        task_seeds, seeds = np.random.default_rng(request.key).integers(
-            2**31, size=(2, len(request.task_ids))
-        )
         tasks = request.task_ids
+        task_seeds, seeds = np.random.default_rng(request.key).integers(2**31, size=(2, len(tasks)))
+        if request.task_key is not None:
+            task_seeds = np.random.default_rng(request.task_key).integers(2**31, size=len(tasks))
         if self.spec.task_count(request.split) is None:
             tasks = task_seeds
         elif callable(task_source(self._family, request.split)):

@@ -10,7 +10,7 @@ from beliefrl.envs.compiled.gridworld import Gridworld
 from beliefrl.envs.compiled.points import PointRobot, Semicircle, Wind
 from beliefrl.envs.compiled.relay import Relay
 from beliefrl.envs.compiled.ring_grid import RingGrid
-from beliefrl.envs.host import classic, locomotion, meta_world
+from beliefrl.envs.host import classic, locomotion, meta_world, pixels
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
@@ -38,6 +38,7 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "acrobot": classic.Acrobot,
     "pendulum": classic.Pendulum,
     "lunar-lander": classic.LunarLander,
+    "pixel-pendulum": pixels.PixelPendulum,
 }
 
 

@@ -71,7 +71,9 @@ def describe_observations(space: Any) -> Space:
         parts = [[index, describe_observations(part)] for index, part in enumerate(space)]
         return {"kind": "tuple", "parts": parts}
     if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return {"kind": "box", "shape": list(space.shape), "dtype": str(space.dtype)}
+        return {"kind": "box", "shape": list(space.shape), "dtype": str(space.dtype)} | _range(
+            space
+        )
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return {
@@ -85,6 +87,15 @@ def describe_observations(space: Any) -> Space:
         f"Cannot observe {space!r}. Use Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, "
         "or a Dict or Tuple of those."
     )
+
+
+def _range(space: Any) -> Space:
+    """The bounds of floats that may be an image, which tell its shades."""
+    if len(space.shape) < 2 or space.dtype.kind != "f" or not space.low.size:
+        return {}
+    ends = [float(space.low.flat[0]), float(space.high.flat[0])]
+    alike = (space.low == ends[0]).all() and (space.high == ends[1]).all()
+    return {"range": ends} if alike and max(map(abs, ends)) < 1e30 else {}
 
 
 def describe_actions(space: Any) -> Space:

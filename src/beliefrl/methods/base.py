@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from beliefrl.data.acting import Imagination, Policy
+from beliefrl.data.replay import Replay
 from beliefrl.data.trials import Trials
 from beliefrl.envs.spec import Spec, Split
 from beliefrl.learners.descent import Metrics
@@ -91,6 +92,22 @@ class Imagines(Protocol):
         """What replaces rewards in some of the next trials of training."""
 
 
+@runtime_checkable
+class Replays(Protocol):
+    """It learns from a replay that is too large for the state, and is saved in shards."""
+
+    @property
+    def replay_size(self) -> tuple[int, int]:
+        """(rows, bytes in each)"""
+
+    def new_replay(self) -> Replay: ...
+
+    def practise(
+        self, state: PyTree, replay: Replay, trials: Trials, rng: np.random.Generator
+    ) -> tuple[PyTree, dict[str, float]]:
+        """After each update: add its trials to the replay, and learn from that."""
+
+
 class Configurable(Protocol):
     @property
     def defaults(self) -> Callable[[Spec], MethodConfig]: ...
@@ -111,3 +128,5 @@ class Method:
     """Refuses settings before any simulator starts, given the number of training classes."""
     from_logs: bool = False
     """Whether it learns from logs. It then has `mixing` settings and a `LearnsFromLogs`."""
+    image_size: int = RunConfig.image_size
+    """Its default for `run.image_size`, which is needed before the others can be derived."""

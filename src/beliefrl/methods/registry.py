@@ -8,7 +8,9 @@ from beliefrl.importing import import_object
 from beliefrl.methods.base import Configurable, Method, MethodConfig
 from beliefrl.methods.baselines import MEMORYLESS, ORACLE
 from beliefrl.methods.borel import BOREL, OFF_POLICY_VARIBAD
+from beliefrl.methods.drqv2 import DRQV2
 from beliefrl.methods.ldm import LDM
+from beliefrl.methods.mql import MQL
 from beliefrl.methods.rl2 import RL2
 from beliefrl.methods.sdvt import SDVT
 from beliefrl.methods.single_task import DQN, SAC
@@ -25,6 +27,8 @@ BUILT_IN = {
     "memoryless": MEMORYLESS,
     "borel": BOREL,
     "varibad-off-policy": OFF_POLICY_VARIBAD,
+    "mql": MQL,
+    "drqv2": DRQV2,
     "dqn": DQN,
     "sac": SAC,
 }

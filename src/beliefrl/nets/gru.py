@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from beliefrl.nets.layers import Linear, parameter
 
@@ -43,6 +43,22 @@ class GRU(eqx.Module):
         driven = jnp.split(self.from_input(x.swapaxes(0, 1)), 3, axis=-1)
         states = _unroll(self.recurrent, driven, jnp.asarray(passes, jnp.float32))
         return jnp.pad(states.swapaxes(0, 1), ((0, 0), (1, 0), (0, 0)))
+
+    def last(
+        self, x: Float[Array, "batch time inputs"], present: Bool[Array, "batch time"]
+    ) -> Float[Array, "batch hidden"]:
+        """The state after the steps that are present, which must be the last ones."""
+        reset, keep, new = jnp.split(self.from_input(x.swapaxes(0, 1)), 3, axis=-1)
+        read = present.T[..., None]
+        # With nothing to drive it, a state of zero stays zero.
+        driven = [jnp.where(read, reset, 0), jnp.where(read, keep, 0), jnp.where(read, new, 0)]
+        if len(x) > 1:
+            return _unroll(self.recurrent, driven, jnp.ones(x.shape[1]))[-1]
+        # An agent in use takes this way, since an export can hold no scan.
+        hidden = jnp.zeros((1, self.size))
+        for time in range(x.shape[1]):
+            hidden = _cell(hidden, [gate[time] for gate in driven], hidden @ self.recurrent)
+        return hidden
 
 
 def _sigmoid(x: Array) -> Array:

@@ -51,6 +51,11 @@ def relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(x > 0, x, 0)
 
 
+def normalised(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+    centred = x - x.mean(axis=-1, keepdims=True)
+    return centred / jnp.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5)
+
+
 class MLP(eqx.Module):
     """The last layer is linear, and starts with the norm `output_gain`."""
 

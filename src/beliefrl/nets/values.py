@@ -10,27 +10,31 @@ from jaxtyping import Array, Float, Int
 
 from beliefrl.nets.distributions import TanhGaussian
 from beliefrl.nets.inputs import InputConfig
-from beliefrl.nets.layers import MLP, relu
+from beliefrl.nets.layers import MLP, normalised, relu
 from beliefrl.settings.values import Width
 
 Inputs = Float[Array, "*batch inputs"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ValuePolicyConfig(InputConfig):
+class LayersConfig:
     layers: tuple[Width, ...] = (64, 64)
     """Hidden layers of each network."""
     layer_norm: bool = False
     """Normalise the value networks' hidden layers, which bounds their guesses far from the data."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ValuePolicyConfig(LayersConfig, InputConfig):
+    pass
+
+
 def normalised_relu(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-    centred = x - x.mean(axis=-1, keepdims=True)
-    return relu(centred / jnp.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5))
+    return relu(normalised(x))
 
 
 def _value_network(
-    rng: np.random.Generator, config: ValuePolicyConfig, inputs: int, outputs: int
+    rng: np.random.Generator, config: LayersConfig, inputs: int, outputs: int
 ) -> MLP:
     activation = normalised_relu if config.layer_norm else relu
     return MLP(rng, [inputs, *config.layers, outputs], activation, output_gain=0.1)
@@ -71,7 +75,7 @@ class TwinCritic(eqx.Module):
     networks: list[MLP]
 
     def __init__(
-        self, rng: np.random.Generator, config: ValuePolicyConfig, inputs: int, actions: int
+        self, rng: np.random.Generator, config: LayersConfig, inputs: int, actions: int
     ) -> None:
         self.networks = [_value_network(rng, config, inputs + actions, 1) for _ in range(2)]
 

@@ -57,6 +57,7 @@ class Folder:
         self.metrics_file = self.path / "metrics.csv"
         self.events_folder = self.path / "tensorboard"
         self.last_agent_file = self.path / "agents" / "last.safetensors"
+        self.replay_folder = self.path / "replay"
         self.certificates_folder = self.path / "certificates"
 
     def checkpoint_file(self, frames: int) -> Path:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,26 +15,26 @@ from beliefrl.data.acting import Request, Stream, draw_key, generator
 from beliefrl.data.trials import Trials
 from beliefrl.envs.classes import deal
 from beliefrl.errors import BeliefRLError, TrainingError
-from beliefrl.methods.base import Imagines, Update
+from beliefrl.methods.base import Imagines, Replays, Update
 from beliefrl.methods.virtual.base import real_trials
 from beliefrl.runs.display import Display
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.monitoring import Monitor
-from beliefrl.runs.saving import Progress, Saver
+from beliefrl.runs.saving import Progress, Restored, Saver
 from beliefrl.runs.setup import Setup
 from beliefrl.runs.stopping import Stopper
 
 
 def run_loop(
     setup: Setup,
-    state: PyTree,
-    progress: Progress,
+    start: Restored,
     saver: Saver,
     stopper: Stopper,
     display: Display,
 ) -> str | None:
-    """Train from `state` to the planned frames. Returns the reason, if it stopped before them."""
+    """Train from `start` to the planned frames. Returns the reason, if it stopped before them."""
     record, learner, run = setup.record, setup.learner, setup.config.run
+    state, progress, shards = start
     source = "logs" if setup.offline else "train"
     updates = [(phase.until_frames, _compiled(phase.update, source)) for phase in learner.phases]
     monitor = Monitor(setup)
@@ -49,6 +49,10 @@ def run_loop(
         key = draw_key(generator(record.seed, Stream.UPDATE, progress.iteration))
         state, frames, metrics = update(state, trials, key)
         _require_finite(metrics, progress)
+        if shards is not None:
+            rng = generator(record.seed, Stream.REPLAY, progress.iteration)
+            state, practised = cast(Replays, learner).practise(state, shards.replay, trials, rng)
+            _require_finite(metrics := metrics | practised, progress)
 
         evaluations_done = progress.frames * run.evaluations // run.frames
         progress.iteration += 1

@@ -12,7 +12,7 @@ from beliefrl.envs.spec import Split
 from beliefrl.methods.base import LearnsFromLogs
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.results import Evaluation
-from beliefrl.runs.scoring import Schedule, choose_examples, score, with_all_classes
+from beliefrl.runs.scoring import Schedule, choose_examples, film_strips, score, with_all_classes
 from beliefrl.runs.setup import Setup
 
 
@@ -77,4 +77,6 @@ class Monitor:
                 if result.success is not None and result.final_success is not None:
                     row[f"eval_{split}/success"] = result.success
                     row[f"eval_{split}/final_success"] = result.final_success
+        if setup.record.reads_images:
+            examples = {name: film_strips(trials) for name, trials in examples.items()}
         return Checkup(row, evaluation, examples)

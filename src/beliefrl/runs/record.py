@@ -36,11 +36,17 @@ class Record:
     """Where an offline run's logs are, and how they were read and relabelled."""
     distillation: dict[str, Any] = field(default_factory=dict)
     """The objective, labels and teacher of a distilled controller."""
+    adaptation: dict[str, Any] = field(default_factory=dict)
+    """The run that this one was adapted from, and to how much data."""
     versions: dict[str, str] = field(default_factory=_versions)
 
     @property
     def has_simulator(self) -> bool:
         return self.logs.get("simulator", True)
+
+    @property
+    def reads_images(self) -> bool:
+        return "pixels.stack" in self.settings
 
     def asks_the_same(self, other: "Record") -> bool:
         names = ("method", "env", "seed", "settings", "env_settings")

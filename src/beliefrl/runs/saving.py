@@ -5,7 +5,7 @@ import hashlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,14 +15,15 @@ from beliefrl.data.acting import Policy, Stream, generator
 from beliefrl.data.buffer import blank_trials
 from beliefrl.data.trials import Trials
 from beliefrl.envs.spec import Spec
-from beliefrl.methods.base import Learner, RunConfig
+from beliefrl.methods.base import Learner, Replays, RunConfig
 from beliefrl.runs import metrics
 from beliefrl.runs.events import write_events
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.results import Evaluation, read_evaluation
 from beliefrl.runs.scoring import CLASS_EXAMPLES, EXAMPLES
+from beliefrl.runs.shards import Shards
 from beliefrl.runs.step_log import Piece, save_pieces, unpadded
-from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, writing
+from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, stored_shape, writing
 
 _EVENTS_PER_CHECKPOINT = 10
 
@@ -35,17 +36,26 @@ class Progress:
     """Wall time in the loop, compilation included, over all resumptions."""
 
 
-def restore(folder: Folder, initial: PyTree) -> tuple[PyTree, Progress]:
+class Restored(NamedTuple):
+    state: PyTree
+    progress: Progress
+    shards: Shards | None
+
+
+def restore(folder: Folder, learner: Learner, initial: PyTree) -> Restored:
     """The latest checkpoint, or the start if there is none. Changes no file."""
     files = list(folder.checkpoints().values())
+    shards = Shards(folder, learner.new_replay()) if isinstance(learner, Replays) else None
     if not files:
-        return jax.device_put(initial), Progress()
+        return Restored(jax.device_put(initial), Progress(), shards)
     try:
         state, facts = load_tree(files[-1], initial)
     except DamagedFile as error:
         fallback = files[-2].name if len(files) > 1 else "the start"
         raise DamagedFile(f"{error} Move it away to resume from {fallback}.") from error
-    return state, Progress(**facts)
+    if shards is not None:
+        shards.restore(facts.pop("replay"))
+    return Restored(state, Progress(**facts), shards)
 
 
 def discard_after(folder: Folder, progress: Progress) -> None:
@@ -61,11 +71,11 @@ def discard_after(folder: Folder, progress: Progress) -> None:
 
 
 class Saver:
-    def __init__(self, folder: Folder, config: RunConfig, progress: Progress) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, folder: Folder, config: RunConfig, start: Restored) -> None:
+        self._folder, self._config, self._shards = folder, config, start.shards
         self._rows: list[tuple[float, metrics.Row]] = []
         self._steps: list[Piece] = []
-        self._saved_frames, self._saved_at = progress.frames, time.monotonic()
+        self._saved_frames, self._saved_at = start.progress.frames, time.monotonic()
 
     @property
     def overdue(self) -> bool:
@@ -101,10 +111,14 @@ class Saver:
             save_pieces(folder.step_log_file(progress.frames), self._steps)
             self._steps = []
         save_tree(folder.last_agent_file, {"policy": policy}, facts)
+        if self._shards is not None:
+            facts["replay"] = self._shards.save()
         save_tree(folder.checkpoint_file(progress.frames), state, facts)
         with writing(folder.path):
             for path in list(folder.checkpoints().values())[: -self._config.keep_checkpoints]:
                 path.unlink()
+        if self._shards is not None:
+            self._shards.forget_unlisted()
         self._forget_agents()
         self._rows, self._saved_frames, self._saved_at = [], progress.frames, time.monotonic()
 
@@ -133,9 +147,10 @@ def load_policy(file: Path, learner: Learner) -> tuple[Policy, dict[str, Any]]:
 
 
 def load_examples(file: Path, spec: Spec) -> tuple[dict[str, Trials], Evaluation | None]:
-    like = {"examples": blank_trials(spec, len(EXAMPLES))}
+    steps = stored_shape(file, "examples.valid")[-1]
+    like = {"examples": blank_trials(spec, len(EXAMPLES), steps)}
     if spec.task_classes:
-        like["class_examples"] = blank_trials(spec, CLASS_EXAMPLES)
+        like["class_examples"] = blank_trials(spec, CLASS_EXAMPLES, steps)
     tree, facts = load_tree(file, like)
     scored = facts["evaluation"]
     return jax.device_get(tree), scored and read_evaluation(scored)

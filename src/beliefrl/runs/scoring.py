@@ -28,7 +28,7 @@ from beliefrl.runs.results import ClassScore, Evaluation
 
 EXAMPLES = ("typical", "worst", "best")
 CLASS_EXAMPLES = 8
-_FEW_TASKS = 1024
+_FEW_TASKS, _STRIP_STEPS = 1024, 12
 Table = dict[str, Any]
 """Arrays by name, with a row for each trial."""
 
@@ -103,6 +103,15 @@ def with_all_classes(headline: Evaluation, scored: Mapping[Split, Scored]) -> Ev
 def choose_examples(trials: Trials, returns: Float[ArrayLike, " trial"]) -> Trials:
     order = np.argsort(returns, kind="stable")
     return _rows(trials, order[[len(order) // 2, 0, -1]])
+
+
+def film_strips(trials: Trials) -> Trials:
+    """A few steps from each trial, evenly spaced. Whole trials of images are too large to keep."""
+    length = min(_STRIP_STEPS, trials.valid.shape[1])
+    times = np.linspace(0, np.sum(trials.valid, axis=1) - 1, length, axis=1).round().astype(int)
+    rows = np.arange(len(times))[:, None]
+    steps, valid = jax.tree.map(lambda leaf: leaf[rows, times], (trials.steps, trials.valid))
+    return trials._replace(steps=steps, valid=valid)
 
 
 def _rows(trials: Trials, rows: Any) -> Trials:

@@ -50,7 +50,10 @@ class Setup:
     @property
     def warnings(self) -> list[str]:
         of_family = self.collector.warnings if self.collector else []
-        if not any(name.startswith("encoder.") for name in self.record.settings):
+        settings = self.record.settings
+        if not any(x.startswith("encoder.") for x in settings) and not settings.get(
+            "context.steps"
+        ):
             of_family = [message for message in of_family if message != ONE_TASK]
         return of_family + (self.offline.facts if self.offline else self.record.distillation).get(
             "warnings", []
@@ -83,7 +86,9 @@ def plan(
         family = override(family, section(of_preset, "env.") | of_env, "env.")
         if definition.check_early is not None:
             definition.check_early(of_preset | dict(settings), _class_count(family))
-        collector = make_collector(family, override(RunConfig(), section(settings, "run."), "run."))
+        run: Any = {"run.image_size": of_preset.get("run.image_size", definition.image_size)}
+        run = override(RunConfig(), run | section(settings, "run."), "run.")
+        collector = make_collector(family, run)
     spec: Any = collector and collector.spec
     if data is not None:
         opened = open_logs(data, of_data, family, spec)

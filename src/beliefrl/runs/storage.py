@@ -105,6 +105,11 @@ def load_facts(path: Path) -> dict[str, Any]:
         return json.loads(header["facts"])
 
 
+def stored_shape(path: Path, name: str) -> list[int]:
+    with _opened(path) as (file, _):
+        return file.get_slice(name).get_shape()
+
+
 def load_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """All stored arrays by name, and the stored facts."""
     with _opened(path) as (file, header):

@@ -13,11 +13,12 @@ from jaxtyping import PyTree
 
 from beliefrl.data.acting import Stream, generator
 from beliefrl.errors import UsageError
+from beliefrl.methods.base import Replays
 from beliefrl.runs.display import Display
 from beliefrl.runs.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.runs.loop import run_loop
 from beliefrl.runs.offline import Reward
-from beliefrl.runs.saving import Progress, Saver, discard_after, restore
+from beliefrl.runs.saving import Restored, Saver, discard_after, restore
 from beliefrl.runs.setup import Setup, plan, reopen, with_logs
 from beliefrl.runs.stopping import Stopper
 from beliefrl.runs.teaching import with_teacher
@@ -107,6 +108,11 @@ def resume(
     folder.read_record()
     with stopper, folder.locked():
         record, done = folder.read_record(), Run(run).frames
+        if record.adaptation:
+            raise UsageError(
+                f"{folder.path} holds an adapted agent, with no replay to train on. Resume the run "
+                f"that it came from, {record.adaptation['source']}."
+            )
         if frames is not None and frames != record.settings["run.frames"]:
             if frames <= done:
                 raise UsageError(
@@ -116,13 +122,13 @@ def resume(
             record = dataclasses.replace(record, settings=record.settings | {"run.frames": frames})
         setup = with_logs(reopen(record, resumed.env, method), data, reward)
         with closing(setup := with_teacher(setup, resumed.teacher, resumed.labels)):
-            _go_on(folder, setup, *_restored(folder, setup), stopper, progress)
+            _go_on(folder, setup, _restored(folder, setup), stopper, progress)
     return resumed
 
 
 def start(folder: Folder, setup: Setup, stopper: Stopper, shown: bool) -> None:
-    with stopper, closing(setup), _started(folder, setup) as state:
-        _go_on(folder, setup, state, Progress(), stopper, shown)
+    with stopper, closing(setup), _started(folder, setup) as fresh:
+        _go_on(folder, setup, fresh, stopper, shown)
 
 
 def start_or_continue(
@@ -132,8 +138,8 @@ def start_or_continue(
     again = "the same command"
     if not folder.record_file.exists():
         folder.require_free()
-        with _started(folder, setup) as state:
-            _go_on(folder, setup, state, Progress(), stopper, shown, title, again)
+        with _started(folder, setup) as fresh:
+            _go_on(folder, setup, fresh, stopper, shown, title, again)
         return
     with folder.locked():
         if not folder.read_record().asks_the_same(setup.record):
@@ -141,40 +147,39 @@ def start_or_continue(
                 f"{folder.path} holds unfinished work with other settings. Give the command as it "
                 "was, or remove that folder."
             )
-        _go_on(folder, setup, *_restored(folder, setup), stopper, shown, title, again)
+        _go_on(folder, setup, _restored(folder, setup), stopper, shown, title, again)
 
 
 @contextmanager
-def _started(folder: Folder, setup: Setup) -> Iterator[PyTree]:
+def _started(folder: Folder, setup: Setup) -> Iterator[Restored]:
     """The state comes first, so that settings which cannot fit leave no folder behind."""
-    state = jax.device_put(_initial_state(setup))
+    state = initial_state(setup)
     with folder.created(setup.record):
-        yield state
+        yield restore(folder, setup.learner, state)
 
 
-def _restored(folder: Folder, setup: Setup) -> tuple[PyTree, Progress]:
-    state, position = restore(folder, _initial_state(setup))
-    discard_after(folder, position)
+def _restored(folder: Folder, setup: Setup) -> Restored:
+    restored = restore(folder, setup.learner, initial_state(setup))
+    discard_after(folder, restored.progress)
     setup.record.write(folder.record_file)
-    return state, position
+    return restored
 
 
 def _go_on(
     folder: Folder,
     setup: Setup,
-    state: PyTree,
-    position: Progress,
+    restored: Restored,
     stopper: Stopper,
     shown: bool,
     title: str | None = None,
     command: str | None = None,
 ) -> None:
-    record, config = setup.record, setup.config.run
+    record, config, position = setup.record, setup.config.run, restored.progress
     title = title or f"{Path(record.method).name} on {Path(record.env_label).name}"
     for message in setup.warnings:
         print(f"Warning: {message}", file=sys.stderr)
     with Display(title, position.frames, config.frames, shown) as display:
-        reason = run_loop(setup, state, position, Saver(folder, config, position), stopper, display)
+        reason = run_loop(setup, restored, Saver(folder, config, restored), stopper, display)
     if reason:
         display.say(
             f"Stopped by {reason} and saved at {position.frames:,} frames. "
@@ -182,7 +187,7 @@ def _go_on(
         )
 
 
-def _initial_state(setup: Setup) -> PyTree:
+def initial_state(setup: Setup) -> PyTree:
     """Refuses settings that cannot fit in memory, before that memory is touched."""
     spec, run = setup.record.spec, setup.config.run
     step_bytes = 4 * (2 * len(spec.observation_categories) + len(spec.action_categories) + 64)
@@ -194,7 +199,12 @@ def _initial_state(setup: Setup) -> PyTree:
         raise UsageError(f"These settings need more memory than there is. {remedy}") from None
     # Saving holds a second copy of the state.
     needed += 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(state))
-    if needed > (total := psutil.virtual_memory().total):
+    total = psutil.virtual_memory().total
+    if isinstance(setup.learner, Replays) and needed <= total:
+        rows, size = setup.learner.replay_size
+        needed += rows * size
+        remedy = f"The replay has {rows:,} rows of {size:,} bytes. Lower replay.rows."
+    if needed > total:
         raise UsageError(
             f"These settings need at least {needed / 1e9:,.1f} GB of memory, and this machine "
             f"has {total / 1e9:.1f} GB. {remedy}"

@@ -1,11 +1,11 @@
 """Playing a trial again for its pictures. This runs in a worker, as renderers can crash."""
 
-import os
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from beliefrl.envs.host.pixels import render_without_screen
 from beliefrl.envs.host.simulator import Simulator, Stepped
 from beliefrl.envs.spec import Spec
 
@@ -20,8 +20,7 @@ def film(
     times: list[int],
 ) -> list[Any] | None:
     """RGB pictures after these numbers of steps; None if it cannot render or does not repeat."""
-    quiet = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-    os.environ.update(quiet, PYGAME_HIDE_SUPPORT_PROMPT="1")
+    render_without_screen()
     simulator.begin(spec, reseeds_globals)
     env = getattr(simulator.env_of(0), "unwrapped", None)
     if env is None or "rgb_array" not in env.metadata.get("render_modes", ()):

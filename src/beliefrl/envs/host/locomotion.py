@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.importing import import_extra
-from beliefrl.settings.values import Count
+from beliefrl.settings.values import Count, read_range
 
 Vector = Float[np.ndarray, " size"]
 # Each entry is multiplied by base^u, for its own u in [-3, 3].
@@ -129,11 +129,18 @@ class CheetahDir(_Cheetah):
         return robot.task[0] * velocity[0] - 0.05 * effort
 
 
+@dataclass(frozen=True)
 class CheetahVel(_Cheetah):
     """Run at a hidden speed between 0 and 3."""
 
+    speeds: tuple[float, ...] = (0.0, 3.0)
+    """The lowest and the highest speed."""
+
+    def __post_init__(self) -> None:
+        read_range("env.speeds", self.speeds)
+
     def sample_task(self, rng: np.random.Generator) -> Vector:
-        return rng.uniform(0, 3, 1)
+        return rng.uniform(self.speeds[0], self.speeds[1], 1)
 
     def reward(self, robot: Robot, velocity: Vector, effort: float) -> float:
         return -abs(velocity[0] - robot.task[0]) - 0.05 * effort

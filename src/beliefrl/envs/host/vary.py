@@ -14,6 +14,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
+from beliefrl.envs.host.pixels import Rendered, render_without_screen
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import describe_failure
 from beliefrl.settings.tree import NOT_A_SETTING
@@ -66,6 +67,8 @@ class Varied(Recipe):
     """Episodes played on each task."""
     max_episode_steps: Count | None = None
     """The time limit of an episode; none takes the environment's own."""
+    pixels: bool = False
+    """Observe what the environment renders, at 84 pixels a side, in place of its state."""
 
     def family(self) -> TaskFamily:
         sizes: Any = {
@@ -90,12 +93,15 @@ class Varied(Recipe):
 
     def _make(self, task: dict[str, Any], arguments: frozenset[str]) -> gymnasium.Env:
         given = {name: value for name, value in task.items() if name in arguments}
+        if self.pixels:
+            render_without_screen()
+            given["render_mode"] = "rgb_array"
         env = gymnasium.make(
             self.env_id, max_episode_steps=self.max_episode_steps, disable_env_checker=True, **given
         )
         for name in task.keys() - arguments:
             setattr(env.unwrapped, name, task[name])
-        return env
+        return Rendered(env) if self.pixels else env
 
 
 def _adjustable(env: gymnasium.Env) -> tuple[frozenset[str], dict[str, Any]]:

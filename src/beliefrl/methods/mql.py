@@ -1,0 +1,44 @@
+"""Meta-Q-Learning (Fakoor et al., 2020): TD3 with a recurrent context."""
+
+from dataclasses import dataclass, field
+
+from beliefrl.envs.spec import Spec
+from beliefrl.learners.td3 import TD3, StepConfig
+from beliefrl.methods.base import Method, RunConfig
+from beliefrl.methods.defaults import difficulty, is_small
+from beliefrl.methods.deterministic.config import (
+    ActingConfig,
+    Assembly,
+    DeterministicConfig,
+    ReplayConfig,
+)
+from beliefrl.methods.deterministic.learner import DeterministicLearner
+from beliefrl.methods.offpolicy.defaults import discount, trials_for
+from beliefrl.methods.presets import read_presets
+from beliefrl.nets.values import LayersConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class MQLConfig(DeterministicConfig):
+    td3: TD3 = field(default_factory=TD3)
+
+
+def _defaults(spec: Spec) -> MQLConfig:
+    frames = int(round(100_000 * difficulty(spec), -4))
+    return MQLConfig(
+        run=RunConfig(
+            frames=frames, trials_per_iteration=trials_for(spec, 2400), evaluation_trials=24
+        ),
+        policy=LayersConfig(layers=(64, 64) if is_small(spec) else (128, 128)),
+        acting=ActingConfig(noise=0.5, noise_frames=frames // 2, random_frames=frames // 50),
+        replay=ReplayConfig(warmup_frames=frames // 50),
+        td=StepConfig(discount=min(0.98, discount(spec))),
+    )
+
+
+MQL = Method(
+    summary="Off-policy, with a context of recent steps; can adapt its weights to a new task",
+    defaults=_defaults,
+    build=lambda config, spec: DeterministicLearner(Assembly(config, config.td3), spec),
+    presets=read_presets("mql"),
+)

@@ -1,0 +1,82 @@
+"""DrQ-v2's random shifts and convolutional encoder (Yarats et al., 2022)."""
+
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+
+from beliefrl.nets.layers import RELU_GAIN, Linear, normalised, normc, parameter, relu
+from beliefrl.settings.values import Count, Natural, Width
+
+Images = Shaped[Array, "batch height width channel"]
+_STRIDES = (2, 1, 1, 1)
+LEAST_SIDE = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelConfig:
+    stack: Count = 3
+    """How many of the latest images are read together, so that motion shows."""
+    shift: Natural = 2
+    """In updates, each image is moved by up to this many pixels."""
+    channels: Width = 16
+    """Of each of the four convolutions."""
+    trunk: Width = 50
+    """Width to which the actor, and the critic, reduce the last convolution."""
+
+
+def random_shift(images: Images, most: int, key: PRNGKeyArray) -> Images:
+    """One offset for each image and all its channels. The edge fills the gap."""
+    padded = jnp.pad(images, ((0, 0), (most, most), (most, most), (0, 0)), mode="edge")
+    offsets = jax.random.randint(key, (len(images), 2), 0, 2 * most + 1)
+    return jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (*at, 0), images.shape[1:]))(
+        padded, offsets
+    )
+
+
+class ConvEncoder(eqx.Module):
+    kernels: list[Float[Array, "3 3 inputs outputs"]]
+    biases: list[Float[Array, " outputs"]]
+    size: int = eqx.field(static=True)
+
+    def __init__(
+        self, rng: np.random.Generator, config: PixelConfig, shape: tuple[int, int, int]
+    ) -> None:
+        (height, width, inputs), outputs = shape, config.channels
+        inputs *= config.stack
+        self.kernels, self.biases = [], []
+        for stride in _STRIDES:
+            weights = normc(rng, 9 * inputs, outputs, RELU_GAIN)
+            self.kernels.append(parameter(weights.reshape(3, 3, inputs, outputs)))
+            self.biases.append(parameter(np.zeros(outputs)))
+            height, width, inputs = (height - 3) // stride + 1, (width - 3) // stride + 1, outputs
+        self.size = height * width * outputs
+
+    def __call__(self, images: Images) -> Float[Array, "batch size"]:
+        x = images.astype(jnp.float32) * (1 / 255) - 0.5
+        for kernel, bias, stride in zip(self.kernels, self.biases, _STRIDES, strict=True):
+            x = jax.lax.conv_general_dilated(
+                x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
+            x = relu(x + bias[None, None, None])
+        return x.reshape(len(x), -1)
+
+
+class Trunk(eqx.Module):
+    """Linear, layer norm, tanh."""
+
+    linear: Linear
+    gain: Float[Array, " size"]
+    offset: Float[Array, " size"]
+
+    def __init__(self, rng: np.random.Generator, inputs: int, size: int) -> None:
+        self.linear = Linear(rng, inputs, size, 1.0)
+        self.gain, self.offset = parameter(np.ones(size)), parameter(np.zeros(size))
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch size"]:
+        y = normalised(self.linear(x))
+        gain, offset = (jnp.broadcast_to(v, y.shape) for v in (self.gain, self.offset))
+        return jnp.tanh(gain * y + offset)
