@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from beliefrl.errors import BeliefRLError, TrainingError, UsageError
     from beliefrl.exporting.bundle import export
     from beliefrl.reporting.page import report
+    from beliefrl.runs.adaptation import adapt
     from beliefrl.runs.agent import Agent, load
     from beliefrl.runs.evaluation import Evaluation, evaluate
     from beliefrl.runs.folder import Run
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from beliefrl.workflows.distill import distill
     from beliefrl.workflows.latent_env import LatentEnv
     from beliefrl.workflows.logs import DataInfo, data_convert, data_info
+    from beliefrl.workflows.tour import Tours, tour
 
 __all__ = [
     "Agent",
@@ -33,8 +35,10 @@ __all__ = [
     "LatentEnv",
     "Run",
     "TaskFamily",
+    "Tours",
     "TrainingError",
     "UsageError",
+    "adapt",
     "certify",
     "check_env",
     "collect",
@@ -47,6 +51,7 @@ __all__ = [
     "load",
     "report",
     "resume",
+    "tour",
     "train",
 ]
 
@@ -68,6 +73,8 @@ _HOMES = {
     "workflows.certify": ["certify"],
     "workflows.latent_env": ["LatentEnv"],
     "verify.certificate": ["Certificate"],
+    "runs.adaptation": ["adapt"],
+    "workflows.tour": ["Tours", "tour"],
     "workflows.demo": ["demo"],
 }
 

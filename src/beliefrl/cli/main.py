@@ -18,6 +18,7 @@ COMMANDS = {
     "check-env": "find mistakes in a task family",
     "distill": "turn a policy into a small controller on a few bits",
     "certify": "bound how likely a distilled controller is to do something",
+    "tour": "fly a camera through a room, and film it",
     "export": "write a run's agent as ONNX, for use without JAX",
     "report": "write one HTML page about one or more runs",
 }

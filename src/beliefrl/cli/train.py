@@ -6,6 +6,8 @@ from beliefrl.cli.parsing import WholeNumber, run_command, split_settings
 from beliefrl.cli.settings_help import asks_for_settings, show_settings
 from beliefrl.settings.files import gather_settings
 
+_EXAMPLE_ENVS = {"sac": "semicircle", "mql": "semicircle", "drqv2": "pixel-pendulum"}
+
 
 def main(arguments: list[str]) -> None:
     def train(
@@ -63,6 +65,6 @@ def main(arguments: list[str]) -> None:
     arguments, settings = split_settings(train, arguments)
     if asks_for_settings(arguments):
         method, env = arguments[:2]
-        env = env if not env.startswith("-") else "semicircle" if method == "sac" else "gridworld"
+        env = _EXAMPLE_ENVS.get(method, "gridworld") if env.startswith("-") else env
         show_settings(f"train {method} {env} --out RUN", method, env, arguments)
     run_command(train, "train", arguments)

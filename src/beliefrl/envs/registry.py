@@ -14,6 +14,7 @@ from beliefrl.envs.host import classic, locomotion, meta_world, pixels
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
+from beliefrl.envs.tour.family import Tour
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import describe_failure, import_object
 
@@ -33,6 +34,7 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "ant-semicircle": locomotion.AntSemicircle,
     "walker": locomotion.Walker,
     "hopper": locomotion.Hopper,
+    "tour": Tour,
     "cartpole": classic.CartPole,
     "mountain-car": classic.MountainCar,
     "acrobot": classic.Acrobot,

@@ -45,6 +45,7 @@ _DIRECT = {
     "sub": "Sub",
     "tanh": "Tanh",
 }
+_CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 _REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_sum": "ReduceSum"}
 
 
@@ -147,6 +148,12 @@ class _Builder:
                 return node("Slice", x, params["start_indices"], params["limit_indices"])
             case "select_n" if len(inputs) == 3:
                 return self.nodes.where(x, inputs[2], inputs[1])
+            case "conv_general_dilated" if params["dimension_numbers"] == _CHANNELS_LAST:
+                kernel = np.ascontiguousarray(np.transpose(inputs[1], (3, 2, 0, 1)))
+                planes = node("Transpose", x, perm=(0, 3, 1, 2))
+                pads = np.transpose(params["padding"]).ravel().tolist()
+                made = node("Conv", planes, kernel, strides=params["window_strides"], pads=pads)
+                return node("Transpose", made, perm=(0, 2, 3, 1))
             case "ne":
                 return node("Not", node("Equal", *inputs))
             case "argmax":

@@ -34,6 +34,9 @@ def diagnose(run: RunData) -> Iterator[tuple[str, str]]:
 def _of_memory(run: RunData) -> Iterator[tuple[str, str]]:
     if run.policy.privileges or run.policy.without_history(run.policy.start()) is None:
         return
+    if run.record.reads_images:
+        # Its examples are single steps, from which no memory can be rebuilt.
+        return
     valid = run.examples.valid
     replayed = compile_program(jax.vmap(_replayed, (None, 0)))(run.policy, run.examples.steps)
     actions, blind_actions, beliefs = jax.device_get(replayed)

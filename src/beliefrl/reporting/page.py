@@ -13,6 +13,7 @@ from beliefrl.reporting.drawing import style
 from beliefrl.reporting.imagined import imagined_tasks
 from beliefrl.reporting.replay import replay
 from beliefrl.reporting.source import RunData
+from beliefrl.reporting.strips import film_strips
 from beliefrl.runs.folder import PathLike
 from beliefrl.runs.results import Evaluation, reference_name
 from beliefrl.runs.scoring import EXAMPLES
@@ -107,6 +108,8 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         yield f'<details class="run"><summary>{escape(run.name)}</summary>'
     if run.record.logs:
         yield _about_logs(run)
+    if facts := run.record.adaptation:
+        yield html.note(f"Adapted from {facts['source']} to {facts['steps']:,} steps of one task.")
     if run.record.distillation:
         yield from distilled.section(run)
     elif symptoms := list(diagnose(run)):
@@ -115,7 +118,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         )
         yield f"<h2>Why this run may be failing</h2><ul>{items}</ul>"
     yield from classes.section(run)
-    for draw in (subtasks.usage, subtasks.over_a_trial, imagined_tasks):
+    for draw in (subtasks.usage, subtasks.over_a_trial, imagined_tasks, film_strips):
         yield html.picture(draw(run))
     trial = replay(run.policy, run.examples, EXAMPLES.index("typical"))
     if trial is None and not run.record.distillation:

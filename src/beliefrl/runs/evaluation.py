@@ -9,6 +9,7 @@ from beliefrl.data.acting import Stream
 from beliefrl.data.adapting import Adapted
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
+from beliefrl.runs.adaptation import Changes, open_adapter, score_adapted
 from beliefrl.runs.folder import Folder, PathLike, given_or_held
 from beliefrl.runs.protocols import OWN, PROTOCOLS, ProtocolName
 from beliefrl.runs.results import Evaluation
@@ -17,6 +18,7 @@ from beliefrl.runs.score_files import write_scores
 from beliefrl.runs.scoring import Schedule, score, with_all_classes
 from beliefrl.runs.setup import reopen
 from beliefrl.runs.storage import require_empty
+from beliefrl.settings.files import gather_settings
 from beliefrl.settings.values import Natural, Range, read_value
 
 __all__ = ["Evaluation", "evaluate"]
@@ -34,6 +36,8 @@ def evaluate(
     seed: int = 0,
     env: Any = None,
     method: str | None = None,
+    adapt: bool = False,
+    config: Changes = None,
 ) -> Evaluation:
     """Play a run's agent on trials that training never saw.
 
@@ -50,6 +54,9 @@ def evaluate(
         seed: Chooses the tasks and the environment's noise.
         env: The family again, if it was built in Python; or one to test in, if the run had none.
         method: The method again, if it is not built in.
+        adapt: For `mql` and `drqv2`: on each task, first play one trial and adapt a copy of the
+            weights to it. The result also has the return without that.
+        config: Changes to the `adapt.*` settings, as a dict or a TOML file.
     """
     split = read_value("split", split, Splits)
     rules = PROTOCOLS[read_value("protocol", protocol, ProtocolName)]
@@ -57,6 +64,12 @@ def evaluate(
         require_empty(out := Path(out).expanduser())
     trials = read_value("trials", trials, Annotated[int, Range(2)] | None)
     seed = read_value("seed", seed, Natural)
+    if not adapt and (given := gather_settings(config)):
+        raise UsageError(
+            f"Unknown option {min(given)!r}. Only adapt.* settings can be given, with --adapt."
+        )
+    if adapt and (rules != OWN or checkpoint not in (None, "last")):
+        raise UsageError("Adaptation takes the last checkpoint and its own protocol.")
     folder = Folder(run)
     record, file = folder.read_record(), folder.choose_agent(checkpoint)
     splits: list[Split] = ["train", "test"] if split == "both" else [split]
@@ -78,18 +91,26 @@ def evaluate(
         # They were measured on the test tasks, in the run's own trials.
         if rules != OWN or (split == "train" and spec.task_classes):
             references = {}
-        scored = {}
+        scored, adapter = {}, None
+        if adapt:
+            adapter, progress = open_adapter(folder, record, setup.learner, config)
+            facts["frames"] = progress.frames
         for part in splits:
             published = (rules.trials_per_class or 0) * spec.class_count(part)
             count = trials or published or 4 * settings.evaluation_trials
             batch, beliefs = settings.trials_per_iteration, out is not None
             schedule = Schedule(part, count, batch, Stream.EVALUATE, seed, rules, beliefs)
-            scored[part] = score(setup.collector, policy, schedule, references)
+            if adapter is None:
+                scored[part] = score(setup.collector, policy, schedule, references)
+            else:
+                scored[part] = score_adapted(setup, adapter, schedule, references)
     evaluation = scored[splits[-1]].evaluation
     if split == "both":
         evaluation = with_all_classes(evaluation, scored)
     if out is not None:
         write_scores(out, scored, rules.name, facts["frames"])
     origin = " from logs" if record.logs else ""
+    if record.adaptation:
+        origin = f", then adapted to {record.adaptation['steps']:,} steps"
     described = f"{evaluation.protocol}; {facts['frames']:,} frames of training{origin}"
     return dataclasses.replace(evaluation, protocol=described)

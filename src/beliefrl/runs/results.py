@@ -29,6 +29,18 @@ class ClassScore:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Adaptation:
+    """The trial return without adaptation, and the gain over that on the same tasks and noise."""
+
+    before: float
+    before_interval: tuple[float, float]
+    gain: float
+    gain_interval: tuple[float, float]
+    effective_share: float
+    """The effective sample size of the reweighted replay, as a share of it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """Undiscounted returns in the environment's own units, with 95% intervals for their means."""
 
@@ -45,12 +57,16 @@ class Evaluation:
     references: dict[str, float]
     """The trial return of each reference policy."""
     classes: tuple[ClassScore, ...] | None = None
+    adaptation: Adaptation | None = None
 
     def __str__(self) -> str:
         def line(label: str, mean: float, interval: tuple[float, float]) -> str:
             return f"{label:<15}{mean:>9.5g}   95% interval {interval[0]:.5g} to {interval[1]:.5g}"
 
         lines = [line("Trial return", self.trial_return, self.interval)]
+        if (adapted := self.adaptation) is not None:
+            lines.append(line("Not adapted", adapted.before, adapted.before_interval))
+            lines.append(line("Gain", adapted.gain, adapted.gain_interval))
         lines += [
             f"{reference_name(name):<15}{value:>9.5g}"
             for name, value in sorted(self.references.items(), key=lambda item: -item[1])

@@ -77,8 +77,8 @@ def score(
         table["class"] = np.array(spec.classes_of(schedule.split))[table["task"]]
     by_episode, successes = table["episode_returns"], table.get("episode_successes")
     columns = np.column_stack([by_episode.sum(axis=1), by_episode])
-    means, margins = columns.mean(axis=0), _margins(columns, strata)
-    intervals = list(zip((means - margins).tolist(), (means + margins).tolist(), strict=True))
+    means, halves = columns.mean(axis=0), margins(columns, strata)
+    intervals = list(zip((means - halves).tolist(), (means + halves).tolist(), strict=True))
     evaluation = Evaluation(
         trial_return=float(means[0]),
         interval=intervals[0],
@@ -118,7 +118,7 @@ def _rows(trials: Trials, rows: Any) -> Trials:
     return jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
 
 
-def _margins(values: Float[np.ndarray, "trial n"], strata: int) -> Float[np.ndarray, " n"]:
+def margins(values: Float[np.ndarray, "trial n"], strata: int) -> Float[np.ndarray, " n"]:
     """Half the width of Student's interval for each column's mean.
 
     Where `strata` tasks or classes were played in turn and more than once, only the spread within

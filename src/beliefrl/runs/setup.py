@@ -13,7 +13,7 @@ from beliefrl.data.host import HostCollector, HostOptions
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.envs.classes import name_classes
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.host.checks import ONE_TASK
+from beliefrl.envs.host.checks import ONE_TASK, TASK_SHOWS
 from beliefrl.envs.host.family import Recipe, as_task_family
 from beliefrl.envs.registry import Env, find_env
 from beliefrl.envs.spec import Spec, Split
@@ -54,7 +54,7 @@ class Setup:
         if not any(x.startswith("encoder.") for x in settings) and not settings.get(
             "context.steps"
         ):
-            of_family = [message for message in of_family if message != ONE_TASK]
+            of_family = [message for message in of_family if message not in (ONE_TASK, TASK_SHOWS)]
         return of_family + (self.offline.facts if self.offline else self.record.distillation).get(
             "warnings", []
         )

@@ -28,4 +28,5 @@ def catalogue() -> str:
                 lines.append(f"  {preset:<18} distill --objective {name} on {', '.join(by_env)}")
     lines += ["", "`export` and ONNX teachers need the onnx extra, Minari data sets minari,"]
     lines += ["Stable-Baselines3 teachers sb3, and `certify` uses Storm with the storm extra."]
+    lines += ["Scoring tours by likeness to photos needs the likeness extra."]
     return "\n".join([*lines, "Install one with: pip install '.[NAME]'"])

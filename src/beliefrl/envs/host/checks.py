@@ -20,6 +20,10 @@ from beliefrl.envs.spaces import Space
 from beliefrl.envs.spec import describe_actions, describe_observations
 
 ONE_TASK = "This family has one task, so there is nothing to adapt to."
+TASK_SHOWS = (
+    "The first observation depends on the task. If the task can be read off it, an agent needs no "
+    "memory."
+)
 
 
 class Finding(NamedTuple):
@@ -154,8 +158,4 @@ def _of_differences(simulator: Simulator, played: list[Recording], play: Any) ->
     # Tasks of different kinds are expected to look different.
     classless = simulator.family.task_class is None
     if classless and len({recording.observations[0] for recording in played}) > 1:
-        yield Finding(
-            "warning",
-            "The first observation depends on the task. If the task can be read off it, an agent "
-            "needs no memory.",
-        )
+        yield Finding("warning", TASK_SHOWS)

@@ -62,18 +62,22 @@ class Adapter:
     def __init__(
         self, learner: DeterministicLearner, config: AdaptConfig, state: State, replay: Replay
     ) -> None:
-        self._learner, self._config, self._state, self._replay = learner, config, state, replay
+        self._learner, self.config, self._state, self._replay = learner, config, state, replay
         self._features = compile_program(self._features_of)
         self._weigh = compile_program(self._weights_of)
         self._step = compile_program(self._update)
 
     @property
+    def original(self) -> WindowPolicy:
+        return self._learner.policy(self._state)
+
+    @property
     def explorer(self) -> WindowPolicy:
         """What plays the trial to learn from."""
-        return self._policy(self._state.networks, self._config.noise)
+        return self._policy(self._state.networks, self.config.noise)
 
     def __call__(self, trials: Trials, rng: np.random.Generator) -> Adapted:
-        config, old, start = self._config, self._replay, self._state.networks
+        config, old, start = self.config, self._replay, self._state.networks
         new = Replay(old.layout, 2 * int(np.sum(trials.valid)))
         new.add(trials)
         own = new.decisions()
@@ -114,12 +118,12 @@ class Adapter:
 
     def _features_of(self, nets: Networks, window: Window) -> Float[Array, "batch feature"]:
         summary = nets.actor.reader.summary(nets.senses(window))
-        read = summary.values() if self._config.features == "all" else [summary["context"]]
+        read = summary.values() if self.config.features == "all" else [summary["context"]]
         return jnp.concatenate(list(read), axis=-1)
 
     def _weights_of(self, nets: Networks, window: Window, classifier: Classifier) -> Any:
         """(each row's weight, the proximal term's, the effective share)"""
-        config = self._config
+        config = self.config
         logit = self._features_of(nets, window) @ classifier.weights + classifier.bias
         weights = propensity.odds_of_new(logit, config.clip)
         if config.normalise:
@@ -135,7 +139,7 @@ class Adapter:
     def _update(
         self, nets: Networks, start: Networks, batch: Steps, key_data: Any, weights: Any, pull: Any
     ) -> Networks:
-        pace = Pace(self._config.learning_rate, self._config.noise)
+        pace = Pace(self.config.learning_rate, self.config.noise)
         emphasis = Emphasis(weights, pull, start.actor, start.critic)
         key = jax.random.wrap_key_data(key_data)
         return self._learner.updater(nets, batch, key, pace, emphasis)[0]

@@ -62,7 +62,7 @@ class AdaptConfig:
     anchor_new: bool = False
     """Apply that term in the updates on new transitions too."""
     noise: NonNegative = 0.0
-    """Noise on the actions of the trial that `evaluate --adapt` learns from, and in DrQ's losses."""
+    """Noise on actions in the trial that `evaluate --adapt` learns from, and in DrQ's losses."""
 
 
 @dataclass(frozen=True, kw_only=True)

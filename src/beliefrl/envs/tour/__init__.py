@@ -1,0 +1,1 @@
+"""Camera tours through rooms (Xie et al., 2023)."""
