@@ -100,7 +100,7 @@ def _blank(layout: Layout, count: int) -> Any:
 def _as_rows(layout: Layout, steps: Any) -> Stored:
     """Of one trial, without its padding."""
     episodes, start = [], 0
-    for stop in np.flatnonzero(steps.episode_end) + 1:
+    for stop in (np.flatnonzero(steps.episode_end) + 1).tolist():
         times = np.arange(start, stop, layout.repeat)
         seen = np.concatenate([steps.observation[times], steps.next_observation[stop - 1 : stop]])
         episode = _blank(layout, len(seen))

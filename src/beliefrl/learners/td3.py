@@ -46,7 +46,7 @@ class StepConfig:
 class TD3:
     """Fujimoto et al., 2018."""
 
-    noise: NonNegative = 0.2
+    noise: NonNegative = 0.1
     """Standard deviation of the noise on a target's action."""
     noise_clip: NonNegative = 0.5
     """The most that this noise may be."""
@@ -76,7 +76,7 @@ class DrQ:
     delay: ClassVar[int] = 1
 
     def next_action(self, mean: Action, normal: Action, exploration: ArrayLike) -> Action:
-        return perturbed(mean, exploration * normal, self.noise_clip)
+        return perturbed(mean, normal * exploration, self.noise_clip)
 
     own_action = next_action
 

@@ -51,6 +51,7 @@ def _defaults(spec: Spec) -> DrQConfig:
             features="all",
             inverse_penalty=0.5,
             normalise=True,
+            proximal=None,
             noise=0.2,
         ),
     )

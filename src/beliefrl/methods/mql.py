@@ -30,9 +30,11 @@ def _defaults(spec: Spec) -> MQLConfig:
             frames=frames, trials_per_iteration=trials_for(spec, 2400), evaluation_trials=24
         ),
         policy=LayersConfig(layers=(64, 64) if is_small(spec) else (128, 128)),
-        acting=ActingConfig(noise=0.5, noise_frames=frames // 2, random_frames=frames // 50),
+        acting=ActingConfig(
+            noise=0.5, final_noise=0.2, noise_frames=frames // 2, random_frames=frames // 50
+        ),
         replay=ReplayConfig(warmup_frames=frames // 50),
-        td=StepConfig(discount=min(0.98, discount(spec))),
+        td=StepConfig(discount=min(0.97, discount(spec)), steps=1, target_rate=0.02),
     )
 
 

@@ -18,9 +18,9 @@ from beliefrl.settings.values import Count, Range, Width
 
 @dataclass(frozen=True, kw_only=True)
 class ContextConfig:
-    steps: Annotated[int, Range(0, 256)] = 8
+    steps: Annotated[int, Range(0, 256)] = 4
     """How many of the trial's latest steps a GRU sums up as the context; 0 for no context."""
-    hidden_size: Width = 20
+    hidden_size: Width = 16
     """Width of that GRU."""
     change: bool = True
     """Show it how each step changed the observation."""

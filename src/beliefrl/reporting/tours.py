@@ -94,7 +94,13 @@ def _plan(camera: Camera, flown: Sequence[Flown]) -> Figure:
         looks = np.array([box.view(pose).forward[:2] for pose in one.poses]).T
         label = f"Tour {number + 1}"
         axes.plot(*path, color=colour(number), linewidth=2.5, path_effects=halo, label=label)
-        arrows = {"edgecolor": "white", "linewidth": 0.7, "scale": 22, "width": 0.005, "zorder": 3}
+        arrows: Any = {
+            "edgecolor": "white",
+            "linewidth": 0.7,
+            "scale": 22,
+            "width": 0.005,
+            "zorder": 3,
+        }
         axes.quiver(*places, *looks, color=colour(number), **arrows)
     axes.plot(*box.place(flown[0].poses[0, :3])[:2], "ko", mfc="white", zorder=4, label="start")
     low, high = camera.scene.bounds

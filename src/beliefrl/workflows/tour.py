@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +13,7 @@ import numpy as np
 from beliefrl.envs.spaces import shrink_images
 from beliefrl.envs.spec import describe_observations
 from beliefrl.envs.tour.family import Tour, TourEnv
-from beliefrl.envs.tour.flights import Flown, fly, jerk, separation
+from beliefrl.envs.tour.flights import Flown, draw_start, fly, jerk, separation
 from beliefrl.envs.tour.planners import LEAST_RENDERS, PLANNERS, PlannerName
 from beliefrl.envs.tour.rooms import Room
 from beliefrl.envs.tour.rules import SLOTS
@@ -113,7 +114,7 @@ def tour(
             _require_same_observations(record, env)
             pilot: Any = load(run, checkpoint=checkpoint, method=method)
         else:
-            pilot = lambda: PLANNERS[planner](env, renders, rng)  # noqa: E731
+            pilot = partial(PLANNERS[planner], env, renders, rng)
         flown: list[Flown] = fly(env, pilot, tours, options, int(rng.integers(2**31)))
     facts = {"planner": planner, "scene": rules.scene or f"held-out room {room}"}
     write_tours(folder, studio, task, flown, facts | {"scorer": rules.scorer}, video, size)
@@ -127,9 +128,8 @@ def tour(
 
 
 def _start(given: Any, rng: np.random.Generator) -> Sequence[float]:
-    drawn = rng.uniform(-1, 1, 5) * [0.8, 0.8, 0.8, 1, 0.3]
     if given is None:
-        return drawn.tolist()
+        return draw_start(rng).tolist()
     values = given.tolist() if isinstance(given, np.ndarray) else given
     pose = read_value("start", values, tuple[Annotated[float, Range(-1, 1)], ...])
     if len(pose) != 5:

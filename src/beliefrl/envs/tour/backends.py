@@ -1,5 +1,6 @@
 """Finding an OpenGL that works without a screen."""
 
+import atexit
 import importlib
 import os
 import subprocess
@@ -49,7 +50,15 @@ def gl_context(backend: str) -> Any:
     """One for the process; each camera draws into a buffer of its own."""
     # Threads only slow such small pictures down.
     os.environ.setdefault("LP_NUM_THREADS", "0")
-    return importlib.import_module(f"mujoco.{backend}").GLContext(8, 8)
+    context = importlib.import_module(f"mujoco.{backend}").GLContext(8, 8)
+    # Its finaliser fails once Python has begun to unload modules.
+    atexit.register(_release, context)
+    return context
+
+
+def _release(context: Any) -> None:
+    context.free()
+    context.free = lambda: None
 
 
 @cache

@@ -35,7 +35,7 @@ class Camera:
         near = _NEAREST * self._extent
         return self._render(view, side, near, near * np.tan(np.radians(FIELD_DEGREES / 2)), False)
 
-    def plan(self, side: int) -> tuple[Picture, tuple[float, ...]]:
+    def plan(self, side: int) -> tuple[Picture, tuple[float, float, float, float]]:
         """From above, cut at the camera box's middle height; and its (left, right, bottom, top)."""
         (x, y, _), reach = (
             self.scene.bounds.mean(axis=0),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import gymnasium
 import numpy as np
@@ -33,6 +33,8 @@ class Tour(Rules, ScorerSettings, Recipe):
 
     episodes_per_trial: Count = SLOTS + 1
     """Tours in each room."""
+    starts: Literal["shared", "separate"] = "shared"
+    """Whether the tours of a trial leave from one random pose, or each from its own."""
     view_size: Annotated[int, Range(16, 512)] = 32
     """Pixels a side of the view that the agent sees."""
     scene: str | None = None
@@ -122,6 +124,7 @@ class TourEnv(gymnasium.Env):
         self._side = max(self.rules.view_size, studio.scorer.side)
         self.camera = Camera(studio.scene_of(task), studio.backend, self._side)
         self._ends: list[np.ndarray] = []
+        self._start = np.zeros(5)
         self.flight = Flight(np.zeros(5), np.zeros((1, 5)), np.zeros((0, 5)), np.ones(SLOTS))
         shown = self._observation(np.zeros((self._side, self._side, 3), np.uint8))
         parts: Any = {name: spaces.Box(-np.inf, np.inf, x.shape) for name, x in shown.items()}
@@ -140,13 +143,18 @@ class TourEnv(gymnasium.Env):
         self._ends = (
             [] if seed is not None or len(self._ends) == SLOTS else [*self._ends, self.flight.pose]
         )
-        start, radii = rng.uniform(-1, 1, 5), rng.uniform(*self.rules.radii[:2], SLOTS)
+        start, radii = (
+            rng.uniform(-1, 1, 5),
+            rng.uniform(min(self.rules.radii), max(self.rules.radii), SLOTS),
+        )
+        if seed is not None or self.rules.starts == "separate":
+            self._start = start
         excluded = np.reshape(self._ends, (-1, 5))
         if self.rules.exclusions == "uniform":
             excluded = rng.uniform(-1, 1, (SLOTS, 5))
         radii[:] = options.get("radius", radii)
         self.flight = Flight(
-            np.array(options.get("start", start), float), np.zeros((1, 5)), excluded, radii
+            np.array(options.get("start", self._start), float), np.zeros((1, 5)), excluded, radii
         )
         return self._observation(self._view(self.flight)), {}
 

@@ -36,6 +36,11 @@ class Flown(NamedTuple):
         return poses
 
 
+def draw_start(rng: np.random.Generator) -> Pose:
+    """Clear of the box's sides, and looking roughly level."""
+    return rng.uniform(-1, 1, 5) * [0.8, 0.8, 0.8, 1, 0.3]
+
+
 def fly(env: TourEnv, pilot: Any, count: int, options: dict[str, Any], seed: int) -> list[Flown]:
     """`pilot` is an agent, or a function that gives the next action."""
     is_agent, flown = not callable(pilot), []

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from beliefrl.envs.tour.scene import CameraBox, Scene, build_model
 from beliefrl.envs.tour.shapes import Builder, Span
 
 _HEIGHT, _CORNER, _CLEARANCE, _EYE_LEVELS = 2.7, 0.95, 0.7, (1.0, 2.2)
+_ROUND_THE_TABLE = 1.8
+_GAP = Piece(lambda b, width: None, (0.3, 0.5), is_low=False)
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,12 @@ class Room:
         (x, y), (width, depth) = half, 2 * half
         b.panel((-x, y, 0), (width, 0, 0), (0, -depth, 0), textures.floorboards(b))
         b.panel((-x, -y, _HEIGHT), (width, 0, 0), (0, depth, 0), textures.wall(b, (255,) * 3))
-        _middle(b)
+        _middle(b, half)
         paint = b.colour(saturation=(0.03, 0.3), value=(0.88, 1))
         pieces = cycle([PIECES[index] for index in b.rng.permutation(len(PIECES))])
         openings = b.rng.permutation(["door", "window", "window" * b.rng.integers(2), ""])
+        # Rooms have busy sides and bare ones, so where to look differs from room to room.
+        counts = b.rng.permutation([0, 1, 4, 4])
         for side, corner in enumerate(((-x, -y), (x, -y), (x, y), (-x, y))):
             b.stand_at(*corner, side * np.pi / 2)
             length = (width, depth)[side % 2]
@@ -36,7 +40,7 @@ class Room:
                 (length, 0, _HEIGHT), (-length, 0, 0), (0, 0, -_HEIGHT), textures.wall(b, paint)
             )
             b.box((0, length), (0, 0.015), (0, 0.1), WHITE)
-            _along_wall(b, corner, side, length, pieces, openings[side])
+            _along_wall(b, corner, side, length, islice(pieces, counts[side]), openings[side])
         low, high = (
             np.append(_CLEARANCE - half, _EYE_LEVELS[0]),
             np.append(half - _CLEARANCE, _EYE_LEVELS[1]),
@@ -47,8 +51,9 @@ class Room:
         )
 
 
-def _middle(b: Builder) -> None:
-    b.stand_at(*b.rng.uniform(-0.3, 0.3, 2), b.rng.integers(2) * np.pi / 2)
+def _middle(b: Builder, half: np.ndarray) -> None:
+    x, y = b.rng.uniform(-1, 1, 2) * (half - _ROUND_THE_TABLE)
+    b.stand_at(x, y, b.rng.integers(2) * np.pi / 2)
     b.panel((-1.05, 0.85, 0.01), (2.1, 0, 0), (0, -1.7, 0), textures.rug(b))
     dining, seats = b.rng.random() < 0.5, b.colour()
     height = 0.74 if dining else 0.42
@@ -75,7 +80,7 @@ def _along_wall(
             )
             opening = ""
         else:
-            piece = next(pieces)
+            piece = next(pieces, _GAP)
         width = b.rng.uniform(*piece.widths)
         if at + width > length - 0.1 - 2.1 * bool(opening):
             continue

@@ -40,8 +40,9 @@ def fit_classifier(old: Features, new: Features, inverse_penalty: float) -> Clas
     from sklearn.linear_model import LogisticRegression
 
     is_old = np.arange(len(old) + len(new)) < len(old)
-    model = LogisticRegression(C=inverse_penalty, max_iter=10_000)
-    model.fit(np.concatenate([old, new]).astype(float), is_old)
+    # Weighting the data is the same as setting C, whose name differs between versions.
+    model, weights = LogisticRegression(max_iter=10_000), np.full(len(is_old), inverse_penalty)
+    model.fit(np.concatenate([old, new]).astype(float), is_old, weights)
     return Classifier(model.coef_[0].astype(np.float32), np.array(model.intercept_[0], np.float32))
 
 
@@ -103,7 +104,8 @@ class Adapter:
         return Adapted(policy, float(share))
 
     def _policy(self, nets: Networks, exploration: Any) -> WindowPolicy:
-        return WindowPolicy(nets.senses, nets.actor, *map(parameter, np.array([exploration, 0])))
+        noise, random = map(parameter, np.array([exploration, 0]))
+        return self._learner.policy(State(nets, self._state.frames, noise, random))
 
     def _steps(self, replay: Replay, rng: np.random.Generator, count: int) -> Steps:
         td = self._learner.config.td

@@ -12,7 +12,7 @@ from beliefrl.nets.pixels import LEAST_SIDE, PixelConfig
 from beliefrl.nets.senses import ContextConfig, PartsConfig
 from beliefrl.nets.values import LayersConfig
 from beliefrl.nets.windows import Layout
-from beliefrl.settings.values import Count, Natural, NonNegative, Positive
+from beliefrl.settings.values import Count, Fraction, Natural, NonNegative, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,8 @@ class ActingConfig:
     """It falls linearly to this."""
     noise_frames: Count = 50_000
     """Frames over which it falls."""
+    noisy_share: Fraction = 1.0
+    """The share of steps that get any noise. Lower it where reward needs precise actions."""
     random_frames: Natural = 2000
     """Frames of uniformly random actions at the start."""
 
@@ -41,9 +43,9 @@ class ReplayConfig:
 class AdaptConfig:
     learning_rate: Positive = 3e-4
     """Adam's step size in adaptation."""
-    new_updates: Natural = 10
+    new_updates: Natural = 100
     """Updates on the new task's own transitions."""
-    old_updates: Natural = 100
+    old_updates: Natural = 25
     """Updates that follow on the replay, weighted by its likeness to the new task."""
     old_batch_steps: Count = 512
     """Transitions in each of those."""
@@ -57,7 +59,7 @@ class AdaptConfig:
     """No weight is above e to this power."""
     normalise: bool = False
     """Map the weights onto the range of the classifier's chances."""
-    proximal: NonNegative | None = None
+    proximal: NonNegative | None = 0.01
     """Weight on the squared distance from the original weights; none is 1 - ESS."""
     anchor_new: bool = False
     """Apply that term in the updates on new transitions too."""

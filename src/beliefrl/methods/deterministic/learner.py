@@ -68,8 +68,8 @@ class DeterministicLearner:
         return State(networks, *map(parameter, scalars))
 
     def policy(self, state: State) -> WindowPolicy:
-        nets = state.networks
-        return WindowPolicy(nets.senses, nets.actor, state.exploration, state.random)
+        nets, share = state.networks, self.config.acting.noisy_share
+        return WindowPolicy(nets.senses, nets.actor, state.exploration, state.random, share)
 
     def measure(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         """Scales and schedules. The learning is in `practise`."""
@@ -93,7 +93,7 @@ class DeterministicLearner:
         replay.add(trials)
         progress = min(1, replay.frames / self.config.run.frames)
         rate = np.float32(td.learning_rate * (1 - progress * (1 - td.final_rate)))
-        measured = []
+        measured: list[Metrics] = []
         for _ in range(self._calls(replay.frames) - done):
             places = replay.draw(rng, (self._per_call, td.batch_steps))
             batches = replay.steps(places, td.steps, td.discount)

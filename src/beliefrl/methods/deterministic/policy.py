@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +31,7 @@ class WindowPolicy(Policy):
     exploration: Float[Array, ""]
     random: Float[Array, ""]
     """1 while the noise is uniform over all actions; the untrained actor then gives about 0."""
+    noisy_share: float = eqx.field(static=True)
 
     def start(self) -> Memory:
         layout = self.senses.layout
@@ -38,7 +40,10 @@ class WindowPolicy(Policy):
         return Memory(jnp.zeros(()), past, held, jnp.zeros(()))
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape action"]:
-        return jax.random.normal(key, (*shape, self.senses.layout.actions))
+        normal = jax.random.normal(key, (*shape, self.senses.layout.actions))
+        return normal * (
+            jax.random.uniform(jax.random.fold_in(key, 1), (*shape, 1)) < self.noisy_share
+        )
 
     def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, None]:
         mean = self.actor(self.senses(self.window(memory, percept.observation)))[0]

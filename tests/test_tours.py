@@ -1,0 +1,187 @@
+"""Rendered tours. They are skipped on a machine that cannot render, unless CI forbids that."""
+
+import json
+import os
+from contextlib import closing
+
+import av
+import numpy as np
+import pytest
+import trimesh
+from helpers import refusal
+from PIL import Image
+from screens import SMALL
+
+import beliefrl
+from beliefrl.cli.main import main
+from beliefrl.envs.tour import backends
+from beliefrl.envs.tour.camera import Camera
+from beliefrl.envs.tour.family import Tour, TourEnv
+from beliefrl.envs.tour.planners import PLANNERS
+from beliefrl.envs.tour.rooms import Room
+from beliefrl.envs.tour.rules import EMPTY_SLOT
+
+EAST, WEST, UP = np.zeros(5), np.array([0, 0, 0, 1.0, 0]), np.array([0, 0, 0, 0, 1.0])
+HALL = """<mujoco><visual><headlight ambient=".6 .6 .6"/></visual><worldbody>
+  <geom type="plane" size="3 2 .1"/>
+  <geom type="box" pos="2.9 0 1.5" size=".1 2 1.5" rgba="1 0 0 1"/>
+  <geom type="box" pos="-2.9 0 1.5" size=".1 2 1.5" rgba="0 0 1 1"/>
+  <geom type="box" pos="0 0 2.9" size="3 2 .1" rgba="0 1 0 1"/>
+</worldbody></mujoco>"""
+
+
+@pytest.fixture(scope="module")
+def backend():
+    try:
+        return backends.find_backend()
+    except beliefrl.UsageError as error:
+        if os.environ.get("BELIEFRL_TEST_EVERYTHING"):
+            raise
+        pytest.skip(str(error))
+
+
+def hall(y_up, textured=False):
+    """As HALL: red to the east, blue to the west, and a green ceiling."""
+    scene = trimesh.Scene()
+    for place, size, colour in (
+        ((2.9, 0, 1.5), (0.2, 4, 3), (255, 0, 0)),
+        ((-2.9, 0, 1.5), (0.2, 4, 3), (0, 0, 255)),
+        ((0, 0, 2.9), (6, 4, 0.2), (0, 255, 0)),
+    ):
+        box = trimesh.creation.box(size).apply_translation(place)
+        box.visual.vertex_colors = (*colour, 255)
+        if textured:
+            # Only the upper half of the texture has the colour.
+            image = Image.new("RGB", (8, 8), "white")
+            image.paste(colour, (0, 0, 8, 4))
+            box.visual = trimesh.visual.TextureVisuals(np.full((8, 2), 0.8), image=image)
+        turn = trimesh.transformations.rotation_matrix(-np.pi / 2 * y_up, [1, 0, 0])
+        scene.add_geometry(box.apply_transform(turn))
+    return scene
+
+
+@pytest.mark.parametrize(
+    ("name", "textured"),
+    [("h.xml", False), ("H.OBJ", False), ("h.obj", True), ("h.glb", False), ("h.gltf", True)],
+)
+def test_a_scene_looks_the_same_from_any_format(tmp_path, backend, name, textured):
+    (file := tmp_path / "my café" / name).parent.mkdir()
+    if name.endswith("xml"):
+        file.write_text(HALL)
+    else:
+        hall(True, textured).export(str(file), file.suffix[1:].lower())
+    scene = Tour(scene=str(file)).studio().own_scene
+    np.testing.assert_allclose(scene.bounds, [[-3, -2, 0], [3, 2, 3]], atol=1e-5)
+    with closing(Camera(scene, backend, 16)) as camera:
+        middles = np.array([camera.look(scene.box.view(x), 16)[8, 8] for x in (EAST, UP, WEST)])
+    assert (middles > 100).tolist() == np.eye(3, dtype=bool).tolist()
+
+
+def test_a_baseline_tours_an_stl_file_and_gives_poses_in_its_coordinates(tmp_path, backend, capsys):
+    hall(y_up=True).export(str(file := tmp_path / "hall.stl"))
+    command = f"tour --planner still --scene {file} --env.up y --env.box -1 1 -1 1 2 1 --tours 1"
+    command += f" --start 1 1 1 0.5 0 --video gif --size 32 --out {tmp_path}/out --json"
+    main([*command.split(), "--env.max-episode-steps", "2"])
+    assert json.loads(capsys.readouterr().out)["in_bounds"] == 1
+    (flown,) = json.loads((tmp_path / "out" / "poses.json").read_text())["tours"]
+    assert flown["frames"][-1] == {"position": [1, 2, -1], "forward": [0, 0, -1], "up": [0, 1, 0]}
+    assert Image.open(tmp_path / "out" / "tour-1.gif").size == (32, 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "message"),
+    [
+        ("s.xml", None, "", "no scene file"),
+        ("s.fbx", "", "", "Use .xml"),
+        ("s.xml", "<mujoco><worldbody>", "", "Cannot read the scene"),
+        ("s.xml", "<mujoco/>", "", "empty or flat"),
+        ("s.obj", "", "", "empty or flat"),
+        ("s.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n", "", "empty or flat"),
+        ("s.glb", "junk", "", "Cannot read the scene"),
+        ("s.xml", HALL, "--env.box 2 0 1 4 1 2", "within -3 -2 0 3 2 3"),
+        ("s.xml", HALL, "--env.box -2.8 -1 1 2.8 1 2 --env.box-turn 90", "reaches outside"),
+        ("s.xml", HALL, "--env.box 0 0 0", "six numbers"),
+        ("s.xml", HALL, "--env.scorer beauty", "Unknown scorer"),
+        ("s.xml", HALL, "--env.scorer likeness", "env.photos"),
+    ],
+)
+def test_bad_scenes_are_refused_before_training(tmp_path, capsys, name, content, flags, message):
+    if content is not None:
+        (tmp_path / name).write_text(content)
+    command = ("train", "drqv2", "tour", "--out", tmp_path / "run", "--env.scene", tmp_path / name)
+    assert message in refusal(capsys, *command, *flags.split())
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_machine_that_cannot_render_is_told_what_to_install(monkeypatch):
+    monkeypatch.setattr(backends, "_works", lambda name: False)
+    with pytest.raises(beliefrl.UsageError, match="libosmesa6"):
+        backends.find_backend()
+
+
+def test_five_tours_fill_the_slots_and_the_sixth_finds_them_empty(backend):
+    with closing(TourEnv(Tour(max_episode_steps=2).studio(), Room(0, False))) as env:
+        ends = []
+        for number in range(7):
+            rows = env.reset(seed=None if number else 0)[0]["exclusions"][:, :5]
+            filled = ends[5 * (number // 5) :]
+            np.testing.assert_allclose(rows, [*filled, *[[EMPTY_SLOT] * 5] * 4][:4], atol=1e-6)
+            steps = [env.step(np.full(5, 0.3)) for _ in range(2)]
+            assert [step[2] for step in steps] == [False, True]
+            ends.append(steps[-1][0]["pose"])
+
+
+def test_held_out_rooms_are_others_and_every_room_repeats(backend):
+    studio, views = Tour().studio(), []
+    with closing(TourEnv(studio, Room(0, False))) as env:
+        for room in (Room(1, False), Room(1, True), Room(1, False)):
+            env.set_task(room)
+            views.append(env.reset(seed=0, options={"start": [-1, -1, 0, 0.25, -0.1]})[0]["image"])
+    assert (views[0] == views[2]).all() and np.abs(views[0] - views[1].astype(int)).mean() > 10
+    family, rng = Tour().family(), np.random.default_rng(0)
+    assert family.sample_test_task(rng).held_out and not family.sample_task(rng).held_out
+
+
+@pytest.mark.parametrize("planner", ["cma", "mpc"])
+def test_planners_keep_to_their_budget_and_find_good_actions(backend, monkeypatch, planner):
+    with closing(TourEnv(Tour(smoothness="none").studio(), Room(0, False))) as env:
+        env.reset(seed=0)
+        tried = []
+
+        def eastwards(flight, action):
+            tried.append(moved := env.rules.moved(flight, action))
+            return moved, moved.pose[0]
+
+        monkeypatch.setattr(env, "tried", eastwards)
+        rng = np.random.default_rng(0)
+        assert np.mean([PLANNERS[planner](env, 300, rng)[0] for _ in range(4)]) > 0.5
+        assert 4 * 250 <= len(tried) <= 4 * 300
+
+
+def test_from_training_to_films(tmp_path, backend, capsys):
+    settings = SMALL | {"env.max_episode_steps": 4, "env.view_size": 16, "env.scorer_size": 16}
+    settings |= {"run.frames": 160, "run.evaluations": 1, "run.workers": 2, "pixels.channels": 4}
+    run = beliefrl.train("drqv2", "tour", out=tmp_path / "run", config=settings, progress=False)
+    flown = beliefrl.tour(run, tours=2, size=33)
+    assert flown.path == run.path / "tours" / "1" and len(flown.returns) == 2
+    first, second = json.loads((flown.path / "poses.json").read_text())["tours"]
+    assert first["steps"][0] == second["steps"][0] and first["steps"] != second["steps"]
+    with av.open(flown.path / "tour-2.mp4") as video:
+        assert len(list(video.decode(video=0))) == len(second["frames"]) == 41
+    assert all(np.std(Image.open(flown.path / x)) > 10 for x in ("sheet.png", "plan.png"))
+    assert "what the agent observes" in refusal(capsys, "tour", run.path, "--env.window", "mean")
+    assert "choose a baseline" in refusal(capsys, "tour")
+
+
+def test_a_pretrained_model_prefers_views_like_the_photo(tmp_path, backend):
+    pytest.importorskip("transformers")
+    if not os.environ.get("BELIEFRL_TEST_EVERYTHING"):
+        pytest.skip("It downloads facebook/dinov2-small.")
+    across, scene = np.array([-1, -1, 0, 0.25, -0.15]), Room(0, False).scene()
+    with closing(Camera(scene, backend, 224)) as camera:
+        photo, near, ceiling = (
+            camera.look(scene.box.view(x), 224) for x in (across, 0.85 * across, UP)
+        )
+    Image.fromarray(photo).save(tmp_path / "room.jpg")
+    scores = Tour(scorer="likeness", photos=str(tmp_path)).open_scorer()(np.array([near, ceiling]))
+    assert scores[0] > 5 and scores[1] < 3
