@@ -81,11 +81,12 @@ def render(results: Results) -> str:
     seen, state = ([run[name]["trial_return"] for run in runs] for name in ("drqv2", "sac"))
     shares = [(x - random) / (median(state) - random) for x in seen]
     minutes = max(run["drqv2"]["seconds"] for run in runs) / 60
+    frames = runs[0]["drqv2"]["frames"]
     timed, stored = results["update"], results["replay"]
     ratio = timed["ours"] / timed["torch"]
     rows = [
         [
-            f"DrQ-v2 on `pixel-pendulum`, {runs[0]['drqv2']['frames']:,} frames in {minutes:.1f} min",
+            f"DrQ-v2 on `pixel-pendulum`, {frames:,} frames in {minutes:.1f} min",
             f"{', '.join(f'{x:.0f}' for x in seen)}: {min(shares):.0%} or more of the way from "
             f"random ({random:.0f}) to SAC on the state ({median(state):.0f})",
             "≥ 80% in 30 min",
@@ -93,7 +94,8 @@ def render(results: Results) -> str:
         ],
         [
             f"One update at 84×84, batch 256, on {timed['cores']} cores",
-            f"{timed['ours']:.2f} s, {ratio:.2f}× the {timed['torch']:.2f} s of PyTorch {timed['version']}",
+            f"{timed['ours']:.2f} s, {ratio:.2f}× the {timed['torch']:.2f} s of "
+            f"PyTorch {timed['version']}",
             "≤ 1.5×",
             verdict(ratio <= 1.5),
         ],

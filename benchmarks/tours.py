@@ -93,12 +93,28 @@ def render(results: Results) -> str:
     share = own[:SEARCHED_ROOMS].mean() / mean(results["cma"]["returns"])
     others = [mean(x["returns"]) for x in (results["random"], results["still"], *blind)]
     minutes = ours["seconds"] / 60
+    taken = f"{minutes:.0f} min on {ours['cores']} core{'s' * (ours['cores'] > 1)}"
     figures = [
-        ["Training", f"{ours['frames']:,} frames in {minutes:.0f} min on {ours['cores']} of the cores", "≤ 30 min", verdict(minutes <= 30)],
-        ["Above random, standing still and each seed without the image", f"{own.mean():.1f} against {', '.join(f'{x:.1f}' for x in others)}", "above", verdict(own.mean() > max(others))],
-        ["Share of CMA-ES's return, in the same rooms", f"{share:.0%}", "≥ 80%", verdict(share >= 0.8)],
-        ["Steps in bounds", f"{ours['in_bounds']:.1%}", "≥ 98%", verdict(ours["in_bounds"] >= 0.98)],
-    ]  # fmt: skip
+        [f"Training, {ours['frames']:,} frames", taken, "≤ 30 min", verdict(minutes <= 30)],
+        [
+            "Return against random, standing still and each seed without the image",
+            f"{own.mean():.1f} against {', '.join(f'{x:.1f}' for x in others)}",
+            "above all",
+            verdict(own.mean() > max(others)),
+        ],
+        [
+            "Share of CMA-ES's return, in the same rooms",
+            f"{share:.0%}",
+            "≥ 80%",
+            verdict(share >= 0.8),
+        ],
+        [
+            "Steps in bounds",
+            f"{ours['in_bounds']:.1%}",
+            "≥ 98%",
+            verdict(ours["in_bounds"] >= 0.98),
+        ],
+    ]
     terms = [
         [
             name.replace("-", " ").capitalize(),

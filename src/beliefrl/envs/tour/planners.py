@@ -28,9 +28,15 @@ def greedy_cma(env: TourEnv, renders: int, rng: np.random.Generator) -> Action:
     options = {"bounds": [-1, 1], "popsize": size, "verbose": -9, "seed": np.nan}
     options["randn"] = lambda *shape: rng.standard_normal(shape)
     search = cma.CMAEvolutionStrategy(env.flight.actions[-1], _FIRST_SPREAD, options)
+
+    def cost(action: Action) -> float:
+        flight, reward = env.tried(env.flight, action)
+        # Outside the box every reward is the same, so the way back must be shown.
+        return (np.abs(flight.pose[:3]) - 1).clip(0).sum() - reward
+
     for _ in range(renders // size):
         actions = search.ask()
-        search.tell(actions, [-env.tried(env.flight, action)[1] for action in actions])
+        search.tell(actions, [cost(action) for action in actions])
     return np.array(search.result.xbest)
 
 
