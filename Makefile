@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# More packages for the tests, such as those of the likeness extra.
+ALSO ?=
 BIN := $(VENV)/bin
 
 .PHONY: demo test benchmark install
@@ -28,5 +30,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[$*]' $(ALSO)
 	@touch $@ $(VENV)/.installed
