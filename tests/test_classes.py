@@ -13,9 +13,12 @@ from beliefrl.data.acting import Stream
 from beliefrl.data.compiled import CompiledCollector
 from beliefrl.envs.compiled.relay import BEACONS, Relay
 from beliefrl.envs.compiled.ring_grid import RingGrid
+from beliefrl.methods.distillation.objectives import OBJECTIVES
+from beliefrl.runs.folder import Folder
 from beliefrl.runs.protocols import PROTOCOLS
 from beliefrl.runs.score_files import write_scores
 from beliefrl.runs.scoring import Schedule, score
+from beliefrl.runs.teachers import find_teacher
 
 LISTED = {"train": None, "test": None}
 
@@ -128,6 +131,15 @@ def test_the_report_shows_classes_subtasks_and_imagined_tasks(tmp_path, relay_ru
     page = beliefrl.report(relay_run, out=tmp_path / "page.html").read_text()
     titles = ("Success by class", "Which subtasks", "composition over a trial", "imagined tasks")
     assert all(title in page for title in titles) and "3 then 2" in page
+
+
+def test_held_out_classes_choose_no_checkpoint(relay_run, monkeypatch):
+    asked, choose = [], Folder.choose_agent
+    monkeypatch.setattr(Folder, "choose_agent", lambda *x: asked.append(x[1]) or choose(*x))
+    find_teacher(relay_run)
+    assert asked == ["last"]
+    spec = Folder(relay_run).read_record().spec
+    assert {x.defaults(spec).run.evaluation_split for x in OBJECTIVES.values()} == {"train"}
 
 
 def test_a_family_with_no_classes_has_no_table_of_both(tiny_run, capsys):

@@ -14,7 +14,8 @@ from screens import PIXELS, dots
 from beliefrl.data.acting import Percept
 from beliefrl.data.episodes import as_trial
 from beliefrl.data.replay import Replay
-from beliefrl.envs.images import find_parts
+from beliefrl.envs.images import find_parts, picture_shape
+from beliefrl.envs.spaces import shrink_images
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
 from beliefrl.learners.td3 import Emphasis, Pace, perturbed
 from beliefrl.losses import propensity
@@ -133,6 +134,15 @@ def test_images_in_any_usual_form_become_the_same_bytes(space, stored):
     image = np.random.default_rng(0).integers(256, size=(16, 20, 6))
     (part,) = find_parts(describe_observations(space))
     assert (part.picture(stored(image).astype(np.float32).ravel(), np) == image).all()
+
+
+def test_a_mask_is_read_at_full_contrast_beside_a_colour_image():
+    parts = {
+        "mask": spaces.Box(0, 1, (64, 64), np.uint8),
+        "rgb": spaces.Box(0, 255, (64, 64, 3), np.uint8),
+    }
+    images = find_parts(shrink_images(describe_observations(spaces.Dict(parts)), 42))
+    assert picture_shape(images) == (42, 42, 4) and images[0].shades == (0, 1)
 
 
 def test_a_context_skips_its_padding():

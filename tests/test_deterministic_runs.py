@@ -74,6 +74,7 @@ def test_adapting_from_pixels_makes_a_new_run_and_leaves_the_old(tmp_path, pixel
     episodes = [play(agent, Dot(3), seed) for seed in range(2)]
     adapted = beliefrl.adapt(pixel_run, episodes, out=tmp_path / "new", config=QUICK)
     assert fingerprint(pixel_run) == before
+    assert adapted.finished and adapted.frames == pixel_run.frames
     agent = beliefrl.load(adapted)
     agent.new_task()
     assert play(agent, Dot(3), 0)["actions"][0] != episodes[0]["actions"][0]
@@ -91,6 +92,7 @@ def test_adapting_from_pixels_makes_a_new_run_and_leaves_the_old(tmp_path, pixel
         (lambda x: x | {"rewards": [np.nan] * len(x["rewards"])}, "step 0 is not finite"),
         (lambda x: x | {"actions": [[2.5]] * len(x["actions"])}, "outside the action space"),
         (lambda x: x | {"observations": [{"place": [0]}] * 8}, "no entry 'image'"),
+        (lambda x: x | {"actions": [[1], [-1]]}, "holds each for 2 steps"),
         (lambda x: x | {"done": True}, "Unknown entry 'done'"),
         (lambda x: list(x), "An episode is a dict"),
     ],
@@ -217,6 +219,12 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, capsys, arguments
     assert not (tmp_path / "run").exists()
 
 
-def test_only_these_methods_adapt(tmp_path, tiny_run, capsys):
+def test_such_a_run_cannot_teach(tmp_path, signs):
+    labels = {"right": "obs[0] > 0"}
+    with pytest.raises(beliefrl.UsageError, match="cannot teach"):
+        beliefrl.distill(dots(), teacher=signs[0], labels=labels, out=tmp_path / "run")
+
+
+def test_only_these_methods_adapt(tiny_run, capsys):
     assert "Only mql and drqv2" in refusal(capsys, "evaluate", tiny_run, "--adapt")
     assert "with --adapt" in refusal(capsys, "evaluate", tiny_run, "--adapt.clip", 1)

@@ -17,6 +17,7 @@ from helpers import Doors, Scripted, assert_same_run, request
 from host_envs import HostDoors, doors
 
 import beliefrl
+from beliefrl.envs.host.shares import Dealer
 from beliefrl.envs.spaces import observation_to_vector, shrink_images
 from beliefrl.runs.setup import plan
 
@@ -215,3 +216,12 @@ def test_an_unguarded_script_runs_once_and_its_workers_die_with_it(tmp_path):
     process.kill()
     # The workers share this pipe, so it ends only when they have.
     assert process.communicate(timeout=10)[0].count("started") == 1
+
+
+def test_workers_get_equal_loads_and_keep_their_classes():
+    dealer, costs = Dealer(2), {"a": 5.0, "b": 1.0, "c": 2.0, "d": 2.0}
+    dealer.learn(costs)
+    for names, drift in (("abcd", 1.0), ("dcab", 1.02), ("badc", 0.97)):
+        dealer.learn(costs | {"a": 5 * drift})
+        shares = dealer.deal(4, names)
+        assert [sorted(names[trial] for trial in share) for share in shares] == [["a"], [*"bcd"]]

@@ -15,8 +15,8 @@ _FIELDS = ("observations", "actions", "rewards")
 _SLACK = 1e-4
 
 
-def as_trial(episodes: Sequence[Mapping[str, Any]], spec: Spec) -> Trials:
-    """One trial, in which they follow each other."""
+def as_trial(episodes: Sequence[Mapping[str, Any]], spec: Spec, repeat: int = 1) -> Trials:
+    """One trial, in which they follow each other. Each action must last `repeat` steps."""
     if isinstance(episodes, Mapping):
         episodes = [episodes]
     if not isinstance(episodes, Sequence) or isinstance(episodes, str) or not episodes:
@@ -24,7 +24,7 @@ def as_trial(episodes: Sequence[Mapping[str, Any]], spec: Spec) -> Trials:
     parts = []
     for number, episode in enumerate(episodes):
         try:
-            parts.append(_steps(episode, spec))
+            parts.append(_steps(episode, spec, repeat))
         except (TypeError, ValueError) as error:
             raise UsageError(f"episodes[{number}]: {error}") from None
     steps = jax.tree.map(lambda *leaves: np.concatenate(leaves)[None], *parts)
@@ -33,7 +33,7 @@ def as_trial(episodes: Sequence[Mapping[str, Any]], spec: Spec) -> Trials:
     return Trials(steps, facts[0], facts[1], task_id, {}, None)
 
 
-def _steps(episode: Mapping[str, Any], spec: Spec) -> Any:
+def _steps(episode: Mapping[str, Any], spec: Spec, repeat: int) -> Any:
     if not isinstance(episode, Mapping) or any(name not in episode for name in _FIELDS):
         raise ValueError(f"An episode is a dict with {', '.join(_FIELDS)}.")
     if stray := episode.keys() - {*_FIELDS, "terminated"}:
@@ -54,6 +54,12 @@ def _steps(episode: Mapping[str, Any], spec: Spec) -> Any:
     actions = ((actions - centre) / radius).astype(np.float32)
     if (outside := (np.abs(actions) > 1 + _SLACK).any(axis=1)).any():
         raise ValueError(f"The action at step {outside.argmax()} is outside the action space.")
+    held = actions[np.arange(len(actions)) // repeat * repeat]
+    if (changed := (np.abs(actions - held) > _SLACK).any(axis=1)).any():
+        raise ValueError(
+            f"The action changes at step {changed.argmax()}, but this agent holds each for "
+            f"{repeat} steps. Give episodes that do too, or train with acting.repeat = 1."
+        )
     last = np.arange(len(rewards)) == len(rewards) - 1
     terminated = bool(np.any(episode.get("terminated", False)))
     steps: Any = (observations[:-1], actions, rewards, observations[1:])

@@ -28,17 +28,26 @@ def offsets(space: Space) -> Any:
     return np.array(space.get("start", categories(space)), np.float32)
 
 
-def shrink_images(space: Space, side: int) -> Space:
-    """The same space, with each large array averaged down to at most `side` along every axis."""
+def shrink_images(space: Space, side: int, large: Any = None) -> Space:
+    """The same space, with each large array averaged down to at most `side` along every axis.
+
+    An image with fewer channels, such as depth, shrinks with a large one of its size.
+    """
+    large = _large_sizes(space, side) if large is None else large
     if space["kind"] in ("dict", "tuple"):
-        return space | {"parts": [[key, shrink_images(part, side)] for key, part in space["parts"]]}
-    if (
-        space["kind"] == "box"
-        and len(space["shape"]) >= 2
-        and math.prod(space["shape"]) > 4 * side**2
-    ):
+        parts = [[key, shrink_images(part, side, large)] for key, part in space["parts"]]
+        return space | {"parts": parts}
+    if space["kind"] == "box" and sorted(space["shape"])[-2:] in large:
         return space | {"shrunk": [min(length, side) for length in space["shape"]]}
     return space
+
+
+def _large_sizes(space: Space, side: int) -> list[list[int]]:
+    if space["kind"] in ("dict", "tuple"):
+        return [size for _, part in space["parts"] for size in _large_sizes(part, side)]
+    shape = space["shape"]
+    is_large = space["kind"] == "box" and len(shape) >= 2 and math.prod(shape) > 4 * side**2
+    return [sorted(shape)[-2:]] if is_large else []
 
 
 def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "observation") -> Any:

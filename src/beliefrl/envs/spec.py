@@ -90,12 +90,13 @@ def describe_observations(space: Any) -> Space:
 
 
 def _range(space: Any) -> Space:
-    """The bounds of floats that may be an image, which tell its shades."""
-    if len(space.shape) < 2 or space.dtype.kind != "f" or not space.low.size:
+    """The bounds of what may be an image, which tell its shades. Bytes have 0 to 255 unsaid."""
+    if len(space.shape) < 2 or not isinstance(space, spaces.Box) or not space.low.size:
         return {}
     ends = [float(space.low.flat[0]), float(space.high.flat[0])]
     alike = (space.low == ends[0]).all() and (space.high == ends[1]).all()
-    return {"range": ends} if alike and max(map(abs, ends)) < 1e30 else {}
+    usual = space.dtype == np.uint8 and ends == [0, 255]
+    return {"range": ends} if alike and not usual and max(map(abs, ends)) < 1e30 else {}
 
 
 def describe_actions(space: Any) -> Space:

@@ -9,7 +9,11 @@ from beliefrl.reporting.source import RunData
 
 
 def film_strips(run: RunData) -> Picture | None:
-    images = [part for part in find_parts(run.record.spec.observation_space) if part.shades]
+    parts, ignored = (
+        find_parts(run.record.spec.observation_space),
+        run.record.settings.get("inputs.ignored", ()),
+    )
+    images = [part for part in parts if part.shades and part.name not in ignored]
     if not run.record.reads_images or not images:
         return None
     trials, names = run.named_examples(3)

@@ -18,7 +18,15 @@ from beliefrl.runs.metrics import append_rows
 from beliefrl.runs.record import Record
 from beliefrl.runs.results import Adaptation
 from beliefrl.runs.saving import Progress, policy_hash, restore
-from beliefrl.runs.scoring import EXAMPLES, Schedule, Scored, film_strips, margins, score
+from beliefrl.runs.scoring import (
+    CLASS_EXAMPLES,
+    EXAMPLES,
+    Schedule,
+    Scored,
+    film_strips,
+    margins,
+    score,
+)
 from beliefrl.runs.setup import Setup, rebuild_learner
 from beliefrl.runs.storage import save_tree
 from beliefrl.settings.files import gather_settings
@@ -54,12 +62,14 @@ def adapt(
     source, folder = Folder(run), Folder(out)
     record, rng = source.read_record(), generator(read_value("seed", seed, Natural), Stream.ADAPT)
     folder.require_free()
-    learner, trial = rebuild_learner(record, method)[1], as_trial(episodes, record.spec)
+    learner = require_adaptable(rebuild_learner(record, method)[1])
+    trial = as_trial(episodes, record.spec, learner.layout.repeat)
     adapter, progress = open_adapter(source, record, learner, config)
     policy, share = adapter(trial, rng)
     facts = {
         "source": str(source.path.resolve()),
         "source_agent": policy_hash(adapter.original),
+        "frames": progress.frames,
         "steps": trial.valid.shape[1],
         "seed": seed,
         "effective_share": share,
@@ -70,6 +80,10 @@ def adapt(
         "policy": policy,
         "examples": film_strips(examples) if record.reads_images else examples,
     }
+    if record.spec.task_classes:
+        tree["class_examples"] = jax.tree.map(
+            lambda x: x[:1].repeat(CLASS_EXAMPLES, 0), tree["examples"]
+        )
     with folder.created(dataclasses.replace(record, settings=settings, adaptation=facts)):
         append_rows(folder.metrics_file, [{"iteration": 1, "frames": progress.frames}])
         stored = dataclasses.asdict(progress) | {"evaluation": None}

@@ -35,12 +35,16 @@ class Run:
     @property
     def frames(self) -> int:
         """The frames that the latest checkpoint had trained for."""
-        return max(Folder(self).checkpoints(), default=0)
+        folder = Folder(self)
+        if (saved := folder.checkpoints()) or not folder.record_file.exists():
+            return max(saved, default=0)
+        return folder.read_record().adaptation.get("frames", 0)
 
     @property
     def finished(self) -> bool:
         """False if training was stopped before its planned frames; `resume` then goes on."""
-        return self.frames >= Folder(self).read_record().settings["run.frames"]
+        record = Folder(self).read_record()
+        return bool(record.adaptation) or self.frames >= record.settings["run.frames"]
 
 
 def given_or_held(run: PathLike, name: str, given: Any) -> Any:

@@ -71,7 +71,11 @@ def _of_run(path: Path) -> Teacher:
     # The best was ranked on the held-out classes, which must not choose the teacher.
     file = folder.choose_agent("last" if record.spec.task_classes else "best")
     policy, _ = load_policy(file, rebuild_learner(record, None)[1])
-    assert isinstance(policy, ContextPolicy)
+    if not isinstance(policy, ContextPolicy):
+        raise UsageError(
+            f"A run of {record.method} cannot teach, as its memory is a window of raw steps. "
+            "Train the teacher with varibad, rl2 or sac."
+        )
     if policy.privileges:
         raise UsageError(
             f"The teacher reads the {policy.privileges[0].replace('_', ' ')}, which a controller "

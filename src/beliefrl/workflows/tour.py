@@ -18,6 +18,7 @@ from beliefrl.envs.tour.planners import LEAST_RENDERS, PLANNERS, PlannerName
 from beliefrl.envs.tour.rooms import Room
 from beliefrl.envs.tour.rules import SLOTS
 from beliefrl.envs.tour.scene import EXTRA
+from beliefrl.envs.tour.scorers import ScorerSettings
 from beliefrl.errors import UsageError
 from beliefrl.importing import import_extra
 from beliefrl.reporting.tours import write_tours
@@ -26,11 +27,12 @@ from beliefrl.runs.folder import Folder, PathLike
 from beliefrl.runs.record import Record
 from beliefrl.runs.storage import require_empty
 from beliefrl.settings.files import gather_settings
-from beliefrl.settings.tree import override
+from beliefrl.settings.tree import flatten, override
 from beliefrl.settings.values import Natural, Positive, Range, read_value
 
 Video = Literal["mp4", "gif", "none"]
 _ABOUT_THE_SCENE = ("env.scene", "env.up", "env.box", "env.box_turn")
+_ABOUT_THE_SCORER = flatten(ScorerSettings(), "env.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +106,8 @@ def tour(
     record = None if run is None else Folder(run).read_record()
     folder = _folder(run, out)
     rules = _rules(record, scene, gather_settings(config))
+    if rules.scene and room:
+        raise UsageError(f"room chooses a built-in room, but the scene is {rules.scene}.")
     task = None if rules.scene else Room(read_value("room", room, Natural), held_out=True)
     if video == "mp4":
         import_extra("av", EXTRA)
@@ -152,9 +156,9 @@ def _rules(record: Record | None, scene: PathLike | None, changes: dict[str, Any
     if scene is not None:
         settings = {name: x for name, x in settings.items() if name not in _ABOUT_THE_SCENE}
         settings["env.scene"] = str(scene)
-    if "env.scorer" in changes and changes["env.scorer"] != "likeness":
-        settings.pop("env.photos", None)
-    return override(Tour(), settings | changes, "env.")
+    if changes.get("env.scorer", trained := settings.get("env.scorer")) != trained:
+        settings = {name: x for name, x in settings.items() if name not in _ABOUT_THE_SCORER}
+    return override(Tour(), settings | {"env.exclusions": "earlier"} | changes, "env.")
 
 
 def _require_same_observations(record: Record, env: TourEnv) -> None:

@@ -11,6 +11,7 @@ from jaxtyping import UInt8
 from PIL import Image, ImageDraw
 
 from beliefrl.envs.host.family import Recipe, TaskFamily
+from beliefrl.envs.tour.backends import find_backend
 from beliefrl.settings.values import Count, Range
 
 Picture = UInt8[np.ndarray, "height width 3"]
@@ -29,6 +30,8 @@ class Rendered(gymnasium.ObservationWrapper):
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
+        if hasattr(env.unwrapped, "mujoco_renderer") and not os.environ.get("MUJOCO_GL"):
+            os.environ["MUJOCO_GL"] = find_backend()
         self.observation_space = spaces.Box(0, 255, (_RENDERED_SIDE, _RENDERED_SIDE, 3), np.uint8)
 
     def observation(self, observation: Any) -> Picture:

@@ -42,7 +42,8 @@ class WindowPolicy(Policy):
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape action"]:
         normal = jax.random.normal(key, (*shape, self.senses.layout.actions))
         return normal * (
-            jax.random.uniform(jax.random.fold_in(key, 1), (*shape, 1)) < self.noisy_share
+            jax.random.uniform(jax.random.fold_in(key, 1), (*shape, 1))
+            < jnp.maximum(self.noisy_share, self.random)
         )
 
     def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, None]:
