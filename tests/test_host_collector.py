@@ -223,5 +223,5 @@ def test_workers_get_equal_loads_and_keep_their_classes():
     dealer.learn(costs)
     for names, drift in (("abcd", 1.0), ("dcab", 1.02), ("badc", 0.97)):
         dealer.learn(costs | {"a": 5 * drift})
-        shares = dealer.deal(4, names)
+        shares = dealer.deal(4, list(names))
         assert [sorted(names[trial] for trial in share) for share in shares] == [["a"], [*"bcd"]]

@@ -1,5 +1,6 @@
 """Rendered tours. They are skipped on a machine that cannot render, unless CI forbids that."""
 
+import gc
 import json
 import os
 from contextlib import closing
@@ -14,6 +15,7 @@ from screens import SMALL
 
 import beliefrl
 from beliefrl.cli.main import main
+from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.tour import backends
 from beliefrl.envs.tour.camera import Camera
 from beliefrl.envs.tour.family import Tour, TourEnv
@@ -117,6 +119,18 @@ def test_a_machine_that_cannot_render_is_told_what_to_install(monkeypatch):
     monkeypatch.setattr(backends, "_works", lambda name: False)
     with pytest.raises(beliefrl.UsageError, match="libosmesa6"):
         backends.find_backend()
+
+
+def test_closing_one_mujoco_environment_leaves_the_pictures_of_another(backend, monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "")
+    make = Varied("InvertedPendulum-v5", pixels=True).family().make_env
+    with closing(make(())) as kept:
+        picture = kept.reset(seed=0)[0]
+        with closing(make(())) as other:
+            other.reset(seed=1)
+        del other
+        gc.collect()
+        assert picture.std() > 5 and (kept.reset(seed=0)[0] == picture).all()
 
 
 def test_five_tours_fill_the_slots_and_the_sixth_finds_them_empty(backend):

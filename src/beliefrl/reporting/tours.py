@@ -107,7 +107,7 @@ def _plan(camera: Camera, flown: Sequence[Flown]) -> Figure:
     margin, depth = 0.02 * (high - low).max(), "y" if camera.scene.upright[1, 1] else "−z"
     axes.set(xlabel="x", ylabel=depth, title="From above; arrows show where the camera looks")
     axes.set(xlim=(low[0] - margin, high[0] + margin), ylim=(low[1] - margin, high[1] + margin))
-    figure.legend(loc="outside lower center", ncols=4)
+    figure.legend(loc="outside lower center", ncols=7, columnspacing=1)
     return figure
 
 

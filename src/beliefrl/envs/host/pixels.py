@@ -35,8 +35,21 @@ class Rendered(gymnasium.ObservationWrapper):
         self.observation_space = spaces.Box(0, 255, (_RENDERED_SIDE, _RENDERED_SIDE, 3), np.uint8)
 
     def observation(self, observation: Any) -> Picture:
+        self._own_viewer()
         image = Image.fromarray(np.asarray(self.env.render(), np.uint8)).convert("RGB")
         return np.asarray(image.resize((_RENDERED_SIDE, _RENDERED_SIDE), Image.Resampling.BOX))
+
+    def close(self) -> None:
+        if viewer := self._own_viewer():
+            viewer.con.free()
+        super().close()
+
+    def _own_viewer(self) -> Any:
+        """Gymnasium's MuJoCo viewers draw, and free buffers, in whichever context is current."""
+        viewer = getattr(getattr(self.unwrapped, "mujoco_renderer", None), "viewer", None)
+        if viewer is not None:
+            viewer.make_context_current()
+        return viewer
 
 
 @dataclass(frozen=True)

@@ -36,12 +36,12 @@ class Camera:
         return self._render(view, side, near, near * np.tan(np.radians(FIELD_DEGREES / 2)), False)
 
     def plan(self, side: int) -> tuple[Picture, tuple[float, float, float, float]]:
-        """From above, cut at the camera box's middle height; and its (left, right, bottom, top)."""
+        """From above, cut at the camera box's top; and its (left, right, bottom, top)."""
         (x, y, _), reach = (
             self.scene.bounds.mean(axis=0),
             0.53 * np.ptp(self.scene.bounds, axis=0)[:2].max(),
         )
-        above = np.array([x, y, self.scene.box.centre[2] + self._extent])
+        above = np.array([x, y, self.scene.box.corners[-1, 2] + self._extent])
         view = View(above, np.array([0, 0, -1]), np.array([0, 1, 0]))
         picture = self._render(view, side, self._extent, reach, True)
         return picture, (x - reach, x + reach, y - reach, y + reach)

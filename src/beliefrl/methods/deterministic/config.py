@@ -92,7 +92,7 @@ class Assembly:
         self._check_names(parts, len(spec.action_categories))
         if self.pixels and not any(part.shades for part in parts):
             raise UsageError(
-                "DrQ-v2 needs images: arrays of uint8, or of other numbers with the same finite bounds "
+                "DrQ-v2 needs images: arrays of uint8, or with the same finite bounds "
                 "throughout. Add --env.pixels to a gym:ID environment, or use sac or mql."
             )
         read = [part for part in parts if part.name not in config.inputs.ignored]
