@@ -13,6 +13,7 @@ import numpy as np
 
 import beliefrl
 from beliefrl.data.acting import Request
+from beliefrl.envs.tour.family import Tour
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.setup import plan
 from beliefrl.runs.storage import load_facts
@@ -69,7 +70,7 @@ def replay(scratch: Path) -> Results:
     last = folder.checkpoints()[run.frames]
     assert len(load_facts(last)["replay"]["shards"]) == len(sizes)
     return {
-        "ratio": sum(sizes) / (run.frames * 32 * 32 * 3),
+        "ratio": sum(sizes) / (run.frames * Tour().view_size ** 2 * 3),
         "shards": len(sizes),
         "largest": max(sizes) / sum(sizes),
     }

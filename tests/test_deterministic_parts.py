@@ -24,6 +24,7 @@ from beliefrl.methods.drqv2 import DRQV2
 from beliefrl.methods.mql import MQL
 from beliefrl.nets.gru import GRU
 from beliefrl.nets.pixels import random_shift
+from beliefrl.nets.senses import Seen
 from beliefrl.runs.setup import plan
 from beliefrl.settings.tree import override
 
@@ -234,6 +235,21 @@ def test_each_loss_moves_only_its_own_networks(played):
         [x for x in names if not same(getattr(new, x), getattr(nets, x))] for new in both(nets)
     ]
     assert changed == [["senses", "critic"], ["actor"]]
+
+
+def test_a_blind_actor_ignores_images_until_its_trunk_may_learn():
+    settings = {"pixels.blind_frames": 9, "pixels.stack": 1, "pixels.channels": 2}
+    learner = learner_for(
+        spaces.Dict(image=spaces.Box(0, 255, (16, 16), np.uint8), x=LINE), settings, DRQV2
+    )
+    rng = np.random.default_rng(0)
+    nets = learner.init(rng).networks
+    seen = Seen(jnp.asarray(rng.normal(size=(4, 2)), jnp.float32), jnp.ones((4, 1)), {})
+    improve = jax.jit(learner.updater.improve_actor)
+    blind, seeing = (
+        improve(nets, seen, KEY, Pace(0.1, 0.0, x), None).actor(seen) for x in (0.0, 1.0)
+    )
+    assert np.ptp(blind) == 0 < np.ptp(seeing) and blind[0] != nets.actor(seen)[0]
 
 
 def test_td3_moves_its_actor_and_targets_only_at_every_second_update():

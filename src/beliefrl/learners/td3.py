@@ -113,6 +113,8 @@ class Emphasis(NamedTuple):
 class Pace(NamedTuple):
     rate: ArrayLike
     exploration: ArrayLike
+    sight: ArrayLike = 1.0
+    """0 holds the actor's trunk still."""
 
 
 def fresh_optimisers(senses: Senses, actor: Actor, critic: Critic) -> tuple[AdamState, AdamState]:
@@ -206,7 +208,11 @@ class Updater:
             twins = nets.critic(seen, self.style.own_action(mean, normal, pace.exploration))
             return _total(-self.style.judged(twins), emphasis, actor, "actor")
 
-        actor, adam = _descended(nets.actor, jax.grad(loss)(nets.actor), nets.actor_adam, pace.rate)
+        gradient = jax.grad(loss)(nets.actor)
+        if gradient.reader.trunk is not None:
+            held = jax.tree.map(lambda leaf: leaf * pace.sight, gradient.reader.trunk)
+            gradient = eqx.tree_at(lambda actor: actor.reader.trunk, gradient, held)
+        actor, adam = _descended(nets.actor, gradient, nets.actor_adam, pace.rate)
         return nets._replace(actor=actor, actor_adam=adam)
 
 

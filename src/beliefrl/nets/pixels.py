@@ -26,6 +26,9 @@ class PixelConfig:
     """Of each of the four convolutions."""
     trunk: Width = 50
     """Width to which the actor, and the critic, reduce the last convolution."""
+    blind_frames: Natural = 0
+    """Frames for which only the critic reads images. Untrained image features make the actor
+    jitter, which misleads it where reward needs steady actions and numbers alone go a long way."""
 
 
 def random_shift(images: Images, most: int, key: PRNGKeyArray) -> Images:
@@ -72,9 +75,9 @@ class Trunk(eqx.Module):
     gain: Float[Array, " size"]
     offset: Float[Array, " size"]
 
-    def __init__(self, rng: np.random.Generator, inputs: int, size: int) -> None:
+    def __init__(self, rng: np.random.Generator, inputs: int, size: int, gain: float) -> None:
         self.linear = Linear(rng, inputs, size, 1.0)
-        self.gain, self.offset = parameter(np.ones(size)), parameter(np.zeros(size))
+        self.gain, self.offset = parameter(np.full(size, gain)), parameter(np.zeros(size))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch size"]:
         y = normalised(self.linear(x))

@@ -30,8 +30,9 @@ class Reader(eqx.Module):
         self.config, self.trunk, self.gru, self.layers = config, None, None, {}
         sight = senses.pixels.trunk if senses.pixels and senses.encoder else 0
         size = sight + senses.features.sizes["state"]
-        if senses.encoder is not None:
-            self.trunk = Trunk(rng, senses.encoder.size, sight)
+        if senses.encoder is not None and senses.pixels is not None:
+            starts_blind = not judges and senses.pixels.blind_frames > 0
+            self.trunk = Trunk(rng, senses.encoder.size, sight, gain=float(not starts_blind))
         if senses.context.steps:
             hidden = senses.context.hidden_size
             self.gru = GRU(rng, senses.token_size + sight, hidden, senses.context.steps)

@@ -35,7 +35,7 @@ class Tour(Rules, ScorerSettings, Recipe):
     """Tours in each room."""
     starts: Literal["shared", "separate"] = "shared"
     """Whether the tours of a trial leave from one random pose, or each from its own."""
-    view_size: Annotated[int, Range(16, 512)] = 32
+    view_size: Annotated[int, Range(16, 512)] = 28
     """Pixels a side of the view that the agent sees."""
     scene: str | None = None
     """An MJCF, OBJ, STL or glTF file, in place of the furnished rooms."""

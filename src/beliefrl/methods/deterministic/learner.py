@@ -93,15 +93,15 @@ class DeterministicLearner:
         replay.add(trials)
         progress = min(1, replay.frames / self.config.run.frames)
         rate = np.float32(td.learning_rate * (1 - progress * (1 - td.final_rate)))
+        blind_until = self.assembly.pixels.blind_frames if self.assembly.pixels else 0
+        pace = Pace(rate, state.exploration, np.float32(replay.frames >= blind_until))
         measured: list[Metrics] = []
         for _ in range(self._calls(replay.frames) - done):
             places = replay.draw(rng, (self._per_call, td.batch_steps))
             batches = replay.steps(places, td.steps, td.discount)
             # One call ahead at most, or the batches of a whole iteration would pile up.
             jax.block_until_ready(measured[-1:])
-            nets, metrics = self._program(
-                nets, batches, draw_key(rng), Pace(rate, state.exploration)
-            )
+            nets, metrics = self._program(nets, batches, draw_key(rng), pace)
             measured.append(metrics)
         rows = jax.device_get(measured)
         means = {name: float(np.mean([x[name] for x in rows])) for name in (rows or [{}])[0]}
