@@ -252,6 +252,17 @@ def test_a_blind_actor_ignores_images_until_its_trunk_may_learn():
     assert np.ptp(blind) == 0 < np.ptp(seeing) and blind[0] != nets.actor(seen)[0]
 
 
+@pytest.mark.parametrize("weight", [0, 0.1])
+def test_only_the_penalty_brings_a_saturated_actor_back(weight):
+    learner = learner_for(LINE, {"context.steps": 0, "td.saturation": weight})
+    nets = learner.init(np.random.default_rng(0)).networks
+    stuck = eqx.tree_at(lambda x: x.network.layers[-1].bias, nets.actor, jnp.array([20.0]))
+    seen = Seen(None, jnp.ones((4, 1)), {})
+    improve = jax.jit(learner.updater.improve_actor)
+    moved = improve(nets._replace(actor=stuck), seen, KEY, PACE, None).actor
+    assert (moved.unsquashed(seen) < stuck.unsquashed(seen)).all() == bool(weight)
+
+
 def test_td3_moves_its_actor_and_targets_only_at_every_second_update():
     learner = learner_for(LINE, {"context.steps": 0, "td.target_rate": 0.25})
     replay, start = learner.new_replay(), learner.init(np.random.default_rng(0)).networks

@@ -18,7 +18,7 @@ from beliefrl.nets.readers import Action, Actor, Critic
 from beliefrl.nets.senses import Seen, Senses
 from beliefrl.settings.values import Count, Fraction, NonNegative, Positive, Range
 
-_BOUND = 1 - 1e-6
+_BOUND, _SATURATED = 1 - 1e-6, 2.5
 Twins = Float[Array, "2 batch"]
 
 
@@ -40,6 +40,9 @@ class StepConfig:
     """Frames collected for each update."""
     normalise_rewards: bool = True
     """Divide rewards by their running root mean square."""
+    saturation: NonNegative = 0.0
+    """Weight on the square of how far the actor's output is beyond 2.5, before its tanh. Far out,
+    no other gradient reaches it, and it stays on a bound for good."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,10 +206,15 @@ class Updater:
         self, nets: Networks, seen: Seen, key: PRNGKeyArray, pace: Pace, emphasis: Emphasis | None
     ) -> Networks:
         def loss(actor: Actor) -> Array:
-            mean = actor(seen)
+            output = actor.unsquashed(seen)
+            mean = jnp.tanh(output)
             normal = jax.random.normal(key, mean.shape)
             twins = nets.critic(seen, self.style.own_action(mean, normal, pace.exploration))
-            return _total(-self.style.judged(twins), emphasis, actor, "actor")
+            terms = -self.style.judged(twins)
+            if self.config.saturation:
+                excess = jnp.maximum(jnp.abs(output) - _SATURATED, 0)
+                terms += self.config.saturation * (excess**2).sum(axis=-1)
+            return _total(terms, emphasis, actor, "actor")
 
         gradient = jax.grad(loss)(nets.actor)
         if gradient.reader.trunk is not None:

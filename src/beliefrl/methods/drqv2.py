@@ -43,7 +43,9 @@ def _defaults(spec: Spec) -> DrQConfig:
         context=ContextConfig(steps=0),
         acting=ActingConfig(repeat=2, noise_frames=frames // 2, random_frames=frames // 25),
         replay=ReplayConfig(rows=200_000, warmup_frames=frames // 25),
-        td=StepConfig(discount=min(0.97, discount(spec)), batch_steps=64, target_rate=0.02),
+        td=StepConfig(
+            discount=min(0.97, discount(spec)), batch_steps=64, target_rate=0.02, saturation=0.1
+        ),
         adapt=AdaptConfig(
             new_updates=5,
             old_updates=15,

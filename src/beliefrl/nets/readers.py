@@ -93,7 +93,10 @@ class Actor(eqx.Module):
         self.network = MLP(rng, sizes, relu, output_gain=0.01)
 
     def __call__(self, seen: Seen) -> Action:
-        return jnp.tanh(self.network(self.reader(seen)))
+        return jnp.tanh(self.unsquashed(seen))
+
+    def unsquashed(self, seen: Seen) -> Action:
+        return self.network(self.reader(seen))
 
 
 class Critic(eqx.Module):
