@@ -93,11 +93,11 @@ def _peak_gb(*arguments: object) -> float:
 def _fill_buffer(checkpoint: Path) -> float:
     """With copies of the trials that it has. Returns its size in GB."""
     arrays, facts = load_arrays(checkpoint)
-    held, size = int(arrays["belief.buffer.size"]), 0
+    held, size = int(arrays["belief.buffers.0.size"]), 0
     for name, values in arrays.items():
-        if name.startswith("belief.buffer.trials."):
+        if name.startswith("belief.buffers.0.trials."):
             arrays[name] = values[np.arange(len(values)) % held]
-            arrays["belief.buffer.size"], size = np.int32(len(values)), size + values.nbytes
+            arrays["belief.buffers.0.size"], size = np.int32(len(values)), size + values.nbytes
     save_tree(checkpoint, arrays, facts)
     return size / 1e9
 

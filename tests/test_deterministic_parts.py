@@ -253,9 +253,11 @@ def test_a_blind_actor_ignores_images_until_its_trunk_may_learn():
 
 
 @pytest.mark.parametrize("weight", [0, 0.1])
-def test_only_the_penalty_brings_a_saturated_actor_back(weight):
+def test_the_penalty_brings_a_saturated_actor_back(weight):
     learner = learner_for(LINE, {"context.steps": 0, "td.saturation": weight})
     nets = learner.init(np.random.default_rng(0)).networks
+    # An indifferent critic: Adam would magnify even the rounding error in a flat tanh's slope.
+    nets = nets._replace(critic=jax.tree.map(jnp.zeros_like, nets.critic))
     stuck = eqx.tree_at(lambda x: x.network.layers[-1].bias, nets.actor, jnp.array([20.0]))
     seen = Seen(None, jnp.ones((4, 1)), {})
     improve = jax.jit(learner.updater.improve_actor)

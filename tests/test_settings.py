@@ -13,8 +13,8 @@ from beliefrl.methods.controllers import CONTROLLERS
 from beliefrl.methods.distillation.controller import Blueprint
 from beliefrl.methods.distillation.learner import Distiller
 from beliefrl.methods.distillation.objectives import OBJECTIVES
+from beliefrl.methods.onpolicy.config import BeliefAgentConfig
 from beliefrl.methods.registry import BUILT_IN, preset_config
-from beliefrl.methods.varibad import VariBADConfig
 from beliefrl.runs.setup import make_collector
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override
@@ -28,7 +28,7 @@ TEXT = '# Réglages\n[run]\nframes\xa0= 1e6\n\n[policy]\nlayers = [8, 8]\nnetwor
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_config_files_as_editors_save_them(tmp_path, encoding, newline):
     (tmp_path / "c.toml").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    config = override(VariBADConfig(), gather_settings(tmp_path / "c.toml"))
+    config = override(BeliefAgentConfig(), gather_settings(tmp_path / "c.toml"))
     assert (config.run.frames, config.policy.layers, config.policy.network) == (
         10**6,
         (8, 8),
@@ -64,11 +64,11 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_
 
 @given(st.data())
 def test_any_value_is_refused_or_survives_being_stored(data):
-    for name in flatten(VariBADConfig()):
+    for name in flatten(BeliefAgentConfig()):
         with contextlib.suppress(UsageError):
             value = data.draw(SCALARS | st.lists(SCALARS, max_size=2))
-            config = override(VariBADConfig(), {name: value})
-            assert override(VariBADConfig(), flatten(config)) == config
+            config = override(BeliefAgentConfig(), {name: value})
+            assert override(BeliefAgentConfig(), flatten(config)) == config
 
 
 @cache
@@ -87,11 +87,15 @@ def test_every_preset_fits_its_environment(name, preset, env):
     tasks = (
         settings_for(env, preset, {}, True).get("run.train_tasks") if name == "collect" else None
     )
-    env = {"*": "relay", "metaworld:ML1": "metaworld:ML1/reach"}.get(env, env)
+    examples = {
+        "metaworld:ML1": "metaworld:ML1/reach",
+        "minigrid:*": "minigrid:MiniGrid-MemoryS7-v0",
+    }
+    env = (examples | {"*": "pixel-pendulum" if name == "drqv2" else "relay"}).get(env, env)
     method, spec = METHODS[name], spec_of(env, tasks)
     config = preset_config(method, preset, env, spec)
     assert config != method.defaults(spec)
-    assert method.build(config, spec).phases[-2].until_frames < config.run.frames
+    assert all(x.until_frames < config.run.frames for x in method.build(config, spec).phases[:-1])
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import beliefrl
 from beliefrl.cli.main import main
 from beliefrl.envs.compiled.gridworld import Gridworld
 from beliefrl.runs.metrics import read_columns
-from beliefrl.runs.scoring import _margins
+from beliefrl.runs.scoring import margins
 
 SHORT = {"run.frames": 3000, "run.evaluations": 2, "run.trials_per_iteration": 16}
 
@@ -121,10 +121,10 @@ def test_tensorboard_events_match_the_table(tiny_run):
 def test_intervals_match_scipy_and_cover_the_truth():
     rng = np.random.default_rng(0)
     values = rng.normal(size=(12, 1))
-    assert _margins(values, 1)[0] == pytest.approx(stats.t.ppf(0.975, 11) * stats.sem(values[:, 0]))
+    assert margins(values, 1)[0] == pytest.approx(stats.t.ppf(0.975, 11) * stats.sem(values[:, 0]))
     task_means = np.array([0.0, 10.0, 50.0])
     played = np.tile(task_means, 4)[:, None] + rng.normal(size=(12, 4000))
-    covered = np.abs(played.mean(axis=0) - task_means.mean()) <= _margins(played, 3)
+    covered = np.abs(played.mean(axis=0) - task_means.mean()) <= margins(played, 3)
     assert covered.mean() == pytest.approx(0.95, abs=0.015)
 
 

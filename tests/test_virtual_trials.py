@@ -87,18 +87,20 @@ def test_real_rewards_reach_nothing_in_a_virtual_trial_but_the_scale(imagining):
 
     update = jax.jit(learner.update)
     after = update(state, one, KEY)[0]
-    assert same(after.belief.buffer, state.belief.buffer)
+    assert same(after.belief.buffers, state.belief.buffers)
     louder = one._replace(info=one.info | {"imagined": 3 * one.info["imagined"] - 1})
     changed = update(state, louder, KEY)[0]
-    assert same(changed.return_moments, after.return_moments)
+    assert same(changed.branches[0].return_moments, after.branches[0].return_moments)
     assert same(changed.policy.features, after.policy.features)
     assert not same(changed.policy.actor_critic, after.policy.actor_critic)
-    assert not same(update(state, other, KEY)[0].return_moments, after.return_moments)
+    assert not same(
+        update(state, other, KEY)[0].branches[0].return_moments, after.branches[0].return_moments
+    )
 
 
 def test_the_imagined_composition_sets_the_latent_and_is_hidden_from_the_policy(imagining):
     _, state = imagining
-    policy, trials = state.policy, state.belief.buffer.trials
+    policy, trials = state.policy, state.belief.buffers[0].trials
     memory = jax.vmap(policy.start, axis_size=2)()
     steps = jax.tree.map(lambda leaf: leaf[[0, 0], [3, 3]], trials.steps)
     tasks, noise = jnp.eye(2, policy.assembly.mixture.subtasks), jnp.zeros((2, 1))
@@ -113,7 +115,7 @@ def test_the_imagined_composition_sets_the_latent_and_is_hidden_from_the_policy(
 
 
 def test_at_dropout_one_the_reward_depends_on_the_latent_alone(imagining):
-    policy, trials = imagining[1].policy, imagining[1].belief.buffer.trials
+    policy, trials = imagining[1].policy, imagining[1].belief.buffers[0].trials
     steps = jax.tree.map(lambda leaf: leaf[0], trials.steps)
     latents = jax.random.normal(KEY, (3, policy.encoder.latent_size))
     mask = dropout_mask(KEY, 1.0, (40, policy.decoders.reward.network.embedding.size))

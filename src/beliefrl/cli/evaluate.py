@@ -20,6 +20,7 @@ def main(arguments: list[str]) -> None:
         seed: int = 0,
         env: str | None = None,
         method: str | None = None,
+        branch: Literal["exploration", "exploitation"] | None = None,
         adapt: bool = False,
         json: bool = False,
     ) -> None:
@@ -39,6 +40,7 @@ def main(arguments: list[str]) -> None:
             env: Where the environment is now, if it has moved or was built in Python; or one to
                 test in, for a run that was trained without any.
             method: The method again, if it is not built in.
+            branch: For an agent with two policies: `exploration` or `exploitation`.
             adapt: For mql and drqv2: on each task, first play one trial and adapt a copy of the
                 weights to it. The adapt.* settings are flags here too.
             json: Print JSON.
@@ -54,6 +56,7 @@ def main(arguments: list[str]) -> None:
             seed=seed,
             env=env,
             method=method,
+            branch=branch,
             adapt=adapt,
             config=settings,
         )

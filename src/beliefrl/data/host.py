@@ -14,7 +14,7 @@ from beliefrl.data.acting import Policy, Request
 from beliefrl.data.batched import BatchedPolicy
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.classes import deal, name_classes
-from beliefrl.envs.host.family import LabelledFamily, TaskFamily, task_source
+from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
 from beliefrl.envs.host.pool import Pool, examine_family, start_pool
 from beliefrl.envs.host.seeding import ignores_seeds
@@ -137,6 +137,8 @@ class HostCollector:
             info: Any = {}
             if isinstance(self._family, LabelledFamily):
                 info["labels"] = pool.joined(pool.broadcast(Simulator.labels))
+            if isinstance(self._family, GridFamily):
+                info[POSES] = pool.joined(pool.broadcast(Simulator.poses))
         before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
         valid: Any = before.going_on > 0
         steps: Any = [

@@ -1,11 +1,14 @@
 """Whole trials, padded and masked: the one form that experience takes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
+
+_MOST_HALVINGS = 3
 
 
 class Transition(NamedTuple):
@@ -53,6 +56,32 @@ def zero_padding(valid: Bool[Array, "trial time"], tree: PyTree) -> PyTree:
         )
 
     return jax.tree.map(clear, tree)
+
+
+def with_length(trials: Trials, length: int) -> Trials:
+    """Cut or padded in time, which may follow more axes than one."""
+    axis, missing = trials.valid.ndim - 1, length - trials.valid.shape[-1]
+
+    def resize(leaf: Array) -> Array:
+        if missing <= 0:
+            return leaf[(slice(None),) * axis + (slice(length),)]
+        return jnp.pad(leaf, [(0, missing * (each == axis)) for each in range(leaf.ndim)])
+
+    timed = {name: getattr(trials, name) for name in ("steps", "valid", "info", "extras")}
+    return trials._replace(**jax.tree.map(resize, timed)) if missing else trials
+
+
+def trimmed(trials: Trials) -> Trials:
+    """Halved in length while every trial fits. Each length costs a compilation, so they are few."""
+    full, longest = trials.valid.shape[1], np.asarray(trials.valid).sum(axis=1).max()
+    length = min(x for x in (-(-full // 2**k) for k in range(_MOST_HALVINGS + 1)) if x >= longest)
+    return trials if length == full else with_length(jax.device_get(trials), length)
+
+
+def joined(batches: Sequence[Trials], axis: int = 0) -> Trials:
+    if len(batches) == 1:
+        return batches[0]
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *batches)
 
 
 def sum_by_episode(

@@ -10,7 +10,7 @@ from beliefrl.envs.compiled.gridworld import Gridworld
 from beliefrl.envs.compiled.points import PointRobot, Semicircle, Wind
 from beliefrl.envs.compiled.relay import Relay
 from beliefrl.envs.compiled.ring_grid import RingGrid
-from beliefrl.envs.host import classic, locomotion, meta_world, pixels
+from beliefrl.envs.host import classic, locomotion, meta_world, mini_grid, pixels
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
@@ -52,6 +52,10 @@ def find_env(env: Any) -> Env:
             return Varied(env.removeprefix("gym:"))
         if env.startswith(meta_world.PREFIX):
             return meta_world.MetaWorld(env.removeprefix(meta_world.PREFIX))
+        if env.startswith(mini_grid.PREFIX):
+            return mini_grid.MiniGrid(env.removeprefix(mini_grid.PREFIX))
+        if env.startswith(("MiniGrid-", "BabyAI-")):
+            raise UsageError(f"{env} is a MiniGrid environment. Write it as minigrid:{env}.")
         if env.endswith(".py"):
             raise UsageError(f"Say which object in {env} is the environment: {env}:name.")
         if env in gymnasium.registry:

@@ -52,6 +52,16 @@ class Spec:
     def action_categories(self) -> tuple[int, ...]:
         return categories(self.action_space)
 
+    @property
+    def grid(self) -> tuple[int, int] | None:
+        """The rows and columns of an observation that is one array of like cells."""
+        space = self.observation_space
+        shape = space.get("shrunk") or space.get("shape", ())
+        if len(shape) not in (2, 3):
+            return None
+        cells = np.reshape(self.observation_categories, (shape[0] * shape[1], -1))
+        return (shape[0], shape[1]) if (cells == cells[0]).all() else None
+
     def task_count(self, split: Split) -> int | None:
         return self.train_tasks if split == "train" else self.test_tasks
 

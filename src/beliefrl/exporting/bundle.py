@@ -8,6 +8,7 @@ from typing import Any
 
 from beliefrl.envs import spaces
 from beliefrl.importing import import_extra
+from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.runs import calls
 from beliefrl.runs.agent import load_stepwise
 from beliefrl.runs.folder import PathLike
@@ -32,7 +33,12 @@ class UsageError(ValueError):
 
 
 def export(
-    run: PathLike, *, out: PathLike, checkpoint: str | int | None = None, method: str | None = None
+    run: PathLike,
+    *,
+    out: PathLike,
+    checkpoint: str | int | None = None,
+    method: str | None = None,
+    branch: Branch | None = None,
 ) -> Path:
     """Write a run's agent as ONNX, with an `agent.py` that needs only NumPy and ONNX Runtime.
 
@@ -42,10 +48,11 @@ def export(
         checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
             or the best of a distillation.
         method: The method again, if it is not built in.
+        branch: For an agent with two policies: `exploration` or `exploitation`.
     """
     folder = Path(out).expanduser()
     require_empty(folder)
-    agent = load_stepwise(run, checkpoint, method)
+    agent = load_stepwise(run, checkpoint, method, branch)
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx")
     from beliefrl.exporting import runner

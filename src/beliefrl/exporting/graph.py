@@ -5,6 +5,7 @@ modules and fails on JAX 0.12.
 """
 
 from collections.abc import Callable, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import jax
@@ -158,10 +159,18 @@ class _Builder:
                 return node("Not", node("Equal", *inputs))
             case "argmax":
                 return node("Cast", node("ArgMax", x, axis=params["axes"][0], keepdims=0), to=dtype)
-            case "dot_general" if params["dimension_numbers"] == (
-                ((given.ndim - 1,), (0,)),
-                ((), ()),
-            ):
-                if equation.invars[1].aval.ndim <= 2:
+            case "dot_general":
+                ranks, numbers = [x.aval.ndim for x in equation.invars], params["dimension_numbers"]
+                if numbers == (((given.ndim - 1,), (0,)), ((), ())) and ranks[1] <= 2:
                     return node("MatMul", *inputs)
+                return node("Einsum", *inputs, equation=_einsum(ranks, *numbers))
         raise UsageError(f"This policy uses the JAX operation {kind}, which cannot be exported.")
+
+
+def _einsum(ranks: list[int], summed: Any, batched: Any) -> str:
+    """The equation of `dot_general`, whose result has the batch axes and then each side's own."""
+    left, right = list(ascii_lowercase[: ranks[0]]), list(ascii_lowercase[ranks[0] : sum(ranks)])
+    for one, other in (*zip(*summed, strict=True), *zip(*batched, strict=True)):
+        right[other] = left[one]
+    own = [axis for axis in left + right if (axis in left) != (axis in right)]
+    return f"{''.join(left)},{''.join(right)}->{''.join([left[x] for x in batched[0]] + own)}"

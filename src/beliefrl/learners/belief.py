@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from beliefrl.data.trials import Trials
 from beliefrl.learners.decoding import DecoderConfig, Decoders
 from beliefrl.learners.descent import AdamState, Metrics, descend
+from beliefrl.learners.lookahead import WorldModel, futures
 from beliefrl.losses.elbo import Terms, belief_kl, choose_terms, gaussian_kl
 from beliefrl.losses.subtasks import categorical_kl, dispersion_error, occupancy
 from beliefrl.nets.decoders import dropout_mask
@@ -86,6 +87,7 @@ def belief_losses(
     features: Features,
     trials: Trials,
     draw: Draw,
+    world: WorldModel | None = None,
 ) -> Metrics:
     """The unweighted terms of
 
@@ -93,7 +95,8 @@ def belief_losses(
 
     for t = 0..T and j = 1..T. Under `reduction = mean`, both sums are means.
     """
-    hidden = encoder.unroll(features.of_step(*trials.steps[:4]), trials.steps.episode_end)
+    history = features.of_step(*trials.steps[:4])
+    hidden = encoder.unroll(history, trials.steps.episode_end)
     beliefs, transitions = draw.beliefs, draw.transitions
     if isinstance(encoder.heads, MixtureHeads):
         posterior, terms = _mixture_terms(encoder.heads, beliefs.take(hidden), draw)
@@ -121,6 +124,15 @@ def belief_losses(
         terms["loss/state"] = state.loss(latent, steps, features, weights, mask(state, 2))
     if decoders.task is not None:
         terms["loss/task"] = decoders.task.loss(latent, trials.task, trials.task_id)
+    if world is not None:
+        top = None
+        if world.level is not None:
+            after = jnp.concatenate([mean, 2 * log_std], axis=-1)[:, 1:]
+            x = world.level.embed(history, trials.steps.episode_end, after)
+            top = beliefs.take(jax.vmap(world.level.unroll)(x, None))
+        ahead = futures(features, trials, transitions.position, world.config.steps)
+        for name, error in world.errors(world.context(latent, top), ahead, features).items():
+            terms[f"loss/{name}_ahead"] = (weights * error).sum(axis=-1)
     share = beliefs.weights(config.reduction)
     losses = {name: (share * term).sum(axis=1).mean() for name, term in terms.items()}
     if config.latent == "stochastic" and "loss/kl" not in losses:
@@ -155,7 +167,7 @@ def train_belief(
     progress: Float[Array, ""],
     key: PRNGKeyArray,
 ) -> tuple[dict[str, Any], AdamState, Metrics]:
-    """One step of `parts` (the encoder and the decoder) for each of the stacked `batches`."""
+    """One step of `parts` (encoder, decoder and any world) for each of the stacked `batches`."""
     features, task_moments = scales
     factors = {
         "loss/reward": weights.reward_weight,
@@ -167,11 +179,16 @@ def train_belief(
     if isinstance(heads := parts["encoder"].heads, MixtureHeads):
         factors["loss/categorical"] = config.kl_weight * heads.config.categorical_weight
         factors["loss/occupancy"] = config.kl_weight * heads.config.occupancy_weight
+    if "world" in parts:
+        ahead = parts["world"].config
+        factors |= {f"loss/{name}_ahead": ahead.weight for name in ahead.targets}
 
     def loss(parts: dict[str, Any], batch: tuple[Trials, PRNGKeyArray]) -> tuple[Array, Metrics]:
         trials = batch[0]._replace(task=task_moments.standardise(batch[0].task))
         draw = draw_terms(config, trials, parts["encoder"].latent_size, batch[1])
-        losses = belief_losses(config, parts["encoder"], parts["decoder"], features, trials, draw)
+        losses = belief_losses(
+            config, parts["encoder"], parts["decoder"], features, trials, draw, parts.get("world")
+        )
         return jnp.stack([factors[name] * term for name, term in losses.items()]).sum(), losses
 
     learning_rate = config.learning_rate * (1 - progress * (1 - config.final_rate))

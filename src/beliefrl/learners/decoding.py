@@ -67,8 +67,6 @@ class DecoderConfig:
     def check(self, spec: Spec) -> None:
         """Refuse decoders that this environment cannot supply a target for."""
         values = spec.reward_values
-        if self.reward == self.state == self.task == "none":
-            raise UsageError("Turn on decoder.reward, decoder.state or decoder.task, or use rl2.")
         if not self.layers or not self.reward_inputs:
             raise UsageError("decoder.layers and decoder.reward_inputs need at least one entry.")
         if self.reward in ("bernoulli", "categorical") and not values:

@@ -16,6 +16,8 @@ from beliefrl.nets.distributions import Categorical, Gaussian
 from beliefrl.nets.moments import CLIP, Moments
 from beliefrl.settings.values import Count, Fraction, NonNegative, Positive
 
+Weighted = dict[str, tuple[float, Float[Array, ""]]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig:
@@ -53,6 +55,9 @@ class PPOConfig:
     time_limit: Literal["auto", "bootstrap", "terminal"] = "auto"
     """What a time limit at the end of credit means. `auto` bootstraps unless the policy reads
     the clock, in which case the limit is part of its state."""
+    trim_padding: bool = False
+    """Where episodes end early, learn from batches with less padding. That is faster, but compiles
+    the update up to four times."""
 
 
 class Batch(NamedTuple):
@@ -114,20 +119,23 @@ def estimate(
 
 def improve(
     config: PPOConfig,
-    evaluate: Callable[[Parts, PyTree], tuple[Categorical | Gaussian, Array]],
+    evaluate: Callable[[Parts, PyTree], tuple[Categorical | Gaussian, Array, Weighted]],
     parts: Parts,
     adam: AdamState,
     batch: Batch,
     progress: Float[Array, ""],
     key: PRNGKeyArray,
 ) -> tuple[Parts, AdamState, Metrics]:
-    """All epochs on one batch. `progress` runs from 0 to 1 over the run."""
+    """All epochs on one batch. `progress` runs from 0 to 1 over the run.
+
+    `evaluate` gives the actions' distribution, the value, and any further losses.
+    """
     learning_rate = config.learning_rate * (1 - progress * (1 - config.final_rate))
     entropy_weight = config.entropy_weight * (1 - progress * (1 - config.final_entropy))
 
     def loss(parts: Parts, rows: Any) -> tuple[Float[Array, ""], Metrics]:
         mini: Batch = jax.tree.map(lambda leaf: leaf[rows], batch)
-        distribution, value = evaluate(parts, mini.inputs)
+        distribution, value, further = evaluate(parts, mini.inputs)
         log_ratio = jnp.where(mini.valid, distribution.log_prob(mini.action) - mini.log_prob, 0)
         if config.value_loss == "squared":
             value_error = (value - mini.target) ** 2 / 2
@@ -146,6 +154,8 @@ def improve(
         total = means["loss/policy"] + config.value_weight * means["loss/value"]
         bonus = means["policy/entropy"]
         bonus -= config.action_prior * masked_mean(distribution.magnitude(), mini.valid)
+        for name, (weight, term) in further.items():
+            total, means[name] = total + weight * term, term
         return total - entropy_weight * bonus, means
 
     rows = _minibatch_rows(key, len(batch.valid), config.epochs, config.minibatches)

@@ -1,7 +1,7 @@
 """What the training loop needs from a method."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -68,6 +68,8 @@ class Phase(NamedTuple):
     name: str
     update: Update
     until_frames: float = math.inf
+    trims: bool = False
+    """Whether its batches come with less padding where they allow it."""
 
 
 class Learner(Protocol):
@@ -90,6 +92,12 @@ class LearnsFromLogs(Learner, Protocol):
 class Imagines(Protocol):
     def imagination(self, state: PyTree) -> Imagination | None:
         """What replaces rewards in some of the next trials of training."""
+
+
+@runtime_checkable
+class Branches(Protocol):
+    def players(self, state: PyTree) -> Sequence[tuple[Policy, int]]:
+        """The policies that play the next batch of training, each with its number of trials."""
 
 
 @runtime_checkable

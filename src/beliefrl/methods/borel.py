@@ -41,7 +41,7 @@ class BOReLConfig(_OnBeliefs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyVariBADConfig(_OnBeliefs):
+class OffPolicyBeliefAgentConfig(_OnBeliefs):
     replay: ReplayConfig = field(default_factory=ReplayConfig)
 
 
@@ -80,9 +80,9 @@ def offline_defaults(spec: Spec) -> BOReLConfig:
     )
 
 
-def online_defaults(spec: Spec) -> OffPolicyVariBADConfig:
+def online_defaults(spec: Spec) -> OffPolicyBeliefAgentConfig:
     frames = int(round(400_000 * difficulty(spec), -4))
-    return OffPolicyVariBADConfig(
+    return OffPolicyBeliefAgentConfig(
         run=RunConfig(
             frames=frames, trials_per_iteration=max(4, trials_for(spec, 1000)), evaluation_trials=64
         ),

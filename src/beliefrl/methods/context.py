@@ -32,6 +32,8 @@ class Memory(NamedTuple):
     """Steps into the episode, and episodes into the trial."""
     own: Float[Array, "*batch own"] | None = None
     """The state of the policy's own memory, if that is apart from the encoder."""
+    core: Any = None
+    """That of its levels and their stores, if it has any."""
 
 
 class ContextPolicy(Policy):

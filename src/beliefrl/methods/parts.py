@@ -23,8 +23,19 @@ class ContextParts:
     memory: RecurrentConfig | None = None
     """A memory of the policy's own, beside the belief model's encoder."""
 
+    @property
+    def decoded(self) -> set[str]:
+        """What the belief is trained to predict."""
+        return {
+            x for x in ("reward", "state", "task") if getattr(self.decoder, x, "none") != "none"
+        }
+
     def check(self, spec: Spec) -> None:
         if self.decoder is not None:
+            if not self.decoded:
+                raise UsageError(
+                    "Turn on decoder.reward, decoder.state or decoder.task, or use rl2."
+                )
             self.decoder.check(spec)
         if self.belief is not None and self.belief.pretrain_frames >= self.run.frames:
             raise UsageError(

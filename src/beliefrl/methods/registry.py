@@ -7,6 +7,7 @@ from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import import_object
 from beliefrl.methods.base import Configurable, Method, MethodConfig
 from beliefrl.methods.baselines import MEMORYLESS, ORACLE
+from beliefrl.methods.bimrl import BIMRL
 from beliefrl.methods.borel import BOREL, OFF_POLICY_VARIBAD
 from beliefrl.methods.drqv2 import DRQV2
 from beliefrl.methods.ldm import LDM
@@ -23,6 +24,7 @@ BUILT_IN = {
     "rl2": RL2,
     "sdvt": SDVT,
     "ldm": LDM,
+    "bimrl": BIMRL,
     "oracle": ORACLE,
     "memoryless": MEMORYLESS,
     "borel": BOREL,
@@ -55,15 +57,19 @@ def preset_settings(method: Configurable, preset: str, env_name: str | None) -> 
         names.insert(0, "default")
     for name in names:
         by_env = method.presets.get(name, {})
-        # metaworld:ML1/reach takes the settings of metaworld:ML1.
-        keys = [x for x in (env_name, (env_name or "").split("/")[0], EVERY_ENV) if x in by_env]
+        keys = [key for key in _table_names(env_name or "") if key in by_env]
         if name != "default" and not keys:
             raise UsageError(
                 f"The preset {name!r} exists only for {', '.join(by_env)}. Leave it out to get "
                 "the default."
             )
-        settings |= by_env[keys[0] or ""] if keys else {}
+        settings |= by_env[keys[0]] if keys else {}
     return settings
+
+
+def _table_names(env: str) -> list[str]:
+    """metaworld:ML1/reach falls back on metaworld:ML1, and minigrid:ID on minigrid:*."""
+    return [env, env.split("/")[0], f"{env.split(':')[0]}:{EVERY_ENV}", EVERY_ENV]
 
 
 def preset_config(

@@ -1,24 +1,16 @@
 """RL² (Duan et al., 2016; Wang et al., 2016): a recurrent policy trained by reward alone."""
 
-from dataclasses import dataclass, field
-
 from beliefrl.envs.spec import Spec
 from beliefrl.methods.base import Method
 from beliefrl.methods.defaults import encoder_defaults
 from beliefrl.methods.onpolicy import defaults as untuned
-from beliefrl.methods.onpolicy.config import OnPolicyConfig
+from beliefrl.methods.onpolicy.config import RecurrentAgentConfig
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
 from beliefrl.methods.presets import read_presets
-from beliefrl.nets.encoder import EncoderConfig
 
 
-@dataclass(frozen=True, kw_only=True)
-class RL2Config(OnPolicyConfig):
-    encoder: EncoderConfig = field(default_factory=EncoderConfig)
-
-
-def defaults(spec: Spec) -> RL2Config:
-    return RL2Config(
+def defaults(spec: Spec) -> RecurrentAgentConfig:
+    return RecurrentAgentConfig(
         run=untuned.run_defaults(spec),
         policy=untuned.policy_defaults(spec, "state", "clock", "memory"),
         ppo=untuned.ppo_defaults(spec),

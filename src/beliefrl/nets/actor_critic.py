@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
 from beliefrl.nets.distributions import Categorical, Gaussian
 from beliefrl.nets.features import feature_size
 from beliefrl.nets.hyper import HyperMLP
 from beliefrl.nets.inputs import SITUATION, InputConfig
 from beliefrl.nets.layers import MLP, TANH_GAIN, Embedding, Linear, parameter
+from beliefrl.nets.vision import WINDOW, Vision
 from beliefrl.settings.values import OptionalWidth, Positive, Range, Width
 
 
@@ -36,9 +39,21 @@ class PolicyConfig(InputConfig):
     """Initial noise on continuous actions, whose bounds are -1 and 1 here."""
     std_range: tuple[Positive, ...] | None = None
     """The least and the most of that noise, as standard deviations; none leaves it free."""
+    vision: Literal["flat", "convolution", "attention"] = "flat"
+    """How an observation that is a grid is read. `attention` asks from the other inputs."""
+
+    def check_vision(self, grid: tuple[int, int] | None, inputs: set[str]) -> None:
+        if self.vision != "flat" and (grid is None or min(grid) < WINDOW or "state" not in inputs):
+            raise UsageError(
+                f"policy.vision = {self.vision} needs state in policy.inputs, and an observation "
+                f"that is one grid of at least {WINDOW} by {WINDOW} cells. Use flat."
+            )
+        if self.vision == "attention" and inputs == {"state"}:
+            raise UsageError("Attention has no input to ask from. Use policy.vision = convolution.")
 
 
 class ActorCritic(eqx.Module):
+    vision: Vision | None
     embedding: Embedding
     context: Linear | None
     actor: MLP | HyperMLP
@@ -52,9 +67,17 @@ class ActorCritic(eqx.Module):
         rng: np.random.Generator,
         config: PolicyConfig,
         sizes: Mapping[str, int],
-        action_categories: tuple[int, ...],
+        spec: Spec,
     ) -> None:
-        hyper = config.network == "hyper"
+        hyper, action_categories, self.vision = (
+            config.network == "hyper",
+            spec.action_categories,
+            None,
+        )
+        if config.vision != "flat" and spec.grid is not None:
+            asking = (sum(sizes.values()) - sizes["state"]) * (config.vision == "attention")
+            self.vision = Vision(rng, spec.grid, sizes["state"], asking)
+            sizes = {**sizes, "state": self.vision.size}
         direct = {name: size for name, size in sizes.items() if name in SITUATION or not hyper}
         widths = dict.fromkeys(direct, config.embedding_size)
         self.embedding = Embedding(rng, direct, widths, jnp.tanh)
@@ -77,6 +100,9 @@ class ActorCritic(eqx.Module):
         self, inputs: Mapping[str, Float[Array, "*batch _"]]
     ) -> tuple[Categorical | Gaussian, Float[Array, "*batch"]]:
         """The action distribution and the value. Compilation drops whichever is not used."""
+        if self.vision is not None:
+            others = [inputs[name] for name in sorted(inputs) if name != "state"]
+            inputs = {**inputs, "state": self.vision(inputs["state"], others)}
         arguments = [self.embedding(inputs)]
         if self.context is not None:
             parts = [inputs[name] for name in sorted(inputs) if name not in SITUATION]

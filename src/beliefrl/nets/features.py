@@ -20,6 +20,12 @@ def one_hot_features(
     categories: tuple[int, ...],
 ) -> Float[Array, "*batch features"]:
     """Discrete entries of `raw` as one-hot vectors, and the other entries from `scaled`."""
+    cell = _repeating_part(categories)
+    if len(cell) < len(categories):
+        # A grid's cells are encoded together, or each of their entries would cost operations.
+        batch = raw.shape[:-1]
+        raw, scaled = (x.reshape(*batch, -1, len(cell)) for x in (raw, scaled))
+        return one_hot_features(raw, scaled, cell).reshape(*batch, -1)
     parts, start = [], 0
     for count, group in groupby(categories):
         stop = start + len(list(group))
@@ -32,6 +38,14 @@ def one_hot_features(
             parts.append(scaled[..., start:stop])
         start = stop
     return jnp.concatenate(parts, axis=-1)
+
+
+def _repeating_part(categories: tuple[int, ...]) -> tuple[int, ...]:
+    for length in range(2, 5):
+        cell = categories[:length]
+        if len(set(cell)) > 1 and cell * (len(categories) // length) == categories:
+            return cell
+    return categories
 
 
 class Features(eqx.Module):

@@ -67,11 +67,11 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _cell(hidden: Hidden, driven: Gates, echoed: Float[Array, "*batch three_hidden"]) -> Hidden:
-    _, keep, new, _ = _gates(driven, echoed)
+    _, keep, new, _ = gates(driven, echoed)
     return new + keep * (hidden - new)
 
 
-def _gates(driven: Gates, echoed: Array) -> tuple[Hidden, Hidden, Hidden, Hidden]:
+def gates(driven: Gates, echoed: Array) -> tuple[Hidden, Hidden, Hidden, Hidden]:
     h_reset, h_keep, h_new = jnp.split(echoed, 3, axis=-1)
     reset, keep = _sigmoid(driven[0] + h_reset), _sigmoid(driven[1] + h_keep)
     return reset, keep, jnp.tanh(driven[2] + reset * h_new), h_new
@@ -99,7 +99,7 @@ def _unroll_forward(recurrent: Array, driven: Gates, passes: Array) -> tuple[Arr
 def _unroll_backward(saved: Any, cotangents: Array) -> tuple[Array, Gates, None]:
     recurrent, driven, passes, states, echoed = saved
     before = jnp.pad(states[:-1], ((1, 0), (0, 0), (0, 0)))
-    reset, keep, new, h_new = _gates(driven, echoed)
+    reset, keep, new, h_new = gates(driven, echoed)
     # How the new state moves with the input of each gate.
     by_new = (1 - keep) * (1 - new**2)
     by_reset = by_new * h_new * reset * (1 - reset)

@@ -8,6 +8,7 @@ import numpy as np
 
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Belief, draw_key
+from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.runs.calls import AgentCalls
 from beliefrl.runs.folder import Folder, PathLike
 from beliefrl.runs.saving import load_policy
@@ -21,6 +22,7 @@ def load(
     checkpoint: str | int | None = None,
     seed: int | None = None,
     method: str | None = None,
+    branch: Branch | None = None,
 ) -> "Agent":
     """A run's agent. Needs neither the environment nor its code, and executes nothing stored.
 
@@ -30,15 +32,18 @@ def load(
             or the best of a distillation.
         seed: For actions that are sampled.
         method: The method again, if it is not built in.
+        branch: For an agent with two policies: `exploration` or `exploitation`.
     """
-    return Agent(load_stepwise(run, checkpoint, method), seed)
+    return Agent(load_stepwise(run, checkpoint, method, branch), seed)
 
 
-def load_stepwise(run: PathLike, checkpoint: str | int | None, method: str | None) -> Stepwise:
+def load_stepwise(
+    run: PathLike, checkpoint: str | int | None, method: str | None, branch: Branch | None = None
+) -> Stepwise:
     folder = Folder(run)
     record = folder.read_record()
     _, learner = rebuild_learner(record, method)
-    return Stepwise(load_policy(folder.choose_agent(checkpoint), learner)[0], record.spec)
+    return Stepwise(load_policy(folder.choose_agent(checkpoint), learner, branch)[0], record.spec)
 
 
 class Agent(AgentCalls):

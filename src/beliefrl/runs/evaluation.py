@@ -9,6 +9,7 @@ from beliefrl.data.acting import Stream
 from beliefrl.data.adapting import Adapted
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
+from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.runs.adaptation import Changes, open_adapter, score_adapted
 from beliefrl.runs.folder import Folder, PathLike, given_or_held
 from beliefrl.runs.protocols import OWN, PROTOCOLS, ProtocolName
@@ -36,6 +37,7 @@ def evaluate(
     seed: int = 0,
     env: Any = None,
     method: str | None = None,
+    branch: Branch | None = None,
     adapt: bool = False,
     config: Changes = None,
 ) -> Evaluation:
@@ -54,6 +56,7 @@ def evaluate(
         seed: Chooses the tasks and the environment's noise.
         env: The family again, if it was built in Python; or one to test in, if the run had none.
         method: The method again, if it is not built in.
+        branch: For an agent with two policies: `exploration` or `exploitation`.
         adapt: For `mql` and `drqv2`: on each task, first play one trial and adapt a copy of the
             weights to it. The result also has the return without that.
         config: Changes to the `adapt.*` settings, as a dict or a TOML file.
@@ -83,7 +86,7 @@ def evaluate(
         spec = setup.collector.spec
         if split == "both" and not spec.task_classes:
             raise UsageError("This family has no classes to list. Use the split train or test.")
-        policy, facts = load_policy(file, setup.learner)
+        policy, facts = load_policy(file, setup.learner, branch)
         references, settings = record.references, setup.config.run
         if not record.has_simulator:
             policy = Adapted(policy, record.spec, spec)
@@ -112,5 +115,7 @@ def evaluate(
     origin = " from logs" if record.logs else ""
     if record.adaptation:
         origin = f", then adapted to {record.adaptation['steps']:,} steps"
+    if record.settings.get("branches.exploit_share"):
+        origin += f"; the {branch or record.settings['branches.evaluated']} branch"
     described = f"{evaluation.protocol}; {facts['frames']:,} frames of training{origin}"
     return dataclasses.replace(evaluation, protocol=described)

@@ -12,10 +12,10 @@ from jaxtyping import Array, PyTree
 
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Request, Stream, draw_key, generator
-from beliefrl.data.trials import Trials
+from beliefrl.data.trials import Trials, joined, trimmed
 from beliefrl.envs.classes import deal
 from beliefrl.errors import BeliefRLError, TrainingError
-from beliefrl.methods.base import Imagines, Replays, Update
+from beliefrl.methods.base import Branches, Imagines, Replays, Update
 from beliefrl.methods.virtual.base import real_trials
 from beliefrl.runs.display import Display
 from beliefrl.runs.metrics import Row
@@ -36,7 +36,7 @@ def run_loop(
     record, learner, run = setup.record, setup.learner, setup.config.run
     state, progress, shards = start
     source = "logs" if setup.offline else "train"
-    updates = [(phase.until_frames, _compiled(phase.update, source)) for phase in learner.phases]
+    updates = [(phase, _compiled(phase.update, source)) for phase in learner.phases]
     monitor = Monitor(setup)
     started, reason = time.monotonic() - progress.seconds, None
     while progress.frames < run.frames and not (reason := stopper.reason()):
@@ -45,9 +45,9 @@ def run_loop(
         except BeliefRLError:
             saver.checkpoint(state, learner.policy(state), progress)
             raise
-        update = next(update for until, update in updates if progress.frames < until)
+        phase, update = next(pair for pair in updates if progress.frames < pair[0].until_frames)
         key = draw_key(generator(record.seed, Stream.UPDATE, progress.iteration))
-        state, frames, metrics = update(state, trials, key)
+        state, frames, metrics = update(state, trimmed(trials) if phase.trims else trials, key)
         _require_finite(metrics, progress)
         if shards is not None:
             rng = generator(record.seed, Stream.REPLAY, progress.iteration)
@@ -84,11 +84,20 @@ def _next_trials(setup: Setup, state: PyTree, iteration: int) -> Trials:
         ids = deal(rng, spec, "train", count)
     else:
         ids = np.resize(rng.choice(tasks, min(tasks, count), replace=False), count).astype(np.int32)
-    imagination = setup.learner.imagination(state) if isinstance(setup.learner, Imagines) else None
-    request = Request(draw_key(rng), "train", ids, False, imagination)
+    learner = setup.learner
+    imagination = learner.imagination(state) if isinstance(learner, Imagines) else None
     source = setup.teaching or setup.collector
     assert source is not None
-    return source.collect(setup.learner.policy(state), request)
+    players: Any = [(learner.policy(state), count)]
+    if isinstance(learner, Branches):
+        players = learner.players(state)
+    shares = np.split(ids, np.cumsum([size for _, size in players])[:-1])
+    return joined(
+        [
+            source.collect(policy, Request(draw_key(rng), "train", share, False, imagination))
+            for (policy, _), share in zip(players, shares, strict=True)
+        ]
+    )
 
 
 def _compiled(

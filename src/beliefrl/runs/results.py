@@ -52,6 +52,8 @@ class Evaluation:
     """The share of episodes in which `info["success"]` was ever true."""
     final_success: float | None = None
     """That share among the last episodes of the trials."""
+    episode_successes: tuple[float, ...] | None = None
+    """That share for each episode of a trial."""
     trials: int
     protocol: str
     references: dict[str, float]
@@ -73,7 +75,10 @@ class Evaluation:
         ]
         if len(self.episode_returns) > 1:
             episodes = zip(self.episode_returns, self.episode_intervals, strict=True)
-            lines += [line(f"Episode {number}", *pair) for number, pair in enumerate(episodes, 1)]
+            for index, pair in enumerate(episodes):
+                shares = self.episode_successes
+                success = f", success {shares[index]:.1%}" if shares else ""
+                lines.append(line(f"Episode {index + 1}", *pair) + success)
         if self.success is not None:
             lines.append(f"{'Success':<15}{self.success:>9.1%}   of episodes")
         if self.final_success is not None and len(self.episode_returns) > 1:

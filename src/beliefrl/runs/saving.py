@@ -14,8 +14,12 @@ from jaxtyping import PyTree
 from beliefrl.data.acting import Policy, Stream, generator
 from beliefrl.data.buffer import blank_trials
 from beliefrl.data.trials import Trials
+from beliefrl.envs.host.family import POSES
 from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
 from beliefrl.methods.base import Learner, Replays, RunConfig
+from beliefrl.methods.onpolicy.branches import Branch
+from beliefrl.methods.onpolicy.layered import LayeredPolicy
 from beliefrl.runs import metrics
 from beliefrl.runs.events import write_events
 from beliefrl.runs.folder import Folder
@@ -23,7 +27,8 @@ from beliefrl.runs.results import Evaluation, read_evaluation
 from beliefrl.runs.scoring import CLASS_EXAMPLES, EXAMPLES
 from beliefrl.runs.shards import Shards
 from beliefrl.runs.step_log import Piece, save_pieces, unpadded
-from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, stored_shape, writing
+from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, stored_shapes, writing
+from beliefrl.settings.values import read_value
 
 _EVENTS_PER_CHECKPOINT = 10
 
@@ -140,15 +145,27 @@ def policy_hash(policy: Policy) -> str:
     return digest.hexdigest()
 
 
-def load_policy(file: Path, learner: Learner) -> tuple[Policy, dict[str, Any]]:
+def load_policy(
+    file: Path, learner: Learner, branch: Branch | None = None
+) -> tuple[Policy, dict[str, Any]]:
     like = learner.policy(learner.init(generator(0, Stream.INIT)))
     tree, facts = load_tree(file, {"policy": like})
+    if branch := read_value("branch", branch, Branch | None):
+        if not isinstance(like, LayeredPolicy) or like.resting is None:
+            raise UsageError(
+                "This agent has one policy, so there is no branch to choose. Leave that out, or "
+                "train with branches.exploit_share above 0."
+            )
+        return tree["policy"].acting_by(branch), facts
     return tree["policy"], facts
 
 
 def load_examples(file: Path, spec: Spec) -> tuple[dict[str, Trials], Evaluation | None]:
-    steps = stored_shape(file, "examples.valid")[-1]
-    like = {"examples": blank_trials(spec, len(EXAMPLES), steps)}
+    shapes = stored_shapes(file)
+    steps = shapes["examples.valid"][-1]
+    shape = shapes.get(f"examples.info.{POSES}")
+    poses: Any = {POSES: np.zeros(shape, np.float32)} if shape else {}
+    like = {"examples": blank_trials(spec, len(EXAMPLES), steps)._replace(info=poses)}
     if spec.task_classes:
         like["class_examples"] = blank_trials(spec, CLASS_EXAMPLES, steps)
     tree, facts = load_tree(file, like)

@@ -22,6 +22,7 @@ from beliefrl.data.acting import (
 )
 from beliefrl.data.trials import Trials
 from beliefrl.envs.classes import deal
+from beliefrl.envs.host.family import POSES
 from beliefrl.envs.spec import References, Spec, Split
 from beliefrl.runs.protocols import OWN, Protocol
 from beliefrl.runs.results import ClassScore, Evaluation
@@ -86,6 +87,7 @@ def score(
         episode_intervals=tuple(intervals[1:]),
         success=None if successes is None else float(successes.mean()),
         final_success=None if successes is None else float(successes[:, -1].mean()),
+        episode_successes=None if successes is None else tuple(successes.mean(axis=0).tolist()),
         trials=count,
         protocol=_protocol(spec, schedule, count, policy.privileges),
         references={name: math.fsum(values) for name, values in references.items()},
@@ -115,7 +117,8 @@ def film_strips(trials: Trials) -> Trials:
 
 
 def _rows(trials: Trials, rows: Any) -> Trials:
-    return jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
+    shown = {name: values for name, values in trials.info.items() if name == POSES}
+    return jax.tree.map(lambda leaf: leaf[rows], trials._replace(info=shown))
 
 
 def margins(values: Float[np.ndarray, "trial n"], strata: int) -> Float[np.ndarray, " n"]:

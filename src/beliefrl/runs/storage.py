@@ -105,9 +105,9 @@ def load_facts(path: Path) -> dict[str, Any]:
         return json.loads(header["facts"])
 
 
-def stored_shape(path: Path, name: str) -> list[int]:
+def stored_shapes(path: Path) -> dict[str, list[int]]:
     with _opened(path) as (file, _):
-        return file.get_slice(name).get_shape()
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
 
 def load_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

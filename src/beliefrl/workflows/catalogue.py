@@ -2,6 +2,7 @@
 
 from beliefrl.envs import registry as envs
 from beliefrl.envs.host.meta_world import MetaWorld
+from beliefrl.envs.host.mini_grid import MiniGrid
 from beliefrl.methods import registry as methods
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 
@@ -14,6 +15,7 @@ def catalogue() -> str:
         extra = f" [extra: {kind.extra}]" if hasattr(kind, "extra") else ""
         lines.append(f"  {name:<18} {kind.__doc__}{extra}")
     lines.append(f"  {'metaworld:NAME':<18} {MetaWorld.__doc__} [extra: {MetaWorld.extra}]")
+    lines.append(f"  {'minigrid:ID':<18} {MiniGrid.__doc__} [extra: {MiniGrid.extra}]")
     lines.append(f"  {'gym:ID':<18} Any Gymnasium environment, with --vary name=low..high.")
     lines.append(f"  {'file.py:name':<18} Your own; module:name works too.")
     lines += ["", "Presets", f"  {'default':<18} every method on every environment"]

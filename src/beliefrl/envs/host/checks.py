@@ -13,7 +13,7 @@ from beliefrl.envs.host.conventions import (
     modern_space,
     time_limit,
 )
-from beliefrl.envs.host.family import task_source
+from beliefrl.envs.host.family import GridFamily, task_source
 from beliefrl.envs.host.probe import Recording, record
 from beliefrl.envs.host.simulator import Simulator
 from beliefrl.envs.spaces import Space
@@ -155,7 +155,7 @@ def _of_differences(simulator: Simulator, played: list[Recording], play: Any) ->
                 f"Changing {name} had no effect on observations or rewards under random actions."
             )
             yield Finding("warning", message)
-    # Tasks of different kinds are expected to look different.
-    classless = simulator.family.task_class is None
-    if classless and len({recording.observations[0] for recording in played}) > 1:
+    # Tasks of different kinds, and different layouts, are expected to look different.
+    alike = simulator.family.task_class is None and not isinstance(simulator.family, GridFamily)
+    if alike and len({recording.observations[0] for recording in played}) > 1:
         yield Finding("warning", TASK_SHOWS)

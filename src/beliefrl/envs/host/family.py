@@ -14,6 +14,7 @@ from beliefrl.settings.tree import NOT_A_SETTING
 from beliefrl.settings.values import Count, read_range, read_value
 
 Sampler = Callable[[np.random.Generator], Any]
+POSES = "poses"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class LabelledFamily(TaskFamily):
     """Carries a label function to the workers, which alone see `info`."""
 
     labeller: Labeller | None = None
+
+
+@dataclass(frozen=True)
+class GridFamily(TaskFamily):
+    """Each step's `info[POSES]` is (column, row, direction) before it and after, for the report."""
 
 
 def task_source(family: TaskFamily, split: Split) -> Sequence[Any] | Sampler:

@@ -16,7 +16,7 @@ from beliefrl.envs.host.conventions import (
     seeded_reset,
     two_values,
 )
-from beliefrl.envs.host.family import LabelledFamily, TaskFamily, task_source
+from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.labelling import LabelLog
 from beliefrl.envs.spaces import (
     action_scaling,
@@ -101,6 +101,8 @@ class Simulator:
         self._scaling = action_scaling(spec.action_space)
         labeller = self.family.labeller if isinstance(self.family, LabelledFamily) else None
         self._labels = LabelLog(labeller, count, spec.trial_steps) if labeller else None
+        on_grid = isinstance(self.family, GridFamily)
+        self._poses = np.zeros((count, spec.trial_steps, 2, 3), np.float32) if on_grid else None
         packed = np.zeros((count, Stepped.width(self._size)), np.float32)
         _, observations, *_, going_on = Stepped.view(packed)
         for trial, (ticket, task) in enumerate(zip(self.tickets, self.tasks, strict=True)):
@@ -139,6 +141,8 @@ class Simulator:
                 self._labels.stepped(
                     trial, self._time - 1, observation, float(rewards[trial]), info
                 )
+            if self._poses is not None:
+                self._poses[trial, self._time - 1] = info[POSES]
             if info:
                 successes[trial] = bool(info.get("success", info.get("is_success", False)))
             if terminated or truncated or at_limit:
@@ -165,6 +169,9 @@ class Simulator:
     def labels(self) -> Float[np.ndarray, "trial time 2 label"]:
         assert self._labels is not None
         return self._labels.table
+
+    def poses(self) -> Float[np.ndarray, "trial time 2 3"] | None:
+        return self._poses
 
     def close(self) -> None:
         for env in self._envs.values():

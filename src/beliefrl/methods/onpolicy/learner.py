@@ -9,15 +9,17 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.data.buffer import TrialBuffer
-from beliefrl.data.trials import Trials
+from beliefrl.data.trials import Trials, joined, with_length
 from beliefrl.envs.spec import Spec
 from beliefrl.learners import ppo
 from beliefrl.learners.belief import train_belief
+from beliefrl.learners.bonus import Bonus, familiarise, with_bonus
 from beliefrl.learners.descent import AdamState, Metrics, adam_state
 from beliefrl.methods.base import Phase
-from beliefrl.methods.context import Inputs
+from beliefrl.methods.onpolicy import improving
 from beliefrl.methods.onpolicy.config import Assembly, OnPolicyConfig
-from beliefrl.methods.onpolicy.policy import PPOPolicy
+from beliefrl.methods.onpolicy.exploring import earned_bonus
+from beliefrl.methods.onpolicy.layered import LayeredPolicy
 from beliefrl.methods.virtual.base import VirtualTrials, as_felt, real_trials
 from beliefrl.nets.inputs import FROM_ENCODER
 from beliefrl.nets.layers import parameter
@@ -26,24 +28,33 @@ from beliefrl.nets.moments import Moments
 
 class BeliefState(NamedTuple):
     adam: AdamState
-    buffer: TrialBuffer
+    buffers: tuple[TrialBuffer, ...]
+    """One for each branch that the belief model learns from."""
     task_moments: Moments
 
 
-class State(NamedTuple):
-    policy: PPOPolicy
+class BranchState(NamedTuple):
     adam: AdamState
     return_moments: Moments
+    value_adam: AdamState | None
+
+
+class State(NamedTuple):
+    policy: LayeredPolicy
+    """It acts by the exploration branch."""
+    branches: tuple[BranchState, ...]
     belief: BeliefState | None
     frames: Float[Array, ""]
     """Only for annealing; the loop keeps the exact count."""
     virtual: VirtualTrials | None = None
+    bonus: Bonus | None = None
 
 
 class OnPolicyLearner:
     def __init__(self, config: OnPolicyConfig, spec: Spec) -> None:
         self.assembly, self.spec = Assembly(**vars(config)), spec
         self.assembly.check(spec)
+        self._sizes = self.assembly.branches.sizes(config.run.trials_per_iteration)
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -52,155 +63,176 @@ class OnPolicyLearner:
             # No network learns from the first batch: nothing is known of the scales until then.
             Phase("measure", self.measure, until_frames=1),
             Phase("pretrain", self.pretrain, until_frames=belief.pretrain_frames if belief else 0),
-            Phase("train", self.update),
+            Phase("train", self.update, trims=self.assembly.ppo.trim_padding),
         )
 
     def init(self, rng: np.random.Generator) -> State:
-        policy, belief = PPOPolicy(rng, self.assembly, self.spec), None
-        batch = self.assembly.run.trials_per_iteration
-        if self.assembly.belief is not None:
-            capacity = batch * math.ceil(self.assembly.belief.buffer_trials / batch)
-            belief = BeliefState(
-                adam_state({"encoder": policy.encoder, "decoder": policy.decoders}),
-                TrialBuffer.empty(self.spec, capacity),
-                Moments.unit(self.spec.task_size),
+        assembly, batch = self.assembly, self.assembly.run.trials_per_iteration
+        policy, belief, virtual, bonus = LayeredPolicy(rng, assembly, self.spec), None, None, None
+        if assembly.belief is not None:
+            kept = self._sizes if assembly.branches.replay == "both" else self._sizes[:1]
+            batches = math.ceil(assembly.belief.buffer_trials / sum(kept))
+            buffers = tuple(TrialBuffer.empty(self.spec, size * batches) for size in kept)
+            adam = adam_state(_belief_parts(policy))
+            belief = BeliefState(adam, buffers, Moments.unit(self.spec.task_size))
+        branches = tuple(
+            BranchState(
+                adam_state(improving.ppo_parts(assembly, policy)),
+                Moments.unit(1),
+                policy.value and adam_state({"value_level": policy.value}),
             )
-        adam = adam_state(self._ppo_parts(policy))
-        virtual = None
-        if self.assembly.virtual is not None and self.assembly.imagines:
-            virtual = VirtualTrials.create(self.assembly.virtual, policy, batch)
-        return State(policy, adam, Moments.unit(1), belief, parameter(np.zeros(())), virtual)
+            for _ in self._sizes
+        )
+        if assembly.virtual is not None and assembly.imagines:
+            virtual = VirtualTrials.create(assembly.virtual, policy, batch)
+        if assembly.bonus.kind != "none":
+            bonus = Bonus.create(rng, assembly.bonus, policy.features.sizes["state"])
+        return State(policy, branches, belief, parameter(np.zeros(())), virtual, bonus)
 
     def imagination(self, state: State) -> VirtualTrials | None:
         return state.virtual
 
-    def policy(self, state: State) -> PPOPolicy:
-        return state.policy
+    def policy(self, state: State) -> LayeredPolicy:
+        exploits = self.assembly.branches.evaluated == "exploitation"
+        return state.policy.switched() if exploits else state.policy
+
+    def players(self, state: State) -> list[tuple[LayeredPolicy, int]]:
+        policies = (
+            [state.policy, state.policy.switched()] if state.policy.resting else [state.policy]
+        )
+        return list(zip(policies, self._sizes, strict=True))
 
     def measure(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         # The encoder read this batch unscaled, so what it made of it depends on the user's units.
-        return _absorb(state, trials, ignored=FROM_ENCODER), {}
+        return self._absorb(state, trials, state.policy, ignored=FROM_ENCODER), {}
 
     def pretrain(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        return self._train_belief(_absorb(state, trials), key)
+        return self._train_belief(self._absorb(state, trials, state.policy), key, trials)
 
     def update(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        policy_key, belief_key = jax.random.split(key)
-        # Real rewards alone set the scale, even those that a virtual trial left unused.
-        returns = ppo.track_returns(self.assembly.ppo, state.return_moments, trials)
+        (policy_key, belief_key), acted = jax.random.split(key), state.policy
         # PPO uses the scales that the batch was collected with, so its ratios start at exactly 1.
-        parts, adam, metrics = self._train_policy(state, as_felt(trials), returns, policy_key)
-        state = _absorb(state, trials)
+        state, metrics = self._train_branches(state, trials, policy_key)
+        state = self._absorb(state, trials, acted)
         if (virtual := state.virtual) is not None:
             metrics["virtual/ratio"] = virtual.ratio
             metrics["virtual/share"] = 1 - real_trials(trials).mean()
             ratio = virtual.config.ratio(self._progress(state))
-            virtual = virtual.after(state.policy, trials, ratio, jax.random.fold_in(policy_key, 1))
+            acted = _with_scales(acted, state.policy)
+            virtual = virtual.after(acted, trials, ratio, jax.random.fold_in(policy_key, 1))
             state = state._replace(virtual=virtual)
-        state = state._replace(policy=_with(state.policy, parts), adam=adam, return_moments=returns)
-        state, belief_metrics = self._train_belief(state, belief_key)
+        state, belief_metrics = self._train_belief(state, belief_key, trials)
         return state, metrics | belief_metrics
 
-    def targets(self, policy: PPOPolicy, trials: Trials, returns: Moments) -> ppo.Batch:
-        """The batch for PPO, with axes (trial, time)."""
-        inputs = policy.scaled(_inputs_when_acting(policy, trials))
-        _, value = policy.actor_critic(inputs)
-        final_value = None
-        if self.assembly.bootstraps:
-            memory = policy.observe(trials.extras.memory, trials.steps)
-            percept = policy.percept(trials, after=True)
-            final_inputs = policy.inputs(memory, percept, trials.extras.noise)
-            _, final_value = policy.actor_critic(policy.scaled(final_inputs))
-        steps_left = self.spec.max_episode_steps - 1 - trials.extras.memory.clock[..., 0]
-        advantage, target = ppo.estimate(
-            self.assembly.ppo, trials, returns, value, final_value, steps_left
+    def targets(self, policy: LayeredPolicy, trials: Trials, returns: Moments) -> ppo.Batch:
+        return improving.targets(self.assembly, policy, trials, trials, returns)
+
+    def _train_branches(
+        self, state: State, trials: Trials, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        explored, *others = self._by_branch(trials)
+        state, paid, metrics = self._add_bonus(state, explored, jax.random.fold_in(key, 2))
+        policy, first, learned = self._train_branch(state, state.policy, 0, (explored, paid), key)
+        if not others:
+            return state._replace(policy=policy, branches=(first,)), metrics | learned
+        exploited, key = others[0], jax.random.fold_in(key, 3)
+        policy, second, more = self._train_branch(
+            state, policy.switched(), 1, (exploited,) * 2, key
         )
-        action, log_prob = trials.extras.sampled_action, trials.extras.log_prob
-        return ppo.Batch(inputs, action, log_prob, value, advantage, target, trials.valid)
+        more["return"] = exploited.steps.reward.sum(axis=1).mean()
+        metrics |= learned | {f"exploitation/{name}": x for name, x in more.items()}
+        return state._replace(policy=policy.switched(), branches=(first, second)), metrics
 
-    def _train_policy(
-        self, state: State, trials: Trials, returns: Moments, key: PRNGKeyArray
-    ) -> tuple[dict[str, Any], AdamState, Metrics]:
-        batch = self.targets(state.policy, trials, returns)
+    def _add_bonus(
+        self, state: State, trials: Trials, key: PRNGKeyArray
+    ) -> tuple[State, Trials, Metrics]:
+        if (bonus := state.bonus) is None:
+            return state, trials, {}
+        config, progress = self.assembly.bonus, self._progress(state)
+        earned = earned_bonus(config, bonus, state.policy, trials)
+        bonus, reward, metrics = with_bonus(config, bonus, earned, trials, self.spec, progress)
+        bonus, losses = familiarise(config, bonus, state.policy.features, trials, key)
+        paid = trials._replace(steps=trials.steps._replace(reward=reward))
+        return state._replace(bonus=bonus), paid, metrics | losses
 
-        def from_inputs(parts: dict[str, Any], inputs: Inputs) -> Any:
-            return parts["policy"](inputs)
+    def _train_branch(
+        self,
+        state: State,
+        policy: LayeredPolicy,
+        index: int,
+        trials_and_paid: tuple[Trials, ...],
+        key: PRNGKeyArray,
+    ) -> tuple[LayeredPolicy, BranchState, Metrics]:
+        assembly, progress = self.assembly, self._progress(state)
+        adam, returns, value_adam = state.branches[index]
+        metrics: Metrics = {}
+        # Real rewards alone set the scale, even those that a virtual trial left unused.
+        returns = ppo.track_returns(assembly.ppo, returns, trials_and_paid[1])
+        trials, paid = map(as_felt, trials_and_paid)
+        played = (trials, improving.targets(assembly, policy, trials, paid, returns))
+        if value_adam is not None:
+            policy, value_adam, metrics = improving.train_value_level(
+                assembly, policy, value_adam, played, progress, jax.random.fold_in(key, 4)
+            )
+        policy, adam, of_ppo = improving.train_policy(assembly, policy, adam, played, progress, key)
+        return policy, BranchState(adam, returns, value_adam), metrics | of_ppo
 
-        def from_history(parts: dict[str, Any], trials: Trials) -> Any:
-            policy, notes = _with(state.policy, parts), trials.extras
-            history = (policy.features.of_step(*trials.steps[:4]), trials.steps.episode_end)
-            unrolled = {
-                field: parts[name].unroll(*history)[:, :-1]
-                for name, field in (("memory", "hidden"), ("own_memory", "own"))
-                if name in parts
-            }
-            memory = notes.memory._replace(**unrolled)
-            inputs = policy.inputs(memory, policy.percept(trials), notes.noise)
-            return policy.actor_critic(policy.scaled(inputs))
-
-        if self.assembly.is_recurrent:
-            evaluate, batch = from_history, batch._replace(inputs=trials)
-        else:
-            evaluate = from_inputs  # type: ignore[assignment]
-            batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), batch)
-        parts, progress = self._ppo_parts(state.policy), self._progress(state)
-        return ppo.improve(self.assembly.ppo, evaluate, parts, state.adam, batch, progress, key)
-
-    def _train_belief(self, state: State, key: PRNGKeyArray) -> tuple[State, Metrics]:
+    def _train_belief(
+        self, state: State, key: PRNGKeyArray, fresh: Trials
+    ) -> tuple[State, Metrics]:
         config, decoder, belief = self.assembly.belief, self.assembly.decoder, state.belief
         if config is None or decoder is None or belief is None:
             return state, {}
         sample_key, loss_key = jax.random.split(key)
+        shape = (config.updates, config.batch_trials)
+        batches = [buffer.sample(sample_key, shape) for buffer in belief.buffers]
         parts, adam, metrics = train_belief(
             config,
             decoder,
-            {"encoder": state.policy.encoder, "decoder": state.policy.decoders},
+            _belief_parts(state.policy),
             belief.adam,
             (state.policy.features, belief.task_moments),
-            belief.buffer.sample(sample_key, (config.updates, config.batch_trials)),
+            # The start of a trial is a trial too, so replay is trimmed as the fresh batch was.
+            with_length(joined(batches, axis=1), fresh.valid.shape[1]),
             self._progress(state),
             loss_key,
         )
-        policy = _with(state.policy, parts)
+        policy = improving.with_parts(state.policy, parts)
         return state._replace(policy=policy, belief=belief._replace(adam=adam)), metrics
 
-    def _ppo_parts(self, policy: PPOPolicy) -> dict[str, Any]:
-        parts: dict[str, Any] = {"policy": policy.actor_critic}
-        if self.assembly.policy_trains_encoder:
-            parts["memory"] = policy.encoder
-        if policy.own_memory is not None:
-            parts["own_memory"] = policy.own_memory
-        return parts
+    def _absorb(
+        self, state: State, trials: Trials, acted: LayeredPolicy, ignored: tuple[str, ...] = ()
+    ) -> State:
+        """Take a batch into the running scales and the buffers."""
+        valid, inputs = trials.valid, improving.inputs_when_acting(acted, trials)
+        measured = acted.measuring_inputs(inputs, valid, ignored).measuring_steps(trials)
+        if (belief := state.belief) is not None:
+            buffers = tuple(
+                buffer.add(with_length(own, self.spec.trial_steps), real_trials(own))
+                for buffer, own in zip(belief.buffers, self._by_branch(trials), strict=False)
+            )
+            task_moments = belief.task_moments.update(trials.task, valid[:, 0])
+            belief = BeliefState(belief.adam, buffers, task_moments)
+        policy = _with_scales(state.policy, measured)
+        return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum())
+
+    def _by_branch(self, trials: Trials) -> list[Trials]:
+        if len(self._sizes) == 1:
+            return [trials]
+        shares = (slice(self._sizes[0]), slice(self._sizes[0], None))
+        return [jax.tree.map(lambda leaf, rows=rows: leaf[rows], trials) for rows in shares]
 
     def _progress(self, state: State) -> Float[Array, ""]:
         return jnp.minimum(state.frames / float(self.assembly.run.frames), 1)
 
 
-def _absorb(state: State, trials: Trials, ignored: tuple[str, ...] = ()) -> State:
-    """Take a batch into the running scales and the buffer."""
-    valid, inputs = trials.valid, _inputs_when_acting(state.policy, trials)
-    policy = state.policy.measuring_inputs(inputs, valid, ignored).measuring_steps(trials)
-    belief = state.belief
-    if belief is not None:
-        task_moments = belief.task_moments.update(trials.task, valid[:, 0])
-        buffer = belief.buffer.add(trials, real_trials(trials))
-        belief = BeliefState(belief.adam, buffer, task_moments)
-    return state._replace(policy=policy, belief=belief, frames=state.frames + valid.sum())
+def _belief_parts(policy: LayeredPolicy) -> dict[str, Any]:
+    parts = {"encoder": policy.encoder, "decoder": policy.decoders, "world": policy.world}
+    return {
+        name: part for name, part in parts.items() if jax.tree.leaves(part) or name == "decoder"
+    }
 
 
-# The encoder is "memory" where PPO trains it, so that its two gradients are reported apart.
-_FIELDS = {
-    "policy": "actor_critic",
-    "memory": "encoder",
-    "own_memory": "own_memory",
-    "encoder": "encoder",
-    "decoder": "decoders",
-}
-
-
-def _with(policy: PPOPolicy, parts: dict[str, Any]) -> PPOPolicy:
-    return policy.replace(**{_FIELDS[name]: part for name, part in parts.items()})
-
-
-def _inputs_when_acting(policy: PPOPolicy, trials: Trials) -> Inputs:
-    return policy.inputs(trials.extras.memory, policy.percept(trials), trials.extras.noise)
+def _with_scales(policy: LayeredPolicy, measured: LayeredPolicy) -> LayeredPolicy:
+    scales = {"features": measured.features, "input_moments": measured.input_moments}
+    return policy.replace(**{name: x for name, x in scales.items() if jax.tree.leaves(x)})

@@ -32,7 +32,7 @@ class PPOPolicy(ContextPolicy):
     def __init__(self, rng: np.random.Generator, assembly: Assembly, spec: Spec) -> None:
         super().__init__(rng, assembly, spec)
         sizes = self.input_sizes()
-        self.actor_critic = ActorCritic(rng, assembly.policy, sizes, spec.action_categories)
+        self.actor_critic = ActorCritic(rng, assembly.policy, sizes, spec)
 
     def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
         draw = jax.random.gumbel if all(self.spec.action_categories) else jax.random.normal
