@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 from beliefrl.errors import UsageError
-from beliefrl.reporting import beliefs, classes, curves, distilled, html, subtasks
+from beliefrl.reporting import beliefs, classes, core, curves, distilled, html, mazes, subtasks
 from beliefrl.reporting.diagnosis import diagnose
 from beliefrl.reporting.drawing import style
 from beliefrl.reporting.imagined import imagined_tasks
@@ -120,6 +120,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     yield from classes.section(run)
     for draw in (subtasks.usage, subtasks.over_a_trial, imagined_tasks, film_strips):
         yield html.picture(draw(run))
+    yield from map(html.picture, [*mazes.section(run), *core.section(run)])
     trial = replay(run.policy, run.examples, EXAMPLES.index("typical"))
     if trial is None and not run.record.distillation:
         yield html.note("This method has no explicit belief to show.")
@@ -141,9 +142,11 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     caption = "The policy's health, and the norms of each part's gradient and weights."
     yield html.picture(
         curves.metrics(
-            run, "Diagnostics", caption, ("policy/", "virtual/", "gradient/", "weights/")
+            run, "Diagnostics", caption, ("policy/", "bonus/", "virtual/", "gradient/", "weights/")
         )
     )
+    caption = "The same for the policy that is paid no bonus."
+    yield html.picture(curves.metrics(run, "The exploitation branch", caption, ("exploitation/",)))
     record = run.record
     settings = {"preset": record.preset} | record.settings | record.env_settings | record.versions
     settings |= record.logs.get("settings", {})
