@@ -87,11 +87,8 @@ def test_every_preset_fits_its_environment(name, preset, env):
     tasks = (
         settings_for(env, preset, {}, True).get("run.train_tasks") if name == "collect" else None
     )
-    examples = {
-        "metaworld:ML1": "metaworld:ML1/reach",
-        "minigrid:*": "minigrid:MiniGrid-MemoryS7-v0",
-    }
-    env = (examples | {"*": "pixel-pendulum" if name == "drqv2" else "relay"}).get(env, env)
+    any_env = "pixel-pendulum" if name == "drqv2" else "relay"
+    env = {"*": any_env, "metaworld:ML1": "metaworld:ML1/reach"}.get(env, env)
     method, spec = METHODS[name], spec_of(env, tasks)
     config = preset_config(method, preset, env, spec)
     assert config != method.defaults(spec)

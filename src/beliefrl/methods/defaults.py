@@ -4,12 +4,18 @@ import numpy as np
 
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.encoder import EncoderConfig
+from beliefrl.nets.vision import WINDOW
 
 _BUFFER_BYTES = 64e6
 
 
 def is_small(spec: Spec) -> bool:
     return len(spec.observation_categories) <= 12 and len(spec.action_categories) <= 3
+
+
+def is_maze(spec: Spec) -> bool:
+    """Whether it shows a grid of symbols, as MiniGrid does. Such rewards are mostly sparse."""
+    return min(spec.grid or [0]) >= WINDOW and all(spec.observation_categories)
 
 
 def difficulty(spec: Spec) -> float:
@@ -23,4 +29,6 @@ def buffer_trials(spec: Spec) -> int:
 
 
 def encoder_defaults(spec: Spec) -> EncoderConfig:
+    if is_maze(spec):
+        return EncoderConfig(change_embedding=0)
     return EncoderConfig(hidden_size=32 if is_small(spec) else 64)

@@ -68,8 +68,8 @@ def preset_settings(method: Configurable, preset: str, env_name: str | None) -> 
 
 
 def _table_names(env: str) -> list[str]:
-    """metaworld:ML1/reach falls back on metaworld:ML1, and minigrid:ID on minigrid:*."""
-    return [env, env.split("/")[0], f"{env.split(':')[0]}:{EVERY_ENV}", EVERY_ENV]
+    """metaworld:ML1/reach falls back on metaworld:ML1."""
+    return [env, env.split("/")[0], EVERY_ENV]
 
 
 def preset_config(

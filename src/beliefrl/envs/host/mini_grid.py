@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -138,4 +139,7 @@ def _simulator(name: str) -> Any:
 
 def _minigrid() -> Any:
     render_without_screen()
-    return import_extra("minigrid", MiniGrid.extra)
+    with warnings.catch_warnings():
+        # A worker has been given its parent's registrations, which MiniGrid now makes again.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        return import_extra("minigrid", MiniGrid.extra)

@@ -1,0 +1,160 @@
+"""BIMRL on MiniGrid: success on new layouts, what each part adds, and the full model's speed."""
+
+import json
+from functools import partial
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+from scipy import stats
+
+from beliefrl.runs.metrics import read_columns
+from benchmarks.common import BELIEFRL, Results, execute, main, side_by_side, table, verdict
+
+SEEDS, TRIALS, ABLATION_FRAMES = range(3), 128, 300_000
+N2, N4, KEY, MEMORY = (
+    "MultiRoom-N2-S4-v0",
+    "MultiRoom-N4-S5-v1",
+    "KeyCorridorS3R1-v0",
+    "MemoryS7-v0",
+)
+FULL = ("--preset", "full")
+ABLATIONS = {
+    "Every part (`--preset full`)": FULL,
+    "No bonus": (*FULL, "--bonus.kind", "none"),
+    "No memory": (*FULL, "--recall.episodic", "false", "--recall.hebbian", "none"),
+    "No multi-step heads": (*FULL, "--lookahead.steps", 0),
+    "GRUs for the modular cells": (*FULL, "--core.cell", "gru"),
+    "The bonus alone (the default)": (),
+}
+
+
+def run(out: Path, cores: list[int], method: str, name: str, *flags: object) -> Results:
+    env = f"minigrid:MiniGrid-{name}"
+    trained = execute(*BELIEFRL, "train", method, env, "--out", out, *flags, cores=cores)
+    asked = ("--json", "--trials", TRIALS)
+    found = json.loads(execute(*BELIEFRL, "evaluate", out, *asked, cores=cores).lines[-1][1])
+    metrics = read_columns(out / "metrics.csv")
+    return {
+        "successes": found["episode_successes"],
+        "training_return": np.average(
+            metrics["train/return"], weights=np.diff(metrics["frames"], prepend=0)
+        ),
+        "frames": metrics["frames"][-1],
+        "seconds": trained.seconds,
+        "peak_gb": trained.peak_gb,
+    }
+
+
+def seeds(scratch: Path, *jobs: tuple[object, ...]) -> list[list[Results]]:
+    """For each (method, environment, flags), a result for each seed."""
+
+    def one(job: tuple[int, int], cores: list[int]) -> Results:
+        return run(scratch / str(job), cores, *jobs[job[0]], "--seed", job[1])
+
+    done = side_by_side(one, [(index, seed) for seed in SEEDS for index in range(len(jobs))])
+    return [done[index :: len(jobs)] for index in range(len(jobs))]
+
+
+def easy(scratch: Path) -> Results:
+    jobs = (("bimrl", N2), ("bimrl", MEMORY, "--max-episode-steps", 30))
+    return dict(zip((N2, MEMORY), seeds(scratch, *jobs), strict=True))
+
+
+def sparse(name: str, frames: int, scratch: Path) -> Results:
+    methods = ("bimrl", "varibad")
+    jobs = [(method, name, "--frames", frames) for method in methods]
+    return dict(zip(methods, seeds(scratch, *jobs), strict=True))
+
+
+def ablations(names: list[str], scratch: Path) -> Results:
+    jobs = [("bimrl", N4, "--frames", ABLATION_FRAMES, *ABLATIONS[name]) for name in names]
+    return dict(zip(names, seeds(scratch, *jobs), strict=True))
+
+
+def paper(scratch: Path) -> Results:
+    """On one core, beside the same with the published bonus swapped for ours."""
+    flags = ("--preset", "paper+reduced", "--frames", ABLATION_FRAMES)
+    ours = ("--bonus.kind", "bebold", "--bonus.raw-units", "false", "--bonus.weight", 1)
+    jobs = {"published": flags, "bebold": (*flags, *ours)}
+    done = side_by_side(lambda x, cores: run(scratch / x, cores, "bimrl", N4, *jobs[x]), jobs)
+    return dict(zip(jobs, done, strict=True))
+
+
+def _success(runs: list[Results], first: int = 0) -> list[float]:
+    return [mean(x["successes"][first:]) for x in runs]
+
+
+def _listed(values: list[float]) -> str:
+    return ", ".join(f"{x:.2f}" for x in values)
+
+
+def _with_margin(values: list[float]) -> str:
+    return f"{mean(values):.2f} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.2f}"
+
+
+def _figures(results: Results) -> str:
+    def row(
+        name: str, runs: list[Results], least: float, limit: float, first: int = 0
+    ) -> list[str]:
+        minutes, successes = max(x["seconds"] for x in runs) / 60, _success(runs, first)
+        return [
+            f"{name}, {round(runs[0]['frames'], -4):,.0f} frames",
+            f"{_listed(successes)} in {minutes:.1f} min",
+            f"≥ {least}" + (f" in {limit} min" if np.isfinite(limit) else ""),
+            verdict(min(successes) >= least and minutes <= limit),
+        ]
+
+    rows = [row(N2, results["easy"][N2], 0.95, 10)]
+    leads = []
+    for name, runs in ((N4, results["rooms"]), (KEY, results["keys"])):
+        rows.append(row(name, runs["bimrl"], 0.8, 30))
+        rows.append(["VariBAD there, with no bonus", _listed(_success(runs["varibad"])), "", ""])
+        leads.append(min(_success(runs["bimrl"])) - max(_success(runs["varibad"])))
+    ahead = "well ahead on one: ≥ 0.3"
+    rows.append(
+        ["Worst seed's lead on VariBAD's best", _listed(leads), ahead, verdict(max(leads) >= 0.3)]
+    )
+    memory = results["easy"][MEMORY]
+    rows.append(row(f"{MEMORY} at 30 steps, episodes 2 to 4", memory, 0.9, np.inf, 1))
+    rows.append(["Episode 1 there", _listed([x["successes"][0] for x in memory]), "", ""])
+    timed, other = results["paper"]["published"], results["paper"]["bebold"]
+    rate = timed["frames"] / timed["seconds"]
+    rows.append(
+        [
+            f"`--preset paper+reduced` on {N4}, one seed",
+            f"{rate:,.0f} frames/s, {timed['peak_gb']:.1f} GB",
+            "≥ 1,000 frames/s, ≤ 4 GB",
+            verdict(rate >= 1000 and timed["peak_gb"] <= 4),
+        ]
+    )
+    success = _listed(_success([timed, other]))
+    rows.append([f"Its success after {ABLATION_FRAMES:,} frames; with BeBold", success, "", ""])
+    return table(["Success on new layouts", "Each seed", "Target", ""], rows)
+
+
+def _ablations(results: Results) -> str:
+    runs = results["ablations0"] | results["ablations1"] | results["ablations2"]
+    returns = {name: [x["training_return"] for x in runs[name]] for name in ABLATIONS}
+    full, rows = next(iter(ABLATIONS)), []
+    for name, values in returns.items():
+        low, high = stats.ttest_ind(values, returns[full], equal_var=False).confidence_interval()
+        change = f"{mean(values) - mean(returns[full]):+.2f} ({low:+.2f} to {high:+.2f})"
+        minutes = max(x["seconds"] for x in runs[name]) / 60
+        scores = (_listed(_success(runs[name])), _with_margin(values))
+        rows.append([name, *scores, change * (name != full), f"{minutes:.1f} min"])
+    header = ["Success, each seed", "Mean return in training", "Change (95% interval)", "Slowest"]
+    return table([f"{N4}, {ABLATION_FRAMES:,} frames", *header], rows)
+
+
+def render(results: Results) -> str:
+    return f"{_figures(results)}\n\n{_ablations(results)}"
+
+
+if __name__ == "__main__":
+    parts = {"easy": easy, "rooms": partial(sparse, N4, 400_000)}
+    parts |= {"keys": partial(sparse, KEY, 200_000), "paper": paper}
+    parts |= {
+        f"ablations{i}": partial(ablations, [*ABLATIONS][2 * i : 2 * i + 2]) for i in range(3)
+    }
+    main("mazes", parts, render)
