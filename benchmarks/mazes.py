@@ -26,6 +26,8 @@ ABLATIONS = {
     "No multi-step heads": (*FULL, "--lookahead.steps", 0),
     "GRUs for the modular cells": (*FULL, "--core.cell", "gru"),
     "The bonus alone (the default)": (),
+    "The default with curiosity": ("--bonus.kind", "curiosity"),
+    "The default with attention vision": ("--policy.vision", "attention"),
 }
 
 
@@ -134,7 +136,7 @@ def _figures(results: Results) -> str:
 
 
 def _ablations(results: Results) -> str:
-    runs = results["ablations0"] | results["ablations1"] | results["ablations2"]
+    runs = {name: x for i in range(4) for name, x in results[f"ablations{i}"].items()}
     returns = {name: [x["training_return"] for x in runs[name]] for name in ABLATIONS}
     full, rows = next(iter(ABLATIONS)), []
     for name, values in returns.items():
@@ -153,8 +155,8 @@ def render(results: Results) -> str:
 
 if __name__ == "__main__":
     parts = {"easy": easy, "rooms": partial(sparse, N4, 400_000)}
-    parts |= {"keys": partial(sparse, KEY, 200_000), "paper": paper}
+    parts |= {"keys": partial(sparse, KEY, 250_000), "paper": paper}
     parts |= {
-        f"ablations{i}": partial(ablations, [*ABLATIONS][2 * i : 2 * i + 2]) for i in range(3)
+        f"ablations{i}": partial(ablations, [*ABLATIONS][2 * i : 2 * i + 2]) for i in range(4)
     }
     main("mazes", parts, render)
