@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from beliefrl.runs.evaluation import Evaluation, evaluate
     from beliefrl.runs.folder import Run
     from beliefrl.runs.training import resume, train
+    from beliefrl.studies.study import Study, study
     from beliefrl.verify.certificate import Certificate
     from beliefrl.workflows.certify import certify
     from beliefrl.workflows.check import EnvCheck, check_env
@@ -34,6 +35,7 @@ __all__ = [
     "Evaluation",
     "LatentEnv",
     "Run",
+    "Study",
     "TaskFamily",
     "Tours",
     "TrainingError",
@@ -51,6 +53,7 @@ __all__ = [
     "load",
     "report",
     "resume",
+    "study",
     "tour",
     "train",
 ]
@@ -75,6 +78,7 @@ _HOMES = {
     "verify.certificate": ["Certificate"],
     "runs.adaptation": ["adapt"],
     "workflows.tour": ["Tours", "tour"],
+    "studies.study": ["Study", "study"],
     "workflows.demo": ["demo"],
 }
 

@@ -1,12 +1,14 @@
 """Compiling JAX programs quickly, and only once on each machine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
 
@@ -19,6 +21,23 @@ def compile_program(function: Callable[..., Any], **jit_options: Any) -> Callabl
         options["xla_backend_optimization_level"] = 1
         options["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
     return jax.jit(function, compiler_options=options, **jit_options)
+
+
+def compile_for_seeds(
+    function: Callable[..., Any], seeds: int, **alone_options: Any
+) -> Callable[[Sequence[tuple[Any, ...]]], list[Any]]:
+    """From the arguments of up to `seeds` calls to their results, by one vectorised program."""
+    if seeds == 1:
+        alone = compile_program(function, **alone_options)
+        return lambda calls: [alone(*calls[0])]
+
+    def together(*calls: tuple[Any, ...]) -> list[Any]:
+        results = jax.vmap(function)(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *calls))
+        return [jax.tree.map(itemgetter(seed), results) for seed in range(seeds)]
+
+    program = compile_program(together)
+    # Seeds that have finished are stood in for, which costs less than compiling again.
+    return lambda calls: program(*calls, *[calls[0]] * (seeds - len(calls)))[: len(calls)]
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import Any
 
 from beliefrl.errors import UsageError, unknown_name
 
-_USER_MODULE = "_beliefrl_user_"
+USER_MODULE = "_beliefrl_user_"
 
 
 def absolute_reference(reference: str) -> str:
@@ -57,7 +57,7 @@ def import_extra(module: str, extra: str) -> Any:
 
 def files_named_in(pickled: bytes) -> list[Path]:
     """The user's files that must be imported before `pickled` can be read in another process."""
-    modules = [m for name, m in list(sys.modules.items()) if name.startswith(_USER_MODULE)]
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(USER_MODULE)]
     return [Path(m.__file__) for m in modules if m.__file__ and m.__name__.encode() in pickled]
 
 
@@ -68,8 +68,17 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def import_file(path: Path) -> ModuleType:
-    name = f"{_USER_MODULE}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+def module_of(file: str) -> ModuleType | None:
+    """Of a file that has been imported by its absolute path."""
+    return sys.modules.get(_module_name(Path(file)))
+
+
+def _module_name(path: Path) -> str:
+    return f"{USER_MODULE}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+
+
+def import_file(path: Path, name: str | None = None) -> ModuleType:
+    name = name or _module_name(path)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

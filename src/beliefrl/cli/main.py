@@ -20,7 +20,8 @@ COMMANDS = {
     "certify": "bound how likely a distilled controller is to do something",
     "tour": "fly a camera through a room, and film it",
     "export": "write a run's agent as ONNX, for use without JAX",
-    "report": "write one HTML page about one or more runs",
+    "report": "write one HTML page about one or more runs or studies",
+    "study": "compare methods over environments and seeds, with statistics",
 }
 
 

@@ -8,7 +8,7 @@ def report(runs: list[Path], /, *, out: Path | None = None, method: str | None =
     """Write one self-contained HTML page about one or more runs, and print its path.
 
     Args:
-        runs: The runs' folders.
+        runs: The folders of runs or of studies. Over 12 runs are compared as a study's are.
         out: The page; by default report.html in the first run's folder.
         method: The method again, for runs whose method is not built in.
     """

@@ -1,5 +1,6 @@
 """Collecting trials from a compiled environment, a whole batch in one call."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from beliefrl.compiling import compile_program
+from beliefrl.compiling import compile_for_seeds, compile_program
 from beliefrl.data.acting import (
     Imagination,
     Percept,
@@ -39,20 +40,16 @@ class CompiledCollector:
         self.spec = describe.describe(env, self._task_lists)
 
     def collect(self, policy: Policy, request: Request) -> Trials:
-        testing = request.split == "test"
-        trials = self._program(
-            policy,
-            request.imagination,
-            request.key,
-            testing,
-            request.task_ids,
-            request.deterministic,
-            request.task_key,
-        )
+        trials = self._program(*_arguments(policy, request))
         if self._labeller is None:
             return trials
         labels: Any = _labels(self._labeller, jax.device_get(trials), self.spec)
         return trials._replace(info=trials.info | {"labels": labels})
+
+    def for_seeds(self, seeds: int) -> Callable[[Sequence[tuple[Policy, Request]]], list[Trials]]:
+        """`collect` for several policies in one call, without labels."""
+        program = compile_for_seeds(self._play_batch, seeds)
+        return lambda asked: program([_arguments(*pair) for pair in asked])
 
     def label_with(self, labeller: Labeller) -> None:
         self._labeller = labeller
@@ -135,6 +132,11 @@ class CompiledCollector:
         if outcome.exact_belief is not None:
             info |= {"exact_belief": exact_belief, "next_exact_belief": outcome.exact_belief}
         return (following, outcome.exact_belief), outcome.valid, (transition, info, extras)
+
+
+def _arguments(policy: Policy, request: Request) -> tuple[Any, ...]:
+    key, split, task_ids, deterministic, imagination, task_key = request
+    return policy, imagination, key, split == "test", task_ids, deterministic, task_key
 
 
 def _labels(labeller: Labeller, trials: Trials, spec: Spec) -> Float[np.ndarray, "..."]:

@@ -1,6 +1,5 @@
 """Collecting trials from Python environments, around one compiled, batched policy step."""
 
-import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,13 +9,14 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from beliefrl.cluster import usable_cores
 from beliefrl.data.acting import Policy, Request
 from beliefrl.data.batched import BatchedPolicy
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.classes import deal, name_classes
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
-from beliefrl.envs.host.pool import Pool, examine_family, start_pool
+from beliefrl.envs.host.pool import Pool, examine_family, start_actors, start_pool
 from beliefrl.envs.host.seeding import ignores_seeds
 from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
 from beliefrl.envs.labelling import Labeller
@@ -38,6 +38,7 @@ class HostOptions:
     workers: int | None
     timeout: float
     image_size: int
+    ray: str | None = None
 
 
 class HostCollector:
@@ -113,9 +114,7 @@ class HostCollector:
         """Also returns the last outcome, which no choice has seen."""
         spec, count = self.spec, len(request.task_ids)
         if self._pool is None:
-            options = self._options
-            workers = self._worker_count(count)
-            self._pool = start_pool(self._family, workers, options.timeout, bool(options.workers))
+            self._pool = self._start_pool(count)
         pool, width = self._pool, Stepped.width(len(spec.observation_categories))
         outcomes = np.zeros((spec.trial_steps + 1, count, width), np.float32)
         actions = np.zeros((spec.trial_steps, count, len(spec.action_categories)), np.float32)
@@ -175,12 +174,17 @@ class HostCollector:
             tasks = 2 * tasks + (request.split == "test")
         return [Ticket(request.split, int(t), int(s)) for t, s in zip(tasks, seeds, strict=True)]
 
+    def _start_pool(self, batch: int) -> Pool:
+        family, options = self._family, self._options
+        if options.ray and options.workers != 0:
+            return start_actors(family, options.ray, options.workers, batch, options.timeout)
+        return start_pool(family, self._worker_count(batch), options.timeout, bool(options.workers))
+
     def _worker_count(self, batch: int) -> int:
         if self._options.workers is not None:
             return self._options.workers
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         work = batch * (self.examination.step_seconds + _OWN_SECONDS_PER_STEP)
-        workers = min(cores or 1, batch, int(2 * work / _WORTH_WORKERS_SECONDS))
+        workers = min(usable_cores(), batch, int(2 * work / _WORTH_WORKERS_SECONDS))
         return workers if workers > 1 else 0
 
     def _describe(self, tasks: list[Any]) -> Spec:

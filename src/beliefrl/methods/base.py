@@ -49,6 +49,10 @@ class RunConfig:
     """The one that is loaded, evaluated, certified and exported unless another is asked for."""
     workers: Annotated[int, Range(0, 1024)] | None = None
     """Processes for a Python environment; 0 uses this one, none chooses. Results are the same."""
+    ray: str | None = None
+    """Make those workers Ray actors: `local`, or a cluster's address."""
+    wandb: str | None = None
+    """A Weights & Biases project to copy the metrics to."""
     env_timeout: Annotated[float, Range(0.01, 1e6)] = 60.0
     """Seconds after which a Python environment that makes no progress counts as hung."""
     image_size: Count = 16

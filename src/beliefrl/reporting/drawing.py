@@ -19,6 +19,8 @@ _STYLE: Any = {
     # Names come from users: a dollar sign is not mathematics.
     "text.parse_math": False,
     "text.usetex": False,
+    # Publishers refuse the default Type 3 fonts.
+    "pdf.fonttype": 42,
 }
 
 

@@ -2,8 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from html import escape
+from importlib import resources
+from pathlib import Path
 
 from beliefrl.reporting.drawing import Picture, data_url
+from beliefrl.runs.storage import write_atomically
+
+
+def write_page(path: Path, title: str, body: Iterable[str]) -> None:
+    css = resources.files("beliefrl.reporting").joinpath("page.css").read_text()
+    page = (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{css}</style></head>'
+        f"<body><h1>{escape(title)}</h1>\n" + "\n".join(body) + "\n</body></html>\n"
+    )
+    write_atomically(path, page.encode(errors="replace"))
 
 
 def picture(shown: Picture | None) -> str:

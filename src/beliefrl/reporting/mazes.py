@@ -31,7 +31,7 @@ def section(run: RunData) -> Iterator[Picture]:
     if POSES not in run.examples.info:
         return
     row, trials = EXAMPLES.index("typical"), run.examples
-    length, shape = trials.valid[row].sum(), run.record.spec.observation_space["shape"]
+    length, shape = int(trials.valid[row].sum()), run.record.spec.observation_space["shape"]
     poses = np.asarray(trials.info[POSES][row, :length], int)
     sides = (trials.steps.observation, trials.steps.next_observation)
     views = np.stack([x[row, :length] for x in sides], axis=1).reshape(-1, *shape).astype(int)
@@ -39,7 +39,7 @@ def section(run: RunData) -> Iterator[Picture]:
     ends = np.flatnonzero(trials.steps.episode_end[row]) + 1
     episodes = np.split(np.arange(length), ends[:-1])[:_MOST_EPISODES]
     paths = [np.vstack([poses[times[0], 0], poses[times, 1]]) for times in episodes]
-    returns = [trials.steps.reward[row, times].sum() for times in episodes]
+    returns = [float(trials.steps.reward[row, times].sum()) for times in episodes]
     yield _paths(cells, paths, returns)
     yield _visits(cells, paths)
 

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
-from importlib import resources
 from pathlib import Path
 
 from beliefrl.errors import UsageError
 from beliefrl.reporting import beliefs, classes, core, curves, distilled, html, mazes, subtasks
+from beliefrl.reporting.comparing.gathering import gather, is_study
+from beliefrl.reporting.comparing.page import write_comparison
 from beliefrl.reporting.diagnosis import diagnose
 from beliefrl.reporting.drawing import style
 from beliefrl.reporting.imagined import imagined_tasks
@@ -17,23 +18,36 @@ from beliefrl.reporting.strips import film_strips
 from beliefrl.runs.folder import PathLike
 from beliefrl.runs.results import Evaluation, reference_name
 from beliefrl.runs.scoring import EXAMPLES
-from beliefrl.runs.storage import write_atomically
 from beliefrl.verify.labels import Labels
+
+_MOST_IN_DETAIL = 12
 
 
 def report(*runs: PathLike, out: PathLike | None = None, method: str | None = None) -> Path:
     """Write the page and return its path. Needs only the runs' folders.
 
+    Studies, and more than 12 runs, get statistics over seeds in place of each run's details, and
+    a folder of figures and tables beside the page.
+
     Args:
-        runs: The runs, or their folders. Those on the same environment share their curves.
+        runs: The runs or studies, or their folders.
         out: An `.html` file; by default `report.html` in the first run's folder.
         method: The method again, for runs whose method is not built in.
     """
     if not runs:
         raise UsageError("Give at least one run to report on.")
-    path = (Path(runs[0], "report.html") if out is None else Path(out)).expanduser()
+    paths = [Path(run).expanduser() for run in runs]
+    beside = paths[0].parent if paths[0].is_file() else paths[0]
+    path = beside / "report.html" if out is None else Path(out).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report is one HTML file, so its name must end in .html, not {path}.")
+    if len(runs) > _MOST_IN_DETAIL or any(map(is_study, paths)):
+        if out is None and len(runs) > 1 and is_study(paths[0]):
+            raise UsageError(
+                "A page on several studies belongs to none of them. Give it with --out."
+            )
+        write_comparison(gather(paths), path)
+        return path
     data = [RunData.read(run, method) for run in runs]
     by_env = defaultdict(list)
     for run in filter(lambda run: run.evaluation, data):
@@ -42,14 +56,7 @@ def report(*runs: PathLike, out: PathLike | None = None, method: str | None = No
         body = [_summary(data), *(html.picture(curves.returns(group)) for group in by_env.values())]
         body += [part for run in data for part in _run_section(run, folded=len(data) > 1)]
     title = ", ".join(dict.fromkeys(f"{r.record.method} on {r.record.env_label}" for r in data))
-    css = resources.files("beliefrl.reporting").joinpath("page.css").read_text()
-    page = (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{css}</style></head>'
-        f"<body><h1>{escape(title)}</h1>\n" + "\n".join(body) + "\n</body></html>\n"
-    )
-    write_atomically(path, page.encode(errors="replace"))
+    html.write_page(path, title, body)
     return path
 
 

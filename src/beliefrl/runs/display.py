@@ -34,17 +34,23 @@ class Display:
 
     def announce(self) -> None:
         """Say the title where no bar shows it."""
-        if not self._live:
-            self.say(self._title)
+        self.tell(self._title)
 
-    def advance(self, frames: int) -> None:
-        self._bar.update(self._task, completed=frames)
+    def tell(self, message: str) -> None:
+        """Where no bar shows the progress."""
+        if not self._live:
+            self.say(message)
+
+    def advance(self, done: float) -> None:
+        self._bar.update(self._task, completed=done)
+
+    def describe(self, note: str) -> None:
+        self._bar.update(self._task, description=note)
 
     def evaluated(self, frames: int, trial_return: float | None) -> None:
         result = "no return measured" if trial_return is None else f"return {trial_return:.5g}"
-        self._bar.update(self._task, description=result)
-        if not self._live:
-            self.say(f"{self._title}: {frames:,} of {self._total:,} frames, {result}")
+        self.describe(result)
+        self.tell(f"{self._title}: {frames:,} of {self._total:,} frames, {result}")
 
     def say(self, message: str) -> None:
         self._console.print(message, markup=False)

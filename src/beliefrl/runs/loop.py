@@ -2,22 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import cast
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Request, Stream, draw_key, generator
-from beliefrl.data.trials import Trials, joined, trimmed
-from beliefrl.envs.classes import deal
+from beliefrl.data.acting import Stream, draw_key, generator
+from beliefrl.data.trials import Trials
 from beliefrl.errors import BeliefRLError, TrainingError
-from beliefrl.methods.base import Branches, Imagines, Replays, Update
-from beliefrl.methods.virtual.base import real_trials
+from beliefrl.methods.base import Replays
 from beliefrl.runs.display import Display
+from beliefrl.runs.iterating import Iteration, Turn
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.monitoring import Monitor
 from beliefrl.runs.saving import Progress, Restored, Saver
@@ -25,116 +20,81 @@ from beliefrl.runs.setup import Setup
 from beliefrl.runs.stopping import Stopper
 
 
-def run_loop(
-    setup: Setup,
-    start: Restored,
-    saver: Saver,
-    stopper: Stopper,
-    display: Display,
-) -> str | None:
-    """Train from `start` to the planned frames. Returns the reason, if it stopped before them."""
-    record, learner, run = setup.record, setup.learner, setup.config.run
-    state, progress, shards = start
-    source = "logs" if setup.offline else "train"
-    updates = [(phase, _compiled(phase.update, source)) for phase in learner.phases]
-    monitor = Monitor(setup)
-    started, reason = time.monotonic() - progress.seconds, None
-    while progress.frames < run.frames and not (reason := stopper.reason()):
-        try:
-            trials = _next_trials(setup, state, progress.iteration)
-        except BeliefRLError:
-            saver.checkpoint(state, learner.policy(state), progress)
-            raise
-        phase, update = next(pair for pair in updates if progress.frames < pair[0].until_frames)
-        key = draw_key(generator(record.seed, Stream.UPDATE, progress.iteration))
-        state, frames, metrics = update(state, trimmed(trials) if phase.trims else trials, key)
-        _require_finite(metrics, progress)
-        if shards is not None:
-            rng = generator(record.seed, Stream.REPLAY, progress.iteration)
-            state, practised = cast(Replays, learner).practise(state, shards.replay, trials, rng)
-            _require_finite(metrics := metrics | practised, progress)
+class Training:
+    """One run in the loop."""
 
-        evaluations_done = progress.frames * run.evaluations // run.frames
+    def __init__(self, setup: Setup, start: Restored, saver: Saver, display: Display) -> None:
+        self.setup, self._saver, self._display = setup, saver, display
+        self.state, self.progress, self._shards = start
+        self._monitor, self._started = Monitor(setup), time.monotonic() - self.progress.seconds
+        self._phase_ends = [phase.until_frames for phase in setup.learner.phases]
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.frames >= self.setup.config.run.frames
+
+    @property
+    def phase(self) -> int:
+        return next(i for i, end in enumerate(self._phase_ends) if self.progress.frames < end)
+
+    @property
+    def turn(self) -> Turn:
+        seed, iteration = self.setup.record.seed, self.progress.iteration
+        key = draw_key(generator(seed, Stream.UPDATE, iteration))
+        return Turn(self.state, generator(seed, Stream.COLLECT, iteration), key)
+
+    def advance(self, trials: Trials, state: PyTree, frames: int, metrics: Row) -> None:
+        """Take in an update's result."""
+        learner, run, progress = self.setup.learner, self.setup.config.run, self.progress
+        _require_finite(metrics, progress)
+        if self._shards is not None:
+            rng = generator(self.setup.record.seed, Stream.REPLAY, progress.iteration)
+            state, more = cast(Replays, learner).practise(state, self._shards.replay, trials, rng)
+            _require_finite(metrics := metrics | more, progress)
+        self.state, evaluations_done = state, progress.frames * run.evaluations // run.frames
         progress.iteration += 1
         progress.frames += frames
-        progress.seconds = time.monotonic() - started
+        progress.seconds = time.monotonic() - self._started
         row = {"iteration": progress.iteration, "frames": progress.frames} | metrics
         evaluating = progress.frames * run.evaluations // run.frames > evaluations_done
         if evaluating:
-            measured, evaluation, examples = monitor(state)
+            measured, evaluation, examples = self._monitor(state)
             _require_finite(row := row | measured, progress)
-            saver.keep_agent(learner.policy(state), progress, evaluation, examples)
-            display.evaluated(progress.frames, evaluation.trial_return if evaluation else None)
-        saver.log(row, trials)
-        display.advance(progress.frames)
-        if evaluating or saver.overdue:
-            saver.checkpoint(state, learner.policy(state), progress)
-    saver.checkpoint(state, learner.policy(state), progress)
+            self._saver.keep_agent(learner.policy(state), progress, evaluation, examples)
+            self._display.evaluated(
+                progress.frames, evaluation.trial_return if evaluation else None
+            )
+        self._saver.log(row, trials)
+        self._display.advance(progress.frames)
+        if evaluating or self._saver.overdue:
+            self.save()
+
+    def save(self) -> None:
+        self._saver.checkpoint(self.state, self.setup.learner.policy(self.state), self.progress)
+
+
+def run_loop(runs: Sequence[Training], stopper: Stopper) -> str | None:
+    """Train to the planned frames. Returns the reason, if it stopped before them.
+
+    Several runs must differ only in their seed. They then share each compiled call.
+    """
+    iteration, reason = Iteration(runs[0].setup, len(runs)), None
+    while (live := [x for x in runs if not x.finished]) and not (reason := stopper.reason()):
+        phase = min(run.phase for run in live)
+        live = [run for run in live if run.phase == phase]
+        turns = [run.turn for run in live]
+        try:
+            batches = iteration.collect(turns)
+        except BeliefRLError:
+            for run in runs:
+                run.save()
+            raise
+        results = iteration.update(phase, turns, batches)
+        for run, trials, result in zip(live, batches, results, strict=True):
+            run.advance(trials, *result)
+    for run in runs:
+        run.save()
     return reason
-
-
-def _next_trials(setup: Setup, state: PyTree, iteration: int) -> Trials:
-    rng = generator(setup.record.seed, Stream.COLLECT, iteration)
-    spec = setup.teaching.collector.spec if setup.teaching else setup.record.spec
-    tasks, count = spec.train_tasks or 1, setup.config.run.trials_per_iteration
-    if setup.offline is not None:
-        return setup.offline.training.draw(rng, count)
-    # Listed tasks are dealt out evenly, which steadies the gradient.
-    if spec.task_classes:
-        ids = deal(rng, spec, "train", count)
-    else:
-        ids = np.resize(rng.choice(tasks, min(tasks, count), replace=False), count).astype(np.int32)
-    learner = setup.learner
-    imagination = learner.imagination(state) if isinstance(learner, Imagines) else None
-    source = setup.teaching or setup.collector
-    assert source is not None
-    players: Any = [(learner.policy(state), count)]
-    if isinstance(learner, Branches):
-        players = learner.players(state)
-    shares = np.split(ids, np.cumsum([size for _, size in players])[:-1])
-    return joined(
-        [
-            source.collect(policy, Request(draw_key(rng), "train", share, False, imagination))
-            for (policy, _), share in zip(players, shares, strict=True)
-        ]
-    )
-
-
-def _compiled(
-    update: Update, source: str
-) -> Callable[[PyTree, Trials, Any], tuple[PyTree, int, Row]]:
-    """The update as one program, which works in place and returns its metrics as one array."""
-    names: list[str] = []
-
-    def packed(state: PyTree, trials: Trials, key_data: Array) -> tuple[PyTree, Array, Array]:
-        state, metrics = update(state, trials, jax.random.wrap_key_data(key_data))
-        steps = trials.steps
-        observed = (
-            jnp.isfinite(steps.observation).all() & jnp.isfinite(steps.next_observation).all()
-        )
-        # A virtual trial did not try to earn its real rewards.
-        real = real_trials(trials)
-        collected = {
-            "real_trials": real.sum(dtype=jnp.float32),
-            "observation": jnp.where(observed, 0, jnp.nan),
-            f"{source}/return": steps.reward.sum(axis=1).mean(where=real),
-        }
-        metrics = collected | dict(sorted(metrics.items()))
-        names[:] = metrics
-        return state, trials.valid.sum(), jnp.stack(list(metrics.values()))
-
-    program = compile_program(packed, donate_argnums=0)
-
-    def call(state: PyTree, trials: Trials, key_data: Any) -> tuple[PyTree, int, Row]:
-        state, frames, values = program(state, trials, key_data)
-        metrics = dict(zip(names, np.asarray(values).tolist(), strict=True))
-        if not metrics.pop("real_trials"):
-            del metrics[f"{source}/return"]
-        if metrics["observation"] == 0:
-            del metrics["observation"]
-        return state, int(frames), metrics
-
-    return call
 
 
 def _require_finite(metrics: Row, progress: Progress) -> None:

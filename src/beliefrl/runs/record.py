@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from beliefrl.envs.spec import References, Spec
-from beliefrl.errors import UsageError
-from beliefrl.runs.storage import FORMAT_VERSION, DamagedFile, check_version, write_atomically
+from beliefrl.runs.storage import DamagedFile, read_versioned, write_versioned
 
 
 def _versions() -> dict[str, str]:
@@ -53,8 +52,7 @@ class Record:
         return all(json.dumps(getattr(self, x)) == json.dumps(getattr(other, x)) for x in names)
 
     def write(self, path: Path) -> None:
-        content = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
-        write_atomically(path, (json.dumps(content, indent=1) + "\n").encode())
+        write_versioned(path, dataclasses.asdict(self))
 
     @staticmethod
     def of(content: dict[str, Any]) -> "Record":
@@ -62,14 +60,7 @@ class Record:
 
     @staticmethod
     def read(path: Path) -> "Record":
-        try:
-            content = json.loads(path.read_bytes())
-            version = content.pop("format_version", None)
-        except OSError as error:
-            raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-        except (ValueError, TypeError, AttributeError) as error:
-            raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
-        check_version(path, version)
+        content = read_versioned(path)
         try:
             record = Record.of(content)
             for name, kind in typing.get_type_hints(Record).items():

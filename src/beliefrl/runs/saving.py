@@ -23,11 +23,13 @@ from beliefrl.methods.onpolicy.layered import LayeredPolicy
 from beliefrl.runs import metrics
 from beliefrl.runs.events import write_events
 from beliefrl.runs.folder import Folder
+from beliefrl.runs.record import Record
 from beliefrl.runs.results import Evaluation, read_evaluation
 from beliefrl.runs.scoring import CLASS_EXAMPLES, EXAMPLES
 from beliefrl.runs.shards import Shards
 from beliefrl.runs.step_log import Piece, save_pieces, unpadded
 from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, stored_shapes, writing
+from beliefrl.runs.tracking import Tracker
 from beliefrl.settings.values import read_value
 
 _EVENTS_PER_CHECKPOINT = 10
@@ -76,11 +78,16 @@ def discard_after(folder: Folder, progress: Progress) -> None:
 
 
 class Saver:
-    def __init__(self, folder: Folder, config: RunConfig, start: Restored) -> None:
+    def __init__(self, folder: Folder, record: Record, config: RunConfig, start: Restored) -> None:
         self._folder, self._config, self._shards = folder, config, start.shards
         self._rows: list[tuple[float, metrics.Row]] = []
         self._steps: list[Piece] = []
         self._saved_frames, self._saved_at = start.progress.frames, time.monotonic()
+        self._tracker = Tracker(config.wandb, folder.path, record) if config.wandb else None
+
+    def close(self) -> None:
+        if self._tracker is not None:
+            self._tracker.close()
 
     @property
     def overdue(self) -> bool:
@@ -125,6 +132,8 @@ class Saver:
         if self._shards is not None:
             self._shards.forget_unlisted()
         self._forget_agents()
+        if self._tracker is not None:
+            self._tracker.log([row for _, row in self._rows])
         self._rows, self._saved_frames, self._saved_at = [], progress.frames, time.monotonic()
 
     def _forget_agents(self) -> None:

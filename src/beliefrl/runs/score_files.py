@@ -28,7 +28,7 @@ def write_scores(folder: Path, scored: Mapping[Split, Scored], protocol: str, fr
     rows = [
         [
             score.split,
-            _as_text(score.name),
+            as_text(score.name),
             *(getattr(score, x) for x in _COLUMNS),
             protocol,
             frames,
@@ -43,6 +43,6 @@ def write_scores(folder: Path, scored: Mapping[Split, Scored], protocol: str, fr
         write_atomically(folder / "classes.csv", text.getvalue().encode())
 
 
-def _as_text(name: str) -> str:
+def as_text(name: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

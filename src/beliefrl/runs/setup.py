@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ from beliefrl.envs.host.family import Recipe, as_task_family
 from beliefrl.envs.registry import Env, find_env
 from beliefrl.envs.spec import Spec, Split
 from beliefrl.errors import UsageError
-from beliefrl.importing import absolute_reference
+from beliefrl.importing import absolute_reference, import_extra, import_object
 from beliefrl.methods.base import Configurable, Learner, Method, MethodConfig, RunConfig
 from beliefrl.methods.context import ContextPolicy
 from beliefrl.methods.distillation.controller import Blueprint
@@ -74,11 +74,21 @@ def plan(
     settings: Mapping[str, Any],
     data: Any = None,
     reward: Reward = None,
+    *,
+    collectors: Callable[[Env, RunConfig], Collector] | None = None,
+    logs_to_come: bool = False,
 ) -> Setup:
-    """Check and resolve all that a new run was given. Writes nothing."""
+    """Check and resolve all that a new run was given. Writes nothing.
+
+    A study, which only checks, brings its own `collectors` and may not have the logs yet.
+    """
     definition = find_method(method)
     of_env, of_data = section(settings, "env."), section(settings, "data.")
-    _check_sources(method, definition, env, data, bool(reward or of_data), of_env)
+    has_logs = data is not None or logs_to_come
+    _check_sources(method, definition, env, has_logs, bool(reward or of_data), of_env)
+    override(DataConfig(), of_data, "data.")
+    if logs_to_come and isinstance(reward, str):
+        import_object(reward)
     name = absolute_reference(env) if isinstance(env, str) else None
     family = collector = opened = offline = None
     if env is not None:
@@ -88,7 +98,7 @@ def plan(
             definition.check_early(of_preset | dict(settings), _class_count(family))
         run: Any = {"run.image_size": of_preset.get("run.image_size", definition.image_size)}
         run = override(RunConfig(), run | section(settings, "run."), "run.")
-        collector = make_collector(family, run)
+        collector = (collectors or make_collector)(family, run)
     spec: Any = collector and collector.spec
     if data is not None:
         opened = open_logs(data, of_data, family, spec)
@@ -217,13 +227,13 @@ def _class_count(env: Env) -> int:
 
 
 def _check_sources(
-    name: str, method: Method, env: Any, data: Any, about_logs: bool, of_env: Mapping[str, Any]
+    name: str, method: Method, env: Any, has_logs: bool, about_logs: bool, of_env: Mapping[str, Any]
 ) -> None:
-    if method.from_logs and data is None:
+    if method.from_logs and not has_logs:
         raise UsageError(
             f"{name} learns from logs. Give them with --data, or make some with `beliefrl collect`."
         )
-    if not method.from_logs and (data is not None or about_logs):
+    if not method.from_logs and (has_logs or about_logs):
         raise UsageError(f"{name} learns online and reads no logs. To learn from logs, use borel.")
     if env is None and not method.from_logs:
         raise UsageError(f"{name} needs an environment. `beliefrl list` shows the built-in ones.")
@@ -236,6 +246,9 @@ def _check_sources(
 def with_settings(config: MethodConfig, settings: Mapping[str, Any]) -> MethodConfig:
     """A new `run.frames` stretches every other count of frames that is not given too."""
     changed = override(config, settings)
+    for extra in ("ray", "wandb"):
+        if getattr(changed.run, extra):
+            import_extra(extra, extra)
     ratio = changed.run.frames / config.run.frames
     stretched = {
         name: max(1, round(frames * ratio))
@@ -261,8 +274,14 @@ def _require_same(before: Spec, now: Spec) -> None:
 def make_collector(env: Env, run: RunConfig) -> Collector:
     counts: dict[Split, int | None] = {"train": run.train_tasks, "test": run.test_tasks}
     if isinstance(env, CompiledEnv):
+        if run.ray:
+            raise UsageError("A compiled environment has no workers. Leave out run.ray.")
         return CompiledCollector(env, counts)
     options = HostOptions(
-        task_counts=counts, workers=run.workers, timeout=run.env_timeout, image_size=run.image_size
+        task_counts=counts,
+        workers=run.workers,
+        timeout=run.env_timeout,
+        image_size=run.image_size,
+        ray=run.ray,
     )
     return HostCollector(as_task_family(env), options)

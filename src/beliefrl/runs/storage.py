@@ -66,6 +66,23 @@ def check_version(path: Path, version: Any) -> None:
         )
 
 
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.pop("format_version", None)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    check_version(path, version)
+    return content
+
+
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=1)
+    write_atomically(path, f"{text}\n".encode())
+
+
 def save_tree(path: Path, tree: PyTree, facts: dict[str, Any]) -> None:
     """One safetensors file, with `facts` as JSON in its header."""
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in _named(tree).items()}

@@ -63,14 +63,22 @@ def find_teacher(teacher: Any) -> Teacher:
 def _of_run(path: Path) -> Teacher:
     folder = Folder(path)
     record = folder.read_record()
-    if record.distillation or ":" in record.method or not record.has_simulator:
-        raise UsageError(
-            f"{path} cannot teach as a run: that needs a built-in method trained with an "
-            "environment. Wrap its agent in a function of the observation."
-        )
+    _require_built_in(str(path), record)
     # The best was ranked on the held-out classes, which must not choose the teacher.
     file = folder.choose_agent("last" if record.spec.task_classes else "best")
-    policy, _ = load_policy(file, rebuild_learner(record, None)[1])
+    return teacher_from(str(path), record, load_policy(file, rebuild_learner(record, None)[1])[0])
+
+
+def _require_built_in(name: str, record: Record) -> None:
+    if record.distillation or ":" in record.method or not record.has_simulator:
+        raise UsageError(
+            f"{name} cannot teach as a run: that needs a built-in method trained with an "
+            "environment. Wrap its agent in a function of the observation."
+        )
+
+
+def teacher_from(name: str, record: Record, policy: Policy) -> Teacher:
+    _require_built_in(name, record)
     if not isinstance(policy, ContextPolicy):
         raise UsageError(
             f"A run of {record.method} cannot teach, as its memory is a window of raw steps. "
@@ -87,7 +95,7 @@ def _of_run(path: Path) -> Teacher:
         return policy
 
     remembers = set(policy.assembly.policy.inputs) != {"state"}
-    return Teacher(str(path), policy_hash(policy), fitted, record, policy if remembers else None)
+    return Teacher(name, policy_hash(policy), fitted, record, policy if remembers else None)
 
 
 def _of_object(name: str | None, teacher: Any) -> Teacher:

@@ -55,7 +55,7 @@ def plan_distillation(
             "or file.py:function."
         )
     labels, function = read_labels(given_labels if given_labels is not None else str(name))
-    teacher = find_teacher(given_teacher)
+    teacher = given_teacher if isinstance(given_teacher, Teacher) else find_teacher(given_teacher)
     family = _as_taught(found, name, teacher, of_env)
     run = override(RunConfig(), section(settings, "run."), "run.")
     training = collector = make_collector(family, run)

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from beliefrl.errors import UsageError
 from beliefrl.methods.base import Replays
 from beliefrl.runs.display import Display
 from beliefrl.runs.folder import Folder, PathLike, Run, given_or_held
-from beliefrl.runs.loop import run_loop
+from beliefrl.runs.loop import Training, run_loop
 from beliefrl.runs.offline import Reward
 from beliefrl.runs.saving import Restored, Saver, discard_after, restore
 from beliefrl.runs.setup import Setup, plan, reopen, with_logs
@@ -126,6 +126,34 @@ def resume(
     return resumed
 
 
+def train_together(
+    outs: Mapping[int, PathLike],
+    method: str,
+    env: Any,
+    preset: str,
+    config: Mapping[str, Any],
+    data: PathLike | None = None,
+    reward: Reward = None,
+    max_seconds: float | None = None,
+) -> bool:
+    """Start or continue a run for each seed, all in one loop. Returns whether they finished."""
+    stopper, shared = Stopper(max_seconds, None), plan(method, env, preset, 0, config, data, reward)
+    run, silent = shared.config.run, Display("", 0, 1, shown=False)
+    with stopper, closing(shared), ExitStack() as stack:
+        trainings = []
+        for seed, out in outs.items():
+            folder, record = Folder(out), dataclasses.replace(shared.record, seed=seed)
+            setup = dataclasses.replace(shared, record=record)
+            if folder.record_file.exists():
+                stack.enter_context(folder.locked())
+                restored = _restored(folder, setup)
+            else:
+                restored = stack.enter_context(_started(folder, setup))
+            saver = stack.enter_context(closing(Saver(folder, record, run, restored)))
+            trainings.append(Training(setup, restored, saver, silent))
+        return run_loop(trainings, stopper) is None
+
+
 def start(folder: Folder, setup: Setup, stopper: Stopper, shown: bool) -> None:
     with stopper, closing(setup), _started(folder, setup) as fresh:
         _go_on(folder, setup, fresh, stopper, shown)
@@ -178,8 +206,11 @@ def _go_on(
     title = title or f"{Path(record.method).name} on {Path(record.env_label).name}"
     for message in setup.warnings:
         print(f"Warning: {message}", file=sys.stderr)
-    with Display(title, position.frames, config.frames, shown) as display:
-        reason = run_loop(setup, restored, Saver(folder, config, restored), stopper, display)
+    with (
+        Display(title, position.frames, config.frames, shown) as display,
+        closing(Saver(folder, record, config, restored)) as saver,
+    ):
+        reason = run_loop([Training(setup, restored, saver, display)], stopper)
     if reason:
         display.say(
             f"Stopped by {reason} and saved at {position.frames:,} frames. "

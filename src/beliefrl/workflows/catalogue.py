@@ -31,4 +31,5 @@ def catalogue() -> str:
     lines += ["", "`export` and ONNX teachers need the onnx extra, Minari data sets minari,"]
     lines += ["Stable-Baselines3 teachers sb3, and `certify` uses Storm with the storm extra."]
     lines += ["Scoring tours by likeness to photos needs the likeness extra."]
+    lines += ["`study --ray` and run.ray need ray, run.wandb needs wandb, and an NVIDIA GPU cuda."]
     return "\n".join([*lines, "Install one with: pip install '.[NAME]'"])

@@ -185,14 +185,19 @@ class InWorker:
         return "".join(f"\n{line}" for line in lines if line and not any(x in line for x in ours))
 
 
-def pack(family: TaskFamily) -> bytes | None:
-    """The family and the user's own Gymnasium registrations; None if it cannot be pickled."""
+def registrations() -> dict[str, bytes]:
+    """The environments that others than Gymnasium have registered with it."""
     registered = {}
     for name, entry in gymnasium.registry.items():
         if not str(entry.entry_point).startswith("gymnasium."):
             with suppress(Exception):
                 registered[name] = cloudpickle.dumps(entry)
+    return registered
+
+
+def pack(family: TaskFamily) -> bytes | None:
+    """The family and the registrations; None if it cannot be pickled."""
     try:
-        return cloudpickle.dumps((family, registered))
+        return cloudpickle.dumps((family, registrations()))
     except Exception:
         return None

@@ -3,24 +3,27 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import Any
 
 import numpy as np
 
+from beliefrl.cluster import connected, usable_cores
+from beliefrl.envs.host.actors import InActor
 from beliefrl.envs.host.checks import Examination, examine
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.members import Call, InProcess, InWorker, pack
 from beliefrl.envs.host.shares import Dealer, Share
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket
 from beliefrl.errors import EnvironmentFailure, UsageError
+from beliefrl.shipping import Parcel, modules_named_in
 
 
 class Pool:
     """Spreads a batch of trials over simulators. Results come back in the batch's order."""
 
-    def __init__(self, members: Sequence[InProcess | InWorker]) -> None:
-        self.members = list(members)
+    def __init__(self, members: Sequence[InProcess | InWorker | InActor]) -> None:
+        self.members, self.connection = list(members), ExitStack()
         self._dealer = Dealer(len(members))
         self._shares: list[Share] = []
         self._tickets: Sequence[Ticket] = ()
@@ -64,6 +67,7 @@ class Pool:
     def close(self) -> None:
         while self.members:
             self.members.pop().close()
+        self.connection.close()
 
     def _gather(self) -> list[Any]:
         results = []
@@ -99,6 +103,28 @@ def start_pool(family: TaskFamily, workers: int, timeout: float, required: bool 
     if workers and required:
         raise UsageError(f"The family cannot run in a worker ({problem}). Set run.workers to 0.")
     return Pool([InProcess(family, timeout)])
+
+
+def start_actors(
+    family: TaskFamily, address: str, workers: int | None, batch: int, timeout: float
+) -> Pool:
+    """By default one for each free CPU of the cluster, up to the trials of a batch."""
+    if (shipment := pack(family)) is None:
+        raise UsageError("The family cannot be pickled, so Ray cannot run it. Leave out run.ray.")
+    parcel = Parcel.of([], modules_named_in(shipment))
+    with ExitStack() as stack:
+        ray = stack.enter_context(connected(address))
+        count = workers or max(1, min(batch, int(ray.available_resources().get("CPU", 0))))
+        if address == "local" and count > usable_cores():
+            raise UsageError(f"Each Ray actor needs a core. Lower run.workers to {usable_cores()}.")
+        actors = [InActor(ray, parcel, shipment, timeout) for _ in range(count)]
+        pool = Pool(actors)
+        pool.connection = stack.pop_all()
+    for outcome, problem in map(InActor.load, actors):
+        if outcome != "done":
+            pool.close()
+            raise UsageError(f"The family cannot run in a Ray actor: {problem.splitlines()[-1]}")
+    return pool
 
 
 def examine_family(

@@ -63,17 +63,21 @@ def attempt(function: Any, *arguments: Any) -> tuple[str, Any]:
         return "failed", "".join(report.format()).rstrip()
 
 
-def _load(files: list[Path], pickled: bytes, whereabouts: Any) -> Simulator:
+def load_simulator(files: list[Path], pickled: bytes, whereabouts: Any) -> Simulator:
     for file in files:
         import_file(file)
     family, registered = pickle.loads(pickled)
-    for name, entry in registered.items():
-        if name not in gymnasium.registry and attempt(pickle.loads, entry)[0] == "done":
-            gymnasium.registry[name] = pickle.loads(entry)
+    register(registered)
     return Simulator(family, whereabouts)
 
 
-def _end_with(parent: int) -> None:
+def register(registered: dict[str, bytes]) -> None:
+    for name, entry in registered.items():
+        if name not in gymnasium.registry and attempt(pickle.loads, entry)[0] == "done":
+            gymnasium.registry[name] = pickle.loads(entry)
+
+
+def end_with(parent: int) -> None:
     """Even if the parent is killed while the environment hangs."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -87,7 +91,7 @@ def _end_with(parent: int) -> None:
 
 
 def serve(parent: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> None:
-    _end_with(parent)
+    end_with(parent)
     # A scheduler signals every process of a job; the parent needs us until it has saved.
     signal.signal(signal.SIGTERM, lambda *details: None)
     faulthandler.enable(stack_fd, all_threads=False)
@@ -98,7 +102,7 @@ def serve(parent: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> N
     whereabouts = np.frombuffer(mmap.mmap(whereabouts_fd, 16), np.int64)
     outcome, simulator = "", None
     try:
-        outcome, simulator = attempt(_load, *receive(channel), whereabouts)
+        outcome, simulator = attempt(load_simulator, *receive(channel), whereabouts)
         send(channel, (outcome, None if outcome == "done" else simulator))
         while outcome == "done":
             function, arguments = receive(channel)

@@ -1,0 +1,98 @@
+"""Joining a Ray cluster, or starting a Ray that only this machine can reach."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from beliefrl.errors import UsageError
+from beliefrl.importing import import_extra
+
+_ANSWER_SECONDS, _JOIN_SECONDS = 10, 35
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "ERROR"}
+_JOIN = "import ray, sys; ray.init(sys.argv[1], log_to_driver=False, logging_level='ERROR')"
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """Gives the `ray` module. A connection that the program already has is used as it is."""
+    ray = import_extra("ray", "ray")
+    if ray.is_initialized():
+        yield ray
+        return
+    with ExitStack() as stack:
+        if address == "local":
+            stack.enter_context(on_loopback())
+            ray.init("local", include_dashboard=False, num_cpus=usable_cores(), **_QUIET)
+        else:
+            if address != "auto" and _require_answer(address) in _LOOPBACK:
+                stack.enter_context(on_loopback())
+            _require_ray(address)
+            ray.init(address, **_QUIET)
+        stack.callback(ray.shutdown)
+        yield ray
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """Nodes started in here bind to loopback, and contact nothing else.
+
+    With its dashboard and usage reports off, Ray still starts the dashboard's process, which asks
+    cloud providers' metadata addresses where it is running. It has no switch for that.
+    """
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(Node, "start_api_server"),
+    ):
+        yield
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _require_answer(address: str) -> str:
+    """Returns the host."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port or (10001 if parts.scheme == "ray" else None)
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise UsageError(f"{address!r} is no Ray address. Give local, auto or HOST:PORT.")
+    try:
+        socket.create_connection((host, port), _ANSWER_SECONDS).close()
+    except OSError as error:
+        raise _unreachable(address, error.strerror or str(error)) from None
+    return host
+
+
+def _require_ray(address: str) -> None:
+    """In another process, because Ray retries for many minutes and cannot be interrupted."""
+    command = [sys.executable, "-P", "-c", _JOIN, address]
+    try:
+        tried = subprocess.run(command, capture_output=True, text=True, timeout=_JOIN_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise _unreachable(address, f"no Ray answered in {_JOIN_SECONDS} s") from None
+    if tried.returncode:
+        lines = tried.stderr.strip().splitlines() or ["it refused"]
+        starts = [index for index, line in enumerate(lines) if "Error: " in line] or [-1]
+        raise _unreachable(address, " ".join(" ".join(lines[starts[-1] :]).split()))
+
+
+def _unreachable(address: str, cause: str) -> UsageError:
+    return UsageError(
+        f"Cannot reach the Ray cluster at {address}: {cause.rstrip('.')}. Check the address and "
+        "that `ray status` sees it, or use local."
+    )

@@ -1,0 +1,1 @@
+"""Comparing methods over environments and seeds: statistics, figures, tables and their page."""

@@ -1,0 +1,86 @@
+"""A study's cells, one for each method on each environment, and the runs in them."""
+
+import ast
+import hashlib
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+from beliefrl.shipping import files_under, source_files
+from beliefrl.studies.definition import Settings
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Cell:
+    kind: Literal["train", "collect", "distill"]
+    env: str
+    method: str
+    arguments: dict[str, Any]
+    """For the function that `kind` names."""
+    facts: dict[str, Any]
+    """All that decides its results, as plain data."""
+    frames: int
+    evaluation: dict[str, Any] = field(default_factory=dict)
+    certification: dict[str, Any] = field(default_factory=dict)
+    candidates: list[Settings] = field(default_factory=list)
+    source: "Cell | None" = None
+    """Whose run of the same seed it learns from."""
+    modules: list[ModuleType] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    batches: bool = False
+    """Whether its seeds can train in one program."""
+
+    @property
+    def key(self) -> str:
+        """Where it is in the study's `runs` and `tuning`."""
+        return f"{_folder_name(self.env)}/{_folder_name(self.method)}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} on {self.env}"
+
+
+class Unit(NamedTuple):
+    """One run, or one set of logs."""
+
+    cell: Cell
+    seed: int
+    candidate: int | None = None
+
+    @property
+    def key(self) -> str:
+        if self.candidate is None:
+            return f"runs/{self.cell.key}/seed-{self.seed}"
+        return f"tuning/{self.cell.key}/candidate-{self.candidate}/seed-{self.seed}"
+
+    @property
+    def source(self) -> "Unit | None":
+        return Unit(self.cell.source, self.seed) if self.cell.source else None
+
+
+def file_facts(modules: Iterable[ModuleType], paths: Iterable[Path], base: Path) -> dict[str, str]:
+    """A hash of each file. Those of Python files leave out comments and layout."""
+    facts = {}
+    for file in [*(x for module in modules for x in source_files(module)), *files_under(paths)]:
+        with file.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256")
+        if file.suffix == ".py":
+            with suppress(SyntaxError, ValueError):
+                digest = hashlib.sha256(ast.unparse(ast.parse(file.read_bytes())).encode())
+        name = file.relative_to(base) if file.is_relative_to(base) else file
+        facts[f"the file {name}"] = digest.hexdigest()[:8]
+    return facts
+
+
+def _folder_name(name: str) -> str:
+    """Safe on any file system, even one that ignores case, and distinct for distinct names."""
+    plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:48]
+    return (
+        plain
+        if plain == name
+        else f"{plain or 'x'}.{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    )

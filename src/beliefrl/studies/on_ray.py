@@ -1,0 +1,141 @@
+"""Running jobs as Ray tasks, on nodes that share no file system with this one."""
+
+import dataclasses
+import importlib.metadata
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import jax
+
+from beliefrl.runs.folder import Folder
+from beliefrl.runs.storage import read_versioned, write_versioned, writing
+from beliefrl.shipping import Parcel, mirrored, source_files, unzip, zipped
+from beliefrl.studies.cells import Unit
+from beliefrl.studies.jobs import Failures, Job, perform, process_variables
+from beliefrl.studies.processes import Done
+
+# A run comes home this often, so a node that dies takes no more with it.
+SLICE_SECONDS = 600
+_RETRIES = 3
+
+
+class RayTasks:
+    """Only the driver writes to the study's folder, so a retried task cannot double a run."""
+
+    def __init__(self, ray: Any, most: int | None, cores: int, study: Path) -> None:
+        self._ray, self._most, self._cores, self._study = ray, most, cores, study
+        self.gpus = int(ray.cluster_resources().get("GPU", 0))
+        options = {"num_cpus": cores, "num_gpus": min(self.gpus, 1), "max_retries": _RETRIES}
+        self._task = ray.remote(max_calls=1, **options)(_on_node)
+        self._running: dict[Any, tuple[list[Unit], Job]] = {}
+
+    @property
+    def slots(self) -> int:
+        """One more than fit, so that no node waits for us, and an autoscaler sees the demand."""
+        fitting = self.gpus or int(self._ray.cluster_resources().get("CPU", 0)) // self._cores
+        return self._most or fitting + 1
+
+    def submit(self, units: list[Unit], job: Job) -> None:
+        cell = units[0].cell
+        sources = [self._study / unit.source.key for unit in units if unit.source]
+        paths = [*cell.files, *sources, *map(Path, job.folders.values())]
+        moved = [*paths, *(file for module in cell.modules for file in source_files(module))]
+        settings = (tuple(map(str, moved)), self._cores, SLICE_SECONDS, _versions())
+        parcel = Parcel.of(paths, cell.modules)
+        self._running[self._task.remote(parcel, cloudpickle.dumps(job), *settings)] = (units, job)
+
+    def finished(self, seconds: float) -> list[Done]:
+        ready, _ = self._ray.wait(list(self._running), timeout=seconds)
+        return [self._take(reference) for reference in ready]
+
+    def close(self) -> None:
+        for reference in self._running:
+            self._ray.cancel(reference, force=True)
+
+    def _take(self, reference: Any) -> Done:
+        units, job = self._running.pop(reference)
+        try:
+            failures, archives = self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
+            cause = str(getattr(error, "cause", None) or error).strip().splitlines()[0]
+            return units, {unit.seed: f"Its Ray task failed: {cause}" for unit in units}
+        for seed, archive in archives.items():
+            _put_in_place(archive, Path(job.folders[seed]))
+        return units, failures
+
+
+def _put_in_place(archive: bytes, folder: Path) -> None:
+    incoming, outgoing = (folder.with_name(f"{folder.name}.{x}") for x in ("incoming", "outgoing"))
+    with writing(folder):
+        shutil.rmtree(incoming, ignore_errors=True)
+        shutil.rmtree(outgoing, ignore_errors=True)
+        incoming.mkdir(parents=True)
+        unzip(archive, incoming)
+        with suppress(FileNotFoundError):
+            folder.rename(outgoing)
+        incoming.rename(folder)
+        shutil.rmtree(outgoing, ignore_errors=True)
+
+
+def _on_node(
+    parcel: Parcel,
+    pickled: bytes,
+    moved: tuple[str, ...],
+    cores: int,
+    seconds: float,
+    versions: str,
+) -> tuple[Failures, dict[int, bytes]]:
+    if _versions() != versions:
+        raise RuntimeError(f"A node has {_versions()}, not {versions}. Install the same on all.")
+    os.environ.update(process_variables(cores))
+    with tempfile.TemporaryDirectory(prefix="beliefrl-") as scratch:
+        mirror = Path(scratch).resolve()
+
+        def here(value: Any) -> Any:
+            return (
+                f"{mirror}{value}" if isinstance(value, str) and value.startswith(moved) else value
+            )
+
+        def at_home(value: Any) -> Any:
+            return value.replace(str(mirror), "") if isinstance(value, str) else value
+
+        parcel.open(mirror)
+        job: Job = cloudpickle.loads(pickled)
+        (directory := mirrored(Path(job.directory), mirror)).mkdir(parents=True, exist_ok=True)
+        job = dataclasses.replace(
+            job,
+            folders=_each(here, job.folders),
+            arguments=_each(here, job.arguments),
+            directory=str(directory),
+        )
+        folders = {seed: Path(folder) for seed, folder in job.folders.items()}
+        _rewrite_records(folders, here)
+        failures = perform(job, max_seconds=seconds)
+        _rewrite_records(folders, at_home)
+        return _each(at_home, failures), {seed: zipped([x], x) for seed, x in folders.items()}
+
+
+def _rewrite_records(folders: dict[int, Path], change: Any) -> None:
+    """A run's record names its environment, logs and teacher by their paths."""
+    for file in (Folder(path).record_file for path in folders.values()):
+        if file.exists():
+            write_versioned(file, _each(change, read_versioned(file)))
+
+
+def _each(change: Any, value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _each(change, entry) for key, entry in value.items()}
+    return (
+        type(value)(_each(change, x) for x in value)
+        if type(value) in (list, tuple)
+        else change(value)
+    )
+
+
+def _versions() -> str:
+    return f"beliefrl {importlib.metadata.version('beliefrl')} and JAX {jax.__version__}"
