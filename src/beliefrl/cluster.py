@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -54,7 +55,10 @@ def on_loopback() -> Iterator[None]:
         mock.patch.dict(os.environ, variables),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch.object(Node, "start_api_server"),
+        warnings.catch_warnings(),
     ):
+        # Ray forks only to start a program, which JAX's threads cannot disturb.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
         yield
 
 
