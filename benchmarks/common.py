@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).parents[1]
 CORES = sorted(os.sched_getaffinity(0))[:2]
 BELIEFRL = (sys.executable, "-m", "beliefrl")
+STUDIES = ROOT / "benchmarks" / "study_files"
 NO_SIMULATOR = object()
 Results = dict[str, Any]
 
@@ -82,6 +83,14 @@ def train_and_evaluate(
     kept = {name: evaluation[name] for name in ("trial_return", "episode_returns", "references")}
     frames = int(max(Path(out, "checkpoints").glob("*.safetensors")).stem)
     return kept | {"seconds": trained.seconds, "frames": frames}
+
+
+def study(
+    name: str, out: Path, *flags: object, cache: Path | None = None
+) -> tuple[Finished, list[Results]]:
+    """Runs one of the study files. Also gives the outcome of each of its runs."""
+    done = execute(*BELIEFRL, "study", STUDIES / f"{name}.toml", "--out", out, *flags, cache=cache)
+    return done, json.loads((out / "results.json").read_text())["outcomes"]
 
 
 def side_by_side(job: Callable[[Any, list[int]], Any], items: Iterable[Any]) -> list[Any]:

@@ -1,8 +1,7 @@
-"""What an SDVT agent's composition says on the relay. Prints JSON for the run given."""
+"""What an SDVT agent's composition says on the relay."""
 
-import json
-import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -48,7 +47,7 @@ def spread(policy: Any, histories: jax.Array, usage: np.ndarray, asked: Any) -> 
     return float(np.std(jax.jit(jax.vmap(paid))(histories), axis=1).mean())
 
 
-def measure(run: str) -> dict[str, float]:
+def measure(run: Path) -> dict[str, float]:
     folder = Folder(run)
     with closing(reopen(folder.read_record(), None, None)) as setup:
         policy = load_policy(folder.choose_agent(None), setup.learner)[0]
@@ -71,7 +70,3 @@ def measure(run: str) -> dict[str, float]:
         "spread at end": spread(policy, hidden[:, -1], compositions.mean(axis=0), asked),
         "new_pairs": float(np.mean([tuple(pair) not in trained for pair in pairs])),
     }
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1])))

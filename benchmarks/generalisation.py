@@ -1,55 +1,34 @@
-"""Five methods on the relay and the ring grid, at equal frames. Run on an idle Linux machine."""
+"""Six agents on the relay and the ring grid, at equal frames. Run on an idle Linux machine."""
 
-import json
-import sys
-from functools import partial
 from pathlib import Path
 from statistics import mean
 
 import numpy as np
 from scipy import stats
 
-from benchmarks.common import BELIEFRL, Results, execute, main, side_by_side, table, verdict
+from benchmarks import composition
+from benchmarks.common import Results, main, study, table, verdict
 
-SEEDS = range(5)
-METHODS = {
-    "SDVT": ("sdvt",),
-    "SD": ("sdvt", "--preset", "sd"),
-    "SD with dispersion": ("sdvt", "--virtual.final-ratio", 0),
-    "LDM": ("ldm",),
-    "VariBAD": ("varibad",),
-    "RL²": ("rl2",),
-}
 ENVS = ("relay", "ring-grid")
 # Each method with virtual trials, and the one that differs from it only in having none.
 CONTROLS = {"SDVT": "SD with dispersion", "LDM": "RL²"}
 
 
-def measure(env: str, scratch: Path) -> Results:
-    def run(job: tuple[str, int], cores: list[int]) -> Results:
-        (method, *flags), out = METHODS[job[0]], scratch / "{}{}".format(*job)
-        asked = (method, env, "--out", out, "--seed", job[1], *flags)
-        result = {"seconds": execute(*BELIEFRL, "train", *asked, cores=cores).seconds}
-        # Neither family has noise of its own, so the fewest trials say all: one on each task.
-        asked = (out, "--json", "--split", "both", "--trials", 27 if env == "ring-grid" else 8)
-        found = json.loads(execute(*BELIEFRL, "evaluate", *asked, cores=cores).lines[-1][1])
+def measure(scratch: Path) -> Results:
+    """Each score as a list over seeds, by environment and then by method."""
+    results: Results = {env: {} for env in ENVS}
+    for outcome in study("generalisation", scratch)[1]:
+        env, method, scores = outcome["env"], outcome["method"], {"seconds": outcome["seconds"]}
         for split in ("train", "test"):
-            rows = [row for row in found["classes"] if row["split"] == split]
+            rows = [row for row in outcome["evaluation"]["classes"] if row["split"] == split]
             for score in ("episode_return", "final_success"):
                 values, weights = ([row[key] for row in rows] for key in (score, "trials"))
-                result[f"{split} {score}"] = np.average(values, weights=weights)
-        if env == "relay" and job[0] == "SDVT":
-            probed = execute(sys.executable, "-m", "benchmarks.composition", out, cores=cores)
-            result |= json.loads(probed.lines[-1][1])
-        print(*job, result, flush=True)
-        return result
-
-    jobs = [(method, seed) for method in METHODS for seed in SEEDS]
-    runs = dict(zip(jobs, side_by_side(run, jobs), strict=True))
-    return {
-        method: {key: [runs[method, seed][key] for seed in SEEDS] for key in runs[method, 0]}
-        for method in METHODS
-    }
+                scores[f"{split} {score}"] = np.average(values, weights=weights)
+        if (env, method) == ("relay", "SDVT"):
+            scores |= composition.measure(*scratch.glob(f"runs/relay/sdvt*/seed-{outcome['seed']}"))
+        for name, value in scores.items():
+            results[env].setdefault(method, {}).setdefault(name, []).append(value)
+    return results
 
 
 def _with_margin(values: list[float]) -> str:
@@ -118,4 +97,4 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    main("generalisation", {env: partial(measure, env) for env in ENVS}, render)
+    main("generalisation", {"runs": measure}, lambda results: render(results["runs"]))

@@ -13,12 +13,14 @@ import beliefrl
 
 
 class Line(gymnasium.Env):
-    observation_space, action_space = gymnasium.spaces.Box(-9, 9, (1,)), gymnasium.spaces.Discrete(2)
+    observation_space = gymnasium.spaces.Box(-9, 9, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
 
     def __init__(self, task):
         import line_helper
 
-        self.gain = task * line_helper.GAIN * float((Path(__file__).parent / "gain.txt").read_text())
+        gain = float((Path(__file__).parent / "gain.txt").read_text())
+        self.gain = task * line_helper.GAIN * gain
         if "RAY_RAYLET_PID" in os.environ:
             assert not any(x.startswith({home!r}) for x in (__file__, line_helper.__file__))
 

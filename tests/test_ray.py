@@ -2,60 +2,33 @@
 
 import contextlib
 import ipaddress
+import runpy
 import socket
-import threading
-import time
+from pathlib import Path
 
 import psutil
 import pytest
 import ray
 from helpers import assert_same_run, refusal
-from ray.cluster_utils import Cluster
 from study_project import QUICK, comparable, project
 
 import beliefrl
 from beliefrl import cluster
 from beliefrl.studies import on_ray
 
+TWO_NODES = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "two_nodes.py"))
 STUDY = f'methods = ["memoryless"]\nenvs = ["line.py:family"]\nseeds = [0, 1]\n{QUICK}'
 
 
 def test_a_node_killed_midway_loses_and_doubles_nothing(tmp_path):
     file = project(tmp_path / "code", STUDY)
     local = beliefrl.study(file, out=tmp_path / "local", jobs=1, progress=False)
-    with cluster.on_loopback():
-        quick = {"health_check_period_ms": 300, "health_check_initial_delay_ms": 0}
-        head = {"num_cpus": 1, "include_dashboard": False, "_system_config": quick}
-        nodes = Cluster(initialize_head=True, head_node_args=head)
-        try:
-            second, killed = nodes.add_node(num_cpus=1), []
-            raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
-
-            def kill_once_it_trains():
-                deadline = time.monotonic() + 180
-                while not killed and time.monotonic() < deadline:
-                    time.sleep(0.05)
-                    killed.extend(filter(holds_a_run, raylet.children()))
-                for process in (raylet, *killed):
-                    process.kill()
-
-            (killer := threading.Thread(target=kill_once_it_trains)).start()
-            remote = beliefrl.study(file, out=tmp_path / "ray", ray=nodes.address, progress=False)
-            killer.join()
-        finally:
-            nodes.shutdown()
-    assert killed and not remote.failures and comparable(remote) == comparable(local)
+    remote = TWO_NODES["study_with_a_kill"](file, tmp_path / "ray", seconds=0)
+    assert not remote.failures and comparable(remote) == comparable(local)
     runs = [sorted(study.path.glob("runs/*/*/*")) for study in (local, remote)]
     for one, other in zip(*runs, strict=True):
         assert_same_run(one, other)
         assert (one / "run.json").read_text() == (other / "run.json").read_text()
-
-
-def holds_a_run(process):
-    try:
-        return any(file.path.endswith("/.lock") for file in process.open_files())
-    except psutil.Error:
-        return False
 
 
 def test_a_local_ray_keeps_to_loopback_steps_simulators_and_brings_runs_home(tmp_path, monkeypatch):

@@ -89,7 +89,8 @@ def test_an_edited_study_says_what_changed_and_touches_nothing(
 def test_redone_runs_are_set_aside_and_failures_are_reported(moved):
     file, out = moved
     old = {key.replace(str(out), ""): x for key, x in fingerprint(out / "runs").items()}
-    diverging = '[{ name = "wild", method = "memoryless", settings.ppo.learning_rate = 1e30 }, "memoryless"]'
+    wild = '{ name = "wild", method = "memoryless", settings.ppo.learning_rate = 1e30 }'
+    diverging = f'[{wild}, "memoryless"]'
     file.write_text(
         STUDY.replace(SEARCH, "").replace('["memoryless"]', diverging).replace("[0, 1]", "[0]")
     )
