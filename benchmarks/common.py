@@ -17,6 +17,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors.numpy import load_file
+
 ROOT = Path(__file__).parents[1]
 CORES = sorted(os.sched_getaffinity(0))[:2]
 BELIEFRL = (sys.executable, "-m", "beliefrl")
@@ -91,6 +93,12 @@ def study(
     """Runs one of the study files. Also gives the outcome of each of its runs."""
     done = execute(*BELIEFRL, "study", STUDIES / f"{name}.toml", "--out", out, *flags, cache=cache)
     return done, json.loads((out / "results.json").read_text())["outcomes"]
+
+
+def contents(run: Any) -> tuple[bytes, dict[str, bytes]]:
+    """Its metrics and its last checkpoint."""
+    arrays = load_file(max(Path(run, "checkpoints").glob("*.safetensors")))
+    return Path(run, "metrics.csv").read_bytes(), {k: x.tobytes() for k, x in arrays.items()}
 
 
 def side_by_side(job: Callable[[Any, list[int]], Any], items: Iterable[Any]) -> list[Any]:

@@ -7,8 +7,17 @@ import sys
 from pathlib import Path
 
 from beliefrl.runs.folder import Folder
-from beliefrl.runs.storage import load_arrays
-from benchmarks.common import BELIEFRL, STUDIES, Results, execute, main, study, table, verdict
+from benchmarks.common import (
+    BELIEFRL,
+    STUDIES,
+    Results,
+    contents,
+    execute,
+    main,
+    study,
+    table,
+    verdict,
+)
 
 KILL_AFTER_SECONDS = 30
 
@@ -26,14 +35,10 @@ def ten_seeds(scratch: Path) -> Results:
 
 
 def _contents(out: Path) -> dict[str, object]:
-    """Each run's metrics and last checkpoint."""
-    contents: dict[str, object] = {}
-    for run in map(Folder, sorted(out.glob("runs/*/*/*"))):
-        arrays, _ = load_arrays([*run.checkpoints().values()][-1])
-        state = {name: array.tobytes() for name, array in arrays.items()}
-        evaluation = json.loads((run.path / "outcome.json").read_text())["evaluation"]
-        contents[run.path.name] = (run.metrics_file.read_bytes(), state, evaluation)
-    return contents
+    return {
+        run.name: (contents(run), json.loads((run / "outcome.json").read_text())["evaluation"])
+        for run in out.glob("runs/*/*/*")
+    }
 
 
 def ray(scratch: Path) -> Results:

@@ -1,5 +1,6 @@
 import sys
 
+import gymnasium
 import host_envs
 import numpy as np
 import pytest
@@ -128,3 +129,17 @@ def test_wrong_families_are_refused(tmp_path, capsys, monkeypatch, arguments, ex
     assert expected in refusal(
         capsys, "train", "rl2", *arguments.split(), "--out", tmp_path / "run"
     )
+
+
+def test_a_time_limit_that_the_environment_overrules_is_reported():
+    family = beliefrl.TaskFamily(
+        lambda g: gymnasium.make("Pendulum-v1", g=g, max_episode_steps=5),
+        lambda rng: rng.uniform(2, 9),
+        max_episode_steps=9,
+    )
+    assert "ends episodes after 5" in str(beliefrl.check_env(family))
+
+
+def test_an_environment_whose_copy_would_differ_is_refused():
+    with pytest.raises(beliefrl.UsageError, match="Give a function that makes it"):
+        beliefrl.check_env(gymnasium.make("HalfCheetah-v5"))

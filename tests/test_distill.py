@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -211,6 +212,20 @@ def test_onnx_teachers_give_scores_or_actions(batch, tmp_path):
     assert advice(scores, f"{LEDGE}:family", [[-3], [2]]) == [[0], [1]]
     torque = linear_onnx(tmp_path / "torque.onnx", [[0], [0], [1]], batch)
     assert advice(torque, "pendulum", [[0, 0, 1], [0, 0, -7]]) == [[0.5], [-1]]
+
+
+def test_an_onnx_teacher_may_take_bytes_with_the_channels_first(tmp_path):
+    helper, types = onnx.helper, onnx.TensorProto
+    nodes = [helper.make_node("Cast", ["x"], ["real"], to=types.FLOAT)]
+    nodes.append(helper.make_node("GlobalAveragePool", ["real"], ["y"]))
+    given = helper.make_tensor_value_info("x", types.UINT8, ["n", 3, "rows", "columns"])
+    made = helper.make_tensor_value_info("y", types.FLOAT, ["n", 3, 1, 1])
+    graph, opsets = helper.make_graph(nodes, "g", [given], [made]), [helper.make_opsetid("", 18)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), tmp_path / "a.onnx")
+    image = {"kind": "box", "shape": [4, 6, 3], "dtype": "uint8"}
+    spec = plan("memoryless", "bandit", "default", 0, {"env.arms": 3}).record.spec
+    policy = find_teacher(tmp_path / "a.onnx").policy(replace(spec, observation_space=image))
+    assert policy.adviser.advise(np.tile(255 * np.eye(3), 24)).tolist() == [[0], [1], [2]]
 
 
 def test_a_stable_baselines_file_teaches_with_a_warning(tmp_path, capsys):

@@ -224,6 +224,34 @@ def test_data_sets_recorded_by_minari_itself(tmp_path, monkeypatch):
     np.testing.assert_allclose(logs.steps.reward, rewards, 1e-6)
 
 
+class Ordered(gymnasium.Env):
+    one = gymnasium.spaces.Box(0, 9, (1,))
+    observation_space = gymnasium.spaces.Dict(position=one, goal=one)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.info = {"task": {"g": float(seed)}, "split": ("train", "test")[seed]}
+        return {"position": np.float32([1]), "goal": np.float32([7])}, self.info
+
+    def step(self, action):
+        return {"position": np.float32([2]), "goal": np.float32([7])}, 0.0, True, False, self.info
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["hdf5", "arrow"])
+def test_minari_keeps_the_order_of_a_dict_and_tasks_in_infos(tmp_path, monkeypatch, format):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = minari.DataCollector(Ordered(), record_infos=True, data_format=format)
+    for seed in range(2):
+        env.reset(seed=seed)
+        env.step(0)
+    env.create_dataset("ordered-v0")
+    env.close()
+    logs = read("minari:ordered-v0")
+    assert logs.steps.observation.tolist() == [[1, 7]] * 2
+    assert logs.tasks == ["{'g': 0.0}", "{'g': 1.0}"] and logs.held_out.tolist() == [False, True]
+
+
 def test_matrices_and_lists_count_as_numbered_columns(tmp_path):
     task, episode, _, *rest = map(np.array, zip(*ROWS, strict=True))
     arrays = {"task": task, "episode": episode, "observations": np.array(rest[:2]).T}

@@ -65,6 +65,18 @@ def test_a_shorter_limit_is_minigrid_s_too():
     )
 
 
+def test_each_babyai_mission_keeps_its_own_time_limit():
+    family, theirs = MiniGrid(name := "BabyAI-GoToSeqS5R2-v0").family(), gymnasium.make(name)
+    ours, limits = family.make_env(Layout(0)), set()
+    for seed in range(8):
+        ours.set_task(Layout(seed))
+        ours.reset()
+        theirs.reset(seed=seed)
+        assert ours.simulator.max_steps == theirs.unwrapped.max_steps <= family.max_episode_steps
+        limits.add(ours.simulator.max_steps)
+    assert len(limits) > 1
+
+
 def test_obstacles_move_differently_in_each_episode():
     env = world("Dynamic-Obstacles-8x8-v0")
     env.reset(seed=0)

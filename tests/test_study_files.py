@@ -1,12 +1,15 @@
 """A study file is checked whole before anything starts."""
 
+import gymnasium
 import pytest
 from helpers import refusal
 
+import beliefrl
 from beliefrl.settings.files import read_toml
 from beliefrl.studies.checking import Checker
 from beliefrl.studies.definition import read_definition
 from beliefrl.studies.searching import Span, candidates
+from beliefrl.studies.watching import Watch, script_facts
 
 BASE = {"methods": '["rl2", "varibad"]', "envs": '["bandit"]', "seeds": "[0, 1]"}
 
@@ -95,3 +98,28 @@ def test_a_random_search_covers_its_ranges_and_repeats():
     assert {(x["epochs"], x["kind"]) for x in drawn} == {(n, k) for n in (1, 2, 3) for k in "ab"}
     assert all(1e-5 <= x["rate"] <= 0.1 for x in drawn)
     assert 120 < sum(x["rate"] < 1e-3 for x in drawn) < 180
+
+
+def test_code_behind_a_registered_id_is_watched_even_while_the_study_runs(tmp_path, monkeypatch):
+    (file := tmp_path / "my_pole.py").write_text(
+        "from gymnasium.envs.classic_control import CartPoleEnv as Pole\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    entry = gymnasium.envs.registration.EnvSpec("Mine-v0", "my_pole:Pole", max_episode_steps=5)
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", entry)
+    study = {"methods": ["rl2"], "envs": ["gym:Mine-v0"], "seeds": [0]}
+    (cell,) = Checker(read_definition(study | {"settings": {"run.workers": 0}})).cells
+    (watch := Watch(tmp_path)).require_unchanged(cell)
+    file.write_text(file.read_text() + "Pole.edited = True\n")
+    with pytest.raises(beliefrl.UsageError, match="was edited while the study ran"):
+        watch.require_unchanged(cell)
+
+
+def test_a_script_s_functions_count_but_not_their_comments():
+    def facts(source):
+        exec(source, script := {"__name__": "__main__"})
+        return script_facts([script["Env"]])
+
+    source = "class Env:\n    def step(self):\n        return 1\n"
+    assert facts(source) == facts(f"# A note.\n{source}") != facts(source.replace("1", "2"))

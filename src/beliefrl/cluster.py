@@ -99,6 +99,6 @@ def _require_ray(address: str) -> None:
 
 def _unreachable(address: str, cause: str) -> UsageError:
     return UsageError(
-        f"Cannot reach the Ray cluster at {address}: {cause.rstrip('.')}. Check the address and "
-        "that `ray status` sees it, or use local."
+        f"Cannot reach the Ray cluster at {address}: {cause.rstrip('.')}. Check the address, and "
+        "give the command on one of the cluster's machines. Or use local."
     )

@@ -211,4 +211,4 @@ class HostCollector:
             holds_out_tasks=not same or any(self._options.task_counts.values()),
             reward_range=read_range("reward_range", self._family.reward_range),
             task_classes=name_classes(self._family.task_class, listed),
-        )
+        ).check_size()

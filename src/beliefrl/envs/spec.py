@@ -1,5 +1,6 @@
 """All that a method may know about a family, as data."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from beliefrl.errors import UsageError
 Split = Literal["train", "test"]
 References = dict[str, list[float]]
 """The mean return in each episode of a trial, by the name of a reference policy."""
+MOST_TRIAL_STEPS, MOST_FEATURES = 100_000, 2**20
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,6 +64,20 @@ class Spec:
         cells = np.reshape(self.observation_categories, (shape[0] * shape[1], -1))
         return (shape[0], shape[1]) if (cells == cells[0]).all() else None
 
+    def check_size(self) -> "Spec":
+        if self.trial_steps > MOST_TRIAL_STEPS:
+            raise UsageError(
+                f"A trial would have {self.trial_steps:,} steps, and the most is "
+                f"{MOST_TRIAL_STEPS:,}. Lower max_episode_steps or episodes_per_trial."
+            )
+        for name in ("observation", "action"):
+            if (size := _features(getattr(self, f"{name}_space"))) > MOST_FEATURES:
+                raise UsageError(
+                    f"An {name} would be {size:,} numbers, counting each value of a discrete "
+                    f"entry, and the most is {MOST_FEATURES:,}. Make its space smaller."
+                )
+        return self
+
     def task_count(self, split: Split) -> int | None:
         return self.train_tasks if split == "train" else self.test_tasks
 
@@ -71,6 +87,12 @@ class Spec:
 
     def class_count(self, split: Split) -> int:
         return len(set(self.classes_of(split)))
+
+
+def _features(space: Space) -> int:
+    if "parts" in space:
+        return sum(_features(part) for _, part in space["parts"])
+    return sum(space.get("counts", ())) or math.prod(space.get("shrunk") or space["shape"])
 
 
 def describe_observations(space: Any) -> Space:

@@ -11,11 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
+import onnxruntime
 from jax.extend.core import Literal
 from onnx import helper
 
 from beliefrl.errors import UsageError
 from beliefrl.exporting.nodes import Nodes, Value
+from beliefrl.importing import describe_failure
 
 _OPSET, _IR_VERSION = 18, 8
 _DIRECT = {
@@ -70,7 +72,11 @@ def to_onnx(function: Callable[[dict[str, Any]], Any], sizes: dict[str, int], ou
     model = helper.make_model(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="beliefrl"
     )
-    onnx.checker.check_model(model, full_check=True)
+    try:
+        onnx.checker.check_model(model, full_check=True)
+        onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise UsageError(f"This policy cannot be exported: {describe_failure(error)}") from error
     return model.SerializeToString()
 
 
@@ -117,7 +123,7 @@ class _Builder:
             whole = [atom.aval.shape == made.shape for atom in equation.invars]
             return self.nodes.elementwise(_DIRECT[kind], inputs, whole)
         if kind in _REDUCTIONS:
-            return node(_REDUCTIONS[kind], x, params["axes"], keepdims=0)
+            return node(_REDUCTIONS[kind], x, params["axes"], keepdims=0) if params["axes"] else x
         match kind:
             case "reshape" | "squeeze" if params.get("dimensions") is None or kind == "squeeze":
                 return self.nodes.reshape(x, given.shape, made.shape)
@@ -149,7 +155,7 @@ class _Builder:
                 return node("Slice", x, params["start_indices"], params["limit_indices"])
             case "select_n" if len(inputs) == 3:
                 return self.nodes.where(x, inputs[2], inputs[1])
-            case "conv_general_dilated" if params["dimension_numbers"] == _CHANNELS_LAST:
+            case "conv_general_dilated" if _is_plain_convolution(params):
                 kernel = np.ascontiguousarray(np.transpose(inputs[1], (3, 2, 0, 1)))
                 planes = node("Transpose", x, perm=(0, 3, 1, 2))
                 pads = np.transpose(params["padding"]).ravel().tolist()
@@ -165,6 +171,11 @@ class _Builder:
                     return node("MatMul", *inputs)
                 return node("Einsum", *inputs, equation=_einsum(ranks, *numbers))
         raise UsageError(f"This policy uses the JAX operation {kind}, which cannot be exported.")
+
+
+def _is_plain_convolution(params: dict[str, Any]) -> bool:
+    spacing = {*params["lhs_dilation"], *params["rhs_dilation"], params["feature_group_count"]}
+    return params["dimension_numbers"] == _CHANNELS_LAST and spacing == {1}
 
 
 def _einsum(ranks: list[int], summed: Any, batched: Any) -> str:

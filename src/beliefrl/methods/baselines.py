@@ -20,7 +20,7 @@ def _defaults(spec: Spec, *inputs: InputName) -> OnPolicyConfig:
 
 
 ORACLE = Method(
-    summary="PPO that is told the hidden task: an upper bound",
+    summary="PPO that is told the hidden task: an upper bound [needs numbers as tasks]",
     defaults=lambda spec: _defaults(spec, "state", "task"),
     build=OnPolicyLearner,
     presets=read_presets("oracle"),

@@ -97,7 +97,7 @@ def online_defaults(spec: Spec) -> OffPolicyBeliefAgentConfig:
 
 
 BOREL = Method(
-    summary="DQN or SAC on beliefs, from logs alone (--data)",
+    summary="DQN or SAC on beliefs, from logs alone [needs --data]",
     defaults=offline_defaults,
     build=OfflineLearner,
     presets=read_presets("borel"),

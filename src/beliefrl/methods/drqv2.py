@@ -60,7 +60,7 @@ def _defaults(spec: Spec) -> DrQConfig:
 
 
 DRQV2 = Method(
-    summary="Off-policy control from images, with an optional context",
+    summary="off-policy control from pixels [needs images and continuous actions]",
     defaults=_defaults,
     build=lambda config, spec: DeterministicLearner(
         Assembly(config, config.drq, config.pixels), spec

@@ -39,7 +39,7 @@ def _defaults(spec: Spec) -> MQLConfig:
 
 
 MQL = Method(
-    summary="Off-policy, with a context of recent steps; can adapt its weights to a new task",
+    summary="TD3 with a context, which can adapt its weights [needs continuous actions]",
     defaults=_defaults,
     build=lambda config, spec: DeterministicLearner(Assembly(config, config.td3), spec),
     presets=read_presets("mql"),

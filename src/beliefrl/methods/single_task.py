@@ -24,13 +24,13 @@ class SACMethodConfig(OffPolicyConfig):
 
 
 DQN = Method(
-    summary="Q-learning for one task with discrete actions",
+    summary="Q-learning for one task [needs discrete actions]",
     defaults=lambda spec: DQNMethodConfig(dqn=DQNConfig(gap=0.5), **single_task(spec)),
     build=OnlineLearner,
     presets=read_presets("dqn"),
 )
 SAC = Method(
-    summary="Soft actor-critic for one task with continuous actions",
+    summary="soft actor-critic for one task [needs continuous actions]",
     defaults=lambda spec: SACMethodConfig(**single_task(spec)),
     build=OnlineLearner,
 )

@@ -53,7 +53,7 @@ def open_logs(data: Any, settings: dict[str, Any], env: Env | None, spec: Spec |
             f"{logs.name} has {only} to train on. Learning to tell tasks apart needs at least 2."
         )
     family = "the environment" if spec is not None else "the space taken for these logs"
-    spec = spec or infer_spec(logs, config)
+    spec = spec or infer_spec(logs, config).check_size()
     # Inferred spaces come from the training tasks, which held-out ones need not fit.
     check_fit(logs, spec, family, ~logs.held_out if env is None else None)
     return Opened(logs, config, dataclasses.replace(spec, logged_tasks=count), env)

@@ -41,7 +41,7 @@ class Outcome:
     protocol: dict[str, Any]
     """Returns can be compared only where this is the same."""
     settings: str
-    """A hash of the settings."""
+    """A hash of the settings, and in a study of the code and the data too."""
     device: str = ""
     teacher: str | None = None
     claims: list[dict[str, Any]] = field(default_factory=list)
@@ -49,12 +49,14 @@ class Outcome:
 
     @staticmethod
     def of(folder: Folder, record: Record, evaluation: dict[str, Any], **known: Any) -> "Outcome":
+        """`inputs`, if it is among the `known`, is only hashed."""
         metrics = read_columns(folder.metrics_file)
         frames, returns = metrics["frames"], metrics.get("eval/return", np.zeros(0))
         trained = np.ma.masked_invalid(metrics.get("train/return", frames * np.nan))
         mean = np.ma.average(trained, weights=np.diff(frames, prepend=0))
         facts = load_facts(folder.last_agent_file)
-        described = json.dumps([record.method.rpartition("/")[2], result_settings(record)])
+        asked = known.pop("inputs", None) or [Path(record.method).name, result_settings(record)]
+        described = json.dumps(asked, sort_keys=True)
         return Outcome(
             seed=record.seed,
             frames=facts["frames"],

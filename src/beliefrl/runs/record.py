@@ -4,12 +4,12 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from beliefrl.envs.spec import References, Spec
+from beliefrl.runs.record_checks import check_record
 from beliefrl.runs.storage import DamagedFile, read_versioned, write_versioned
 
 
@@ -56,17 +56,15 @@ class Record:
 
     @staticmethod
     def of(content: dict[str, Any]) -> "Record":
-        return dataclasses.replace(Record(**content), spec=Spec(**content["spec"]))
+        record = dataclasses.replace(Record(**content), spec=Spec(**content["spec"]))
+        check_record(record)
+        record.spec.check_size()
+        return record
 
     @staticmethod
     def read(path: Path) -> "Record":
         content = read_versioned(path)
         try:
-            record = Record.of(content)
-            for name, kind in typing.get_type_hints(Record).items():
-                container = dict if typing.get_origin(kind) is dict else kind
-                if not isinstance(getattr(record, name), container):
-                    raise TypeError(f"{name} has the wrong type")
-        except (KeyError, TypeError) as error:
+            return Record.of(content)
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
-        return record

@@ -209,7 +209,7 @@ def _rebuild_distiller(record: Record) -> tuple[MethodConfig, Learner]:
         definition, labels = OBJECTIVES[facts["objective"]], Labels(**facts["labels"])
         labels.check(record.spec.observation_space)
         teacher = facts["tracker"] and Record.of(facts["tracker"])
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise DamagedFile(f"This run's run.json is damaged ({error}). Restore it.") from error
     if teacher:
         learner = rebuild_learner(teacher, None)[1]

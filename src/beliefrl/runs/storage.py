@@ -72,7 +72,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
         version = content.pop("format_version", None)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
     check_version(path, version)
     return content

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import sys
 import zipfile
@@ -14,6 +15,7 @@ import numpy as np
 from beliefrl.data.acting import Policy
 from beliefrl.data.guided import Adviser, Called
 from beliefrl.envs import spaces
+from beliefrl.envs.onnx_models import dtype_of, open_model
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference, describe_failure, import_extra, import_object
@@ -24,7 +26,6 @@ from beliefrl.runs.saving import load_policy, policy_hash
 from beliefrl.runs.setup import rebuild_learner
 
 _SB3_ALGORITHMS = {"dqn": "DQN", "sac": "SAC", "td3": "TD3", "common": "PPO"}
-_ONNX_TYPES = {"tensor(double)": np.float64, "tensor(int64)": np.int64, "tensor(int32)": np.int32}
 
 
 class Teacher(NamedTuple):
@@ -159,29 +160,26 @@ def _require_spaces(observations: spaces.Space, actions: spaces.Space, spec: Spe
 
 def _onnx(path: Path, spec: Spec) -> Callable[[Any], Any]:
     """One input, the observation. The first output is the action, or a score for each choice."""
-    runtime = import_extra("onnxruntime", "onnx")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    try:
-        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise UsageError(f"Cannot read {path} as ONNX: {describe_failure(error)}") from error
-    port, *others = session.get_inputs()
+    port, *others = (session := open_model(path)).get_inputs()
     space, size = spec.observation_space, len(spec.observation_categories)
-    batched = bool(port.shape) and not isinstance(port.shape[0], int)
-    shape = port.shape[batched:]
-    if batched and not all(isinstance(length, int) for length in shape):
-        shape = space.get("shape", [size])
-    if others or np.prod(shape) != size:
+    own = space.get("shrunk") or space.get("shape") or [size]
+    batched = len(port.shape) > 1 and not isinstance(port.shape[0], int)
+    shape = _resolved(port.shape[batched:] or own, own)
+    axes = [[length for length in x if length > 1] for x in (shape, own)]
+    reordered = len(axes[0]) > 1 and len(axes[1]) > 1 and axes[0] != axes[1]
+    channels_first = reordered and len(own) == 3 and shape[-3:] == [own[2], *own[:2]]
+    if others or np.prod(shape) != size or reordered != channels_first:
         found = ", ".join(f"{x.name} {x.shape}" for x in session.get_inputs())
         raise UsageError(
             f"{path} takes {found}, but a teacher takes one input: the {size} numbers of an "
-            "observation. For an export of beliefrl, give its run instead."
+            f"observation, flat or as {own}. For an export of beliefrl, give its run instead."
         )
     counts, output = spec.action_categories, session.get_outputs()[0].name
 
     def actions_for(rows: np.ndarray) -> Any:
-        inputs = (rows + spaces.offsets(space)).astype(_ONNX_TYPES.get(port.type, np.float32))
+        inputs = (rows + spaces.offsets(space)).astype(dtype_of(port))
+        if channels_first:
+            inputs = np.moveaxis(inputs.reshape(-1, *own), -1, 1)
         inputs = inputs.reshape(-1, *shape)
         given = [
             session.run([output], {port.name: x})[0] for x in ([inputs] if batched else inputs)
@@ -194,6 +192,19 @@ def _onnx(path: Path, spec: Spec) -> Callable[[Any], Any]:
         return outputs.reshape(len(rows), *spec.action_space["shape"]) if fits else outputs
 
     return actions_for
+
+
+def _resolved(shape: list[Any], own: list[int]) -> list[int]:
+    """A model's open axes: those of the observation, or else the last takes what is left."""
+    fixed = [length if isinstance(length, int) else 1 for length in shape]
+    free = [axis for axis, length in enumerate(shape) if not isinstance(length, int)]
+    if len(free) > 1 and len(shape) == len(own):
+        options = (own, [own[-1], *own[:-1]])
+        fitting = (x for x in options if all(x[i] == y or i in free for i, y in enumerate(fixed)))
+        return next(fitting, fixed)
+    if free:
+        fixed[free[-1]] = math.prod(own) // max(1, math.prod(fixed))
+    return fixed
 
 
 def _load_sb3(path: Path) -> Any:

@@ -12,6 +12,8 @@ from typing import Any
 from beliefrl.errors import UsageError
 from beliefrl.settings.tree import dotted
 
+_MOST_BYTES = 10**6
+
 
 def gather_settings(config: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
     """By dotted name, from a mapping or from a file."""
@@ -22,14 +24,18 @@ def gather_settings(config: Mapping[str, Any] | str | os.PathLike[str] | None) -
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        content, encoding = path.read_bytes(), text_encoding(path)
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise UsageError(f"{path} is over 1 MB, so it is no config file. Check its name.")
+        encoding = text_encoding(path)
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
     try:
         # Text pasted from a web page brings no-break spaces.
         text = content.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
         return tomllib.loads("\n".join(text.splitlines()))
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}. Write lines of `name = value` under headings such "
             "as `[run]`, with straight quotes around words and expressions."

@@ -30,6 +30,8 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
 def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as dotted names, with underscores for hyphens."""
     flat: dict[str, Any] = {}
+    if prefix.count(".") > 32:
+        raise UsageError(f"{prefix[:40]}… is nested too deeply to be a setting.")
     for key, value in values.items():
         name = prefix + str(key).strip().replace("-", "_")
         entries = dotted(value, f"{name}.") if isinstance(value, Mapping) else {name: value}

@@ -1,16 +1,12 @@
 """A study's cells, one for each method on each environment, and the runs in them."""
 
-import ast
 import hashlib
 import re
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-from beliefrl.shipping import files_under, source_files
 from beliefrl.studies.definition import Settings
 
 
@@ -60,20 +56,6 @@ class Unit(NamedTuple):
     @property
     def source(self) -> "Unit | None":
         return Unit(self.cell.source, self.seed) if self.cell.source else None
-
-
-def file_facts(modules: Iterable[ModuleType], paths: Iterable[Path], base: Path) -> dict[str, str]:
-    """A hash of each file. Those of Python files leave out comments and layout."""
-    facts = {}
-    for file in [*(x for module in modules for x in source_files(module)), *files_under(paths)]:
-        with file.open("rb") as content:
-            digest = hashlib.file_digest(content, "sha256")
-        if file.suffix == ".py":
-            with suppress(SyntaxError, ValueError):
-                digest = hashlib.sha256(ast.unparse(ast.parse(file.read_bytes())).encode())
-        name = file.relative_to(base) if file.is_relative_to(base) else file
-        facts[f"the file {name}"] = digest.hexdigest()[:8]
-    return facts
 
 
 def _folder_name(name: str) -> str:

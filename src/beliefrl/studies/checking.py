@@ -4,14 +4,10 @@ import dataclasses
 import glob
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-
-import cloudpickle
 
 from beliefrl.data.acting import Stream, generator
 from beliefrl.data.logs.config import DataConfig
@@ -19,7 +15,7 @@ from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.registry import Env, find_env
 from beliefrl.envs.spec import References, Spec
 from beliefrl.errors import UsageError, unknown_name
-from beliefrl.importing import absolute_reference, module_of
+from beliefrl.importing import absolute_reference
 from beliefrl.methods.base import RunConfig
 from beliefrl.methods.registry import find_method
 from beliefrl.runs.outcomes import differences, protocol_of, result_settings
@@ -27,9 +23,8 @@ from beliefrl.runs.setup import Setup, make_collector, plan
 from beliefrl.runs.teachers import teacher_from
 from beliefrl.runs.teaching import plan_distillation
 from beliefrl.settings.tree import flatten, override, section
-from beliefrl.shipping import is_users, modules_named_in
 from beliefrl.studies import searching
-from beliefrl.studies.cells import Cell, file_facts
+from beliefrl.studies.cells import Cell
 from beliefrl.studies.definition import (
     Collecting,
     Definition,
@@ -40,6 +35,7 @@ from beliefrl.studies.definition import (
     OfflineEntry,
     Settings,
 )
+from beliefrl.studies.watching import file_facts, modules_behind, script_facts
 from beliefrl.verify.labels import Labels
 from beliefrl.verify.properties import parse_property
 from beliefrl.workflows import collect
@@ -85,7 +81,7 @@ class Checker:
     def _variants(self, env: EnvEntry) -> list[EnvEntry]:
         """With the study's settings of the environment, and one for each searched value of them."""
         family, study = find_env(env.env), self._study
-        self._known |= (own := {*flatten(family, "env."), "run.test_tasks"})
+        self._known |= (own := {*flatten(family, "env."), *searching.TASK_COUNTS})
         shared = {name: x for name, x in study.settings.items() if name in own}
         variants = []
         for values in searching.grid({name: x for name, x in self._space.items() if name in own}):
@@ -241,8 +237,12 @@ class Checker:
         **fields: Any,
     ) -> Cell:
         record, evaluation = setup.record, dataclasses.asdict(self._study.evaluate)
-        modules = [module for x in (env.env, *code) if x for module in _modules(x)]
-        files = [*self._files, *data]
+        # Such as a tour's scene, or its scorer.
+        paths = [x for x in record.env_settings.values() if isinstance(x, str) and x[:1] == os.sep]
+        code = [x for x in (env.env, *code, *(x for x in paths if ".py:" in x)) if x]
+        modules = [module for x in code for module in modules_behind(x)]
+        files = [*self._files, *data, *filter(Path.exists, map(Path, paths))]
+        facts = facts | script_facts(code)
         facts = facts | result_settings(record) | record.env_settings
         facts |= file_facts(modules, files, Path.cwd()) | {"env": record.env_label}
         if fields["kind"] != "collect":
@@ -309,15 +309,3 @@ def _matching(index: int, pattern: str) -> list[Path]:
     if not found:
         raise UsageError(f"files[{index}]: nothing matches {pattern!r} in {Path.cwd()}.")
     return [Path(path).resolve() for path in sorted(found)]
-
-
-def _modules(code: Any) -> list[ModuleType]:
-    """The user's own, behind a reference or an object."""
-    if isinstance(code, str):
-        source = absolute_reference(code.removeprefix("gym:")).rpartition(":")[0]
-        module = module_of(source) if source.endswith(".py") else sys.modules.get(source)
-        return [module] if module and is_users(module) else []
-    try:
-        return modules_named_in(cloudpickle.dumps(code))
-    except Exception as error:
-        raise UsageError(f"It cannot be sent to a process ({error}). Use file.py:name.") from error

@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import shutil
 import tempfile
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import cloudpickle
 import jax
 
+from beliefrl.importing import describe_failure
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.storage import read_versioned, write_versioned, writing
 from beliefrl.shipping import Parcel, mirrored, source_files, unzip, zipped
 from beliefrl.studies.cells import Unit
+from beliefrl.studies.folder import OUTCOME
 from beliefrl.studies.jobs import Failures, Job, perform, process_variables
 from beliefrl.studies.processes import Done
 
@@ -27,17 +30,18 @@ _RETRIES = 3
 class RayTasks:
     """Only the driver writes to the study's folder, so a retried task cannot double a run."""
 
-    def __init__(self, ray: Any, most: int | None, cores: int, study: Path) -> None:
+    def __init__(self, ray: Any, most: int | None, cores: int, study: Path, gpus: int) -> None:
         self._ray, self._most, self._cores, self._study = ray, most, cores, study
-        self.gpus = int(ray.cluster_resources().get("GPU", 0))
-        options = {"num_cpus": cores, "num_gpus": min(self.gpus, 1), "max_retries": _RETRIES}
+        self._gpus, self._losses = gpus, Counter[Unit]()
+        # Ray's own retries have no end for a task that runs out of memory.
+        options = {"num_cpus": cores, "num_gpus": min(gpus, 1), "max_retries": 0}
         self._task = ray.remote(max_calls=1, **options)(_on_node)
         self._running: dict[Any, tuple[list[Unit], Job]] = {}
 
     @property
     def slots(self) -> int:
         """One more than fit, so that no node waits for us, and an autoscaler sees the demand."""
-        fitting = self.gpus or int(self._ray.cluster_resources().get("CPU", 0)) // self._cores
+        fitting = self._gpus or int(self._ray.cluster_resources().get("CPU", 0)) // self._cores
         return self._most or fitting + 1
 
     def submit(self, units: list[Unit], job: Job) -> None:
@@ -62,7 +66,11 @@ class RayTasks:
         try:
             failures, archives = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
-            cause = str(getattr(error, "cause", None) or error).strip().splitlines()[0]
+            self._losses.update(units)
+            raised = isinstance(error, self._ray.exceptions.RayTaskError)
+            if not raised and self._losses[units[0]] <= _RETRIES:
+                return units, {}
+            cause = describe_failure(error.cause if raised else error)
             return units, {unit.seed: f"Its Ray task failed: {cause}" for unit in units}
         for seed, archive in archives.items():
             _put_in_place(archive, Path(job.folders[seed]))
@@ -121,9 +129,9 @@ def _on_node(
 
 
 def _rewrite_records(folders: dict[int, Path], change: Any) -> None:
-    """A run's record names its environment, logs and teacher by their paths."""
-    for file in (Folder(path).record_file for path in folders.values()):
-        if file.exists():
+    """They name the environment, its files, logs and a teacher by their paths."""
+    for path in folders.values():
+        for file in filter(Path.exists, (Folder(path).record_file, path / OUTCOME)):
             write_versioned(file, _each(change, read_versioned(file)))
 
 

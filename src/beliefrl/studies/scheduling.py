@@ -16,6 +16,7 @@ from beliefrl.studies.definition import Definition
 from beliefrl.studies.folder import OUTCOME, StudyFolder
 from beliefrl.studies.jobs import LOGS, Job
 from beliefrl.studies.processes import Done
+from beliefrl.studies.watching import Watch
 
 
 class Executor(Protocol):
@@ -59,13 +60,14 @@ class Schedule:
         self._running: list[list[Unit]] = []
 
     def run(self, executor: Executor, batch: int, cores: int, display: Display) -> None:
-        changed = True
+        changed, watch = True, Watch(self._base)
         while True:
             if changed or not self._running:
                 self._settle(display)
                 for units in self._ready(batch):
                     if len(self._running) >= executor.slots:
                         break
+                    watch.require_unchanged(units[0].cell)
                     executor.submit(units, self._job(units, cores))
                     self._running.append(units)
             if not self._running:
@@ -146,6 +148,7 @@ class Schedule:
         workers = {} if "run.ray" in arguments["config"] else {"run.workers": cores * (cores > 1)}
         arguments["config"] = workers | arguments["config"] | searched
         names: dict[str, Any] = {"env": cell.env, "method": cell.method}
+        names["inputs"] = cell.facts
         if (source := units[0].source) is not None and cell.kind == "distill":
             arguments["teacher"], names["teacher"] = str(root / source.key), source.cell.method
         elif source is not None:

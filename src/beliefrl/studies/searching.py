@@ -12,6 +12,7 @@ from beliefrl.errors import UsageError
 from beliefrl.studies.definition import Search, Settings, read_table
 
 _MOST_CANDIDATES = 10_000
+TASK_COUNTS = ("run.train_tasks", "run.test_tasks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ def read_space(search: Search | None) -> Space:
 
 def changes_the_task(name: str) -> bool:
     """A value of such a setting must not be chosen for the return that it gives."""
-    return name.startswith("env.") or name == "run.test_tasks"
+    return name.startswith("env.") or name in TASK_COUNTS
 
 
 def grid(space: Space) -> list[Settings]:

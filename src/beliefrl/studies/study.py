@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +121,8 @@ def _executor(
     ray: str | None, jobs: int | None, cores: int, folder: StudyFolder
 ) -> Iterator[tuple[Executor, int]]:
     """Also gives the number of accelerators."""
+    gpus = jax.local_device_count() * (jax.default_backend() != "cpu")
     if ray is None:
-        gpus = jax.local_device_count() * (jax.default_backend() != "cpu")
         slots = jobs or gpus or max(1, usable_cores() // cores)
         yield Processes(slots, cores, folder.log_file), gpus
         return
@@ -131,8 +132,10 @@ def _executor(
             raise UsageError(
                 f"No node of the cluster has {cores} cores. Lower cores to {largest:g}."
             )
-        tasks = RayTasks(library, jobs, cores, folder.path)
-        yield tasks, tasks.gpus
+        # Ray counts every card, even one that JAX has no plugin for.
+        if ray != "local":
+            gpus = int(library.cluster_resources().get("GPU", 0)) * bool(find_spec("jax_plugins"))
+        yield RayTasks(library, jobs, cores, folder.path, gpus), gpus
 
 
 def _gathered(schedule: Schedule, checked: Checker) -> Results:

@@ -75,9 +75,10 @@ class Labels:
     def check(self, space: Space) -> None:
         own = [*self.definitions, *self.expressions, *self.function_names]
         for name in own:
-            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            if not re.fullmatch(r"[A-Za-z_]\w{0,99}", name, re.ASCII):
                 raise UsageError(
-                    f"Model checkers cannot read the name {name!r}. Use letters, digits and _."
+                    f"Model checkers cannot read the name {name!r}. "
+                    "Use up to 100 letters, digits and _."
                 )
             if name in _RESERVED or (name in _GIVEN and name not in self.function_names):
                 raise UsageError(f"The name {name!r} is taken by beliefrl. Choose another.")

@@ -1,4 +1,4 @@
-"""The part of PCTL that a single episode can decide, in PRISM's and Storm's syntax."""
+"""The part of PCTL that a single episode can decide, in PRISM's syntax."""
 
 import re
 from collections.abc import Mapping, Sequence

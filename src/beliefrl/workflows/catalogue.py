@@ -8,7 +8,7 @@ from beliefrl.methods.distillation.objectives import OBJECTIVES
 
 
 def catalogue() -> str:
-    lines = ["Methods"]
+    lines = ["Methods, each for every environment that has what it needs"]
     lines += [f"  {name:<18} {method.summary}" for name, method in methods.BUILT_IN.items()]
     lines += ["", "Environments"]
     for name, kind in envs.BUILT_IN.items():

@@ -60,8 +60,10 @@ def check_fit(logs: Logs, spec: Spec, family: str, tasks: Any = None) -> None:
         ("action", steps.action, len(spec.action_categories)),
     ):
         if array.shape[1] != size:
+            shrunk = role == "obs" and "'shrunk'" in str(space)
             raise UsageError(
                 f"{logs.name} has {array.shape[1]} {role} columns, but {family} has {size}."
+                + " Its images are shrunk: set run.image_size to the logged side." * shrunk
             )
     if (long := episodes & (logs.lengths > spec.max_episode_steps)).any():
         row = logs.borders[long.argmax()] + spec.max_episode_steps

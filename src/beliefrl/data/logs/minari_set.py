@@ -1,6 +1,7 @@
 """Minari data sets, through the `minari` package. Nothing is ever downloaded."""
 
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,11 @@ def open_minari(folder: Path, task_key: str) -> Source:
     dataset = minari.MinariDataset(folder.resolve() / "data")
     if not dataset.total_episodes:
         raise UsageError(f"{folder} has no episodes.")
-    observations = describe_observations(dataset.observation_space)
+    observations = _in_stored_order(
+        describe_observations(dataset.observation_space), json.loads(metadata["observation_space"])
+    )
     actions = describe_actions(dataset.action_space)
+    about_task = (task_key, "split", "task_param")
 
     def columns(episode: Any, about: dict[str, Any]) -> dict[str, Any]:
         count, seen = len(episode.rewards), _flat(observations, episode.observations)
@@ -53,15 +57,14 @@ def open_minari(folder: Path, task_key: str) -> Source:
             "action": _flat(actions, episode.actions),
             "next_obs": seen[1:],
         }
-        infos = {k: v[0] for k, v in (episode.infos or {}).items() if k == task_key}
+        infos = {k: _first(v) for k, v in (episode.infos or {}).items() if k in about_task}
         about = {"split": "train"} | infos | (about.get("options") or {}) | about
         if "task_param" in about:
             vectors["task_param"] = np.tile(about["task_param"], (count, 1))
         for role, values in vectors.items():
             table |= {f"{role}_{index}": column for index, column in enumerate(values.T)}
         for key in sorted(about.keys() & {task_key, "split"}):
-            text = about[key].decode() if isinstance(about[key], bytes) else str(about[key])
-            table[key] = np.full(count, text)
+            table[key] = np.full(count, str(_plain(about[key])))
         ends = {"terminated": episode.terminations, "truncated": episode.truncations}
         return table | {"reward": episode.rewards} | ends
 
@@ -131,6 +134,27 @@ def write_minari(folder: Path, logs: Logs, family: tuple[Space, Space], dataset_
     )
     storage.update_episodes(itertools.starmap(episode, itertools.pairwise(logs.borders)))
     storage.update_episode_metadata(map(about, logs.episode_task))
+
+
+def _in_stored_order(space: Space, stored: dict[str, Any]) -> Space:
+    """Minari sorts a Dict's keys when it loads them, and the environment need not have."""
+    if "parts" not in space:
+        return space
+    parts, inner = dict(space["parts"]), stored["subspaces"]
+    keys = inner if space["kind"] == "dict" else parts
+    return space | {"parts": [[key, _in_stored_order(parts[key], inner[key])] for key in keys]}
+
+
+def _first(steps: Any) -> Any:
+    return {key: _first(x) for key, x in steps.items()} if isinstance(steps, dict) else steps[0]
+
+
+def _plain(value: Any) -> Any:
+    """The same whichever storage it comes from."""
+    if isinstance(value, dict):
+        return {key: _plain(entry) for key, entry in sorted(value.items())}
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    return value.decode() if isinstance(value, bytes) else value
 
 
 def _flat(space: Space, values: Any) -> Any:

@@ -48,9 +48,9 @@ class Destination(NamedTuple):
                 dataset_id = (
                     re.sub(r"-v\d+$", "", re.sub(r"[^\w-]", "_", path.resolve().name)) + "-v0"
                 )
-            elif not re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", dataset_id):
+            elif not re.fullmatch(r"([\w-][\w/-]*[\w-]/)?[\w-]+-v\d+", dataset_id):
                 raise UsageError(
-                    f"A Minari name ends in a version, as minari:{dataset_id}-v0 does."
+                    f"{out} is no Minari name. Write it as minari:name-v0 or minari:group/name-v0."
                 )
         (destination := Destination(path, chosen, dataset_id)).require_free()
         return destination

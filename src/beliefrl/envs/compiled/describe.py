@@ -92,7 +92,7 @@ def describe(env: CompiledEnv, lists: TaskLists) -> Spec:
         reward_range=read_range("reward_range", env.reward_range),
         task_classes=name_classes(env.task_class, {split: env.tasks(split) for split in lists}),
         task_is_goal=env.task_is_goal,
-    )
+    ).check_size()
 
 
 def references(env: CompiledEnv) -> References:

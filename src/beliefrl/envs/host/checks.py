@@ -1,5 +1,6 @@
 """What a family is, and what is wrong with it."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from beliefrl.envs.host.conventions import (
     OwnSampler,
     close_env,
+    enforced_limit,
     global_generators,
     modern_space,
     time_limit,
@@ -45,13 +47,14 @@ class Examination(NamedTuple):
 def examine(simulator: Simulator, steps: int) -> Examination:
     """Play about `steps` on each of the tasks that `simulator` has drawn, all with one seed."""
     family, tasks = simulator.family, simulator.tasks
-    layouts, declared = [], None
+    layouts, declared, enforced = [], None, []
     for trial, task in enumerate(tasks):
         simulator.at(trial, 0)
         env = family.make_env(task)
         observations = describe_observations(modern_space(env.observation_space))
         layouts.append((observations, describe_actions(modern_space(env.action_space))))
         declared = max(declared or 0, time_limit(env) or 0) or None
+        enforced.append(enforced_limit(env) or math.inf)
         close_env(env)
     limit = family.max_episode_steps or declared
 
@@ -62,6 +65,12 @@ def examine(simulator: Simulator, steps: int) -> Examination:
     findings = list(_of_single_tasks(played))
     if limit is None:
         findings.append(Finding("fatal", "Episodes have no time limit. Set max_episode_steps."))
+    elif max(enforced) < limit:
+        message = (
+            f"max_episode_steps is {limit}, but the environment's own time limit ends episodes "
+            f"after {max(enforced)}. Give max_episode_steps to gym.make too."
+        )
+        findings.append(Finding("warning", message))
     if any(layout != layouts[0] for layout in layouts):
         findings.append(
             Finding("fatal", "The spaces differ between tasks. Give all the same ones.")

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Wrapper, spaces
+from gymnasium.utils import EzPickle
+from gymnasium.wrappers import TimeLimit
 
 from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.errors import UsageError
 
 
 def attribute(env: Any, name: str) -> Any:
@@ -25,7 +28,18 @@ def attribute(env: Any, name: str) -> Any:
 
 def time_limit(env: Any) -> int | None:
     declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-    return attribute(env, "_max_episode_steps") or declared or attribute(env, "max_episode_steps")
+    own = attribute(env, "_max_episode_steps") or declared or attribute(env, "max_episode_steps")
+    return enforced_limit(env) or own
+
+
+def enforced_limit(env: Any) -> int | None:
+    """The least of those of its TimeLimit wrappers."""
+    limits = []
+    while isinstance(env, Wrapper):
+        if isinstance(env, TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
 
 
 def modern_space(space: Any) -> Any:
@@ -95,6 +109,13 @@ def family_of(env: Any, make: Callable[[], Any] | None = None) -> TaskFamily:
 
     `make` builds another like it; by default it is copied.
     """
+    if make is None and isinstance(inner := getattr(env, "unwrapped", env), EzPickle):
+        raise UsageError(
+            f"A copy of a {type(inner).__name__} is built anew, and loses all that was changed "
+            "since. Give a function that makes it, such as lambda: gym.make(...)."
+        )
+    if str(getattr(getattr(env, "spec", None), "id", "")).startswith("Meta-World/"):
+        raise UsageError("Name a Meta-World family as metaworld:ML1/reach or metaworld:ML10.")
     build = make or (lambda: copy.deepcopy(env))
     sets = attribute(env, "set_task") and attribute(env, "sample_tasks")
     indexed = attribute(env, "reset_task") and attribute(env, "get_all_task_idx")

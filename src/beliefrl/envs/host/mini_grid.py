@@ -39,7 +39,7 @@ class MiniGrid(Recipe):
     def family(self) -> TaskFamily:
         limit = self.max_episode_steps or self._own_limit()
         return GridFamily(
-            partial(World, self.name, limit),
+            partial(World, self.name, self.max_episode_steps),
             lambda rng: Layout(2 * int(rng.integers(2**30))),
             sample_test_task=lambda rng: Layout(2 * int(rng.integers(2**30)) + 1),
             set_task=World.set_task,
@@ -48,12 +48,17 @@ class MiniGrid(Recipe):
         )
 
     def _own_limit(self) -> int:
-        simulator = _simulator(self.name)
+        """BabyAI's depends on the mission, so this is the longest of many layouts."""
         try:
-            _lay_out(simulator, Layout(0))
+            simulator, limits = _simulator(self.name), []
+            for seed in range(1 if getattr(simulator, "fixed_max_steps", True) else 64):
+                _lay_out(simulator, Layout(seed))
+                limits.append(int(simulator.max_steps))
+        except UsageError:
+            raise
         except Exception as error:
             raise UsageError(f"{self.name} cannot start: {describe_failure(error)}") from error
-        return int(simulator.max_steps)
+        return max(limits)
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Layout:
 class World(gymnasium.Env):
     """Shows the agent's own view as categories, with neither compass nor mission."""
 
-    def __init__(self, name: str, limit: int, layout: Layout) -> None:
+    def __init__(self, name: str, limit: int | None, layout: Layout) -> None:
         self.simulator, self._limit, self._layout = _simulator(name), limit, layout
         codes, side = _minigrid().core.constants, self.simulator.agent_view_size
         counts = [len(x) for x in (codes.OBJECT_TO_IDX, codes.COLOR_TO_IDX, codes.STATE_TO_IDX)]
@@ -83,7 +88,8 @@ class World(gymnasium.Env):
         super().reset(seed=seed)
         view = _lay_out(self.simulator, self._layout)
         # The layout repeats, but what moves at random must not.
-        self.simulator.np_random, self.simulator.max_steps = self.np_random, self._limit
+        self.simulator.np_random = self.np_random
+        self.simulator.max_steps = self._limit or self.simulator.max_steps
         return view, {}
 
     def step(self, action: Any) -> tuple[View, float, bool, bool, dict]:

@@ -7,10 +7,11 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from beliefrl.envs.onnx_models import dtype_of, open_model
 from beliefrl.envs.tour.composition import SIDE, Scores, Views, composition
 from beliefrl.envs.tour.likeness import likeness
 from beliefrl.errors import UsageError
-from beliefrl.importing import describe_failure, import_extra, import_object
+from beliefrl.importing import describe_failure, import_object
 from beliefrl.settings.values import Positive, Range
 
 _NETWORK_SIDE = 224
@@ -75,15 +76,9 @@ class ScorerSettings:
         return scorer
 
     def _onnx_scorer(self) -> Scorer:
-        runtime = import_extra("onnxruntime", "onnx")
         if not {len(self.scorer_mean), len(self.scorer_std)} <= {1, 3}:
             raise UsageError("env.scorer_mean and env.scorer_std take one value, or three.")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        try:
-            session = runtime.InferenceSession(self.scorer, options, ["CPUExecutionProvider"])
-        except Exception as error:
-            raise UsageError(f"Cannot read {self.scorer}: {describe_failure(error)}") from error
+        session = open_model(self.scorer)
         shapes = [given.shape for given in session.get_inputs()]
         if len(shapes) != 1 or len(shapes[0]) != 4 or 3 not in shapes[0][1::2]:
             raise UsageError(
@@ -95,7 +90,7 @@ class ScorerSettings:
         def score(views: Views) -> Any:
             x: Any = views
             if given.type != "tensor(uint8)":
-                x = ((views / 255 - self.scorer_mean) / self.scorer_std).astype(np.float32)
+                x = ((views / 255 - self.scorer_mean) / self.scorer_std).astype(dtype_of(given))
             x = np.ascontiguousarray(np.moveaxis(x, -1, 1) if first == 3 else x)
             # One at a time, since many models fix their batch at one.
             outputs = (session.run(None, {given.name: view[None]})[0] for view in x)

@@ -128,7 +128,7 @@ class Comparison:
                         )
             if len({outcome.settings for outcome in outcomes}) > 1:
                 raise UsageError(
-                    f"The runs of {method} on {env} differ in settings. Name them apart."
+                    f"The runs of {method} on {env} differ in settings or inputs. Name them apart."
                 )
             seed, count = Counter(outcome.seed for outcome in outcomes).most_common(1)[0]
             if count > 1:
