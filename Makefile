@@ -4,7 +4,7 @@ VENV ?= .venv
 ALSO ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test benchmark install
+.PHONY: demo test test-all docs benchmark install
 
 demo: install
 	@$(BIN)/beliefrl demo
@@ -15,6 +15,12 @@ test: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-all: test
+	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow
+
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/site
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.core
@@ -29,6 +35,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[$*]' $(ALSO)
 	@touch $@ $(VENV)/.installed

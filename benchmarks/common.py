@@ -153,8 +153,8 @@ def main(
     results = json.loads(file.read_text())
     if missing := set(needed or parts) - results.keys():
         sys.exit(f"The table is written once these are measured too: {', '.join(missing)}")
-    page = ROOT / "docs" / "benchmarks.md"
     opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    (page,) = (page for page in (ROOT / "docs").rglob("*.md") if opening in page.read_text())
     before, rest = page.read_text().split(opening)
     block = f"{render(results)}\n\nMeasured on {results['machine']}.\n"
     page.write_text(before + opening + block + closing + rest.split(closing)[1])

@@ -192,7 +192,7 @@ def _draw_curve(curve: Results) -> str:
         axes.plot(frames, np.array(curve[name]) / 2, "o-", label=label)
     axes.set(xlabel="million frames", ylabel="return an episode", xlim=0, ylim=0)
     axes.legend(frameon=False)
-    figure.savefig(ROOT / "docs" / CURVE, dpi=110)
+    figure.savefig(ROOT / "docs" / "methods" / CURVE, dpi=110)
     return f"![SDVT's learning curve on ML10]({CURVE})"
 
 
