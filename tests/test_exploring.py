@@ -51,7 +51,7 @@ def test_bebold_pays_once_an_episode_for_each_state(curious):
             expected[row, time] = max(after[row, time] - before[row, time] / 2, 0)
             repeats += expected[row, time] > 0 and place in steps.next_observation[row, : so_far[0]]
     assert repeats and (expected[trials.valid] == 0).any()
-    np.testing.assert_allclose(paid[trials.valid], expected[trials.valid], atol=1e-6)
+    np.testing.assert_allclose(paid[trials.valid], expected[trials.valid], rtol=1e-5)
 
 
 def test_novelty_falls_where_the_agent_has_been(curious):

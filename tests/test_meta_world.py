@@ -4,7 +4,7 @@ from helpers import refusal
 
 from beliefrl.envs.host import meta_world
 from beliefrl.envs.host.meta_world import Arm, MetaWorld
-from beliefrl.runs.loop import _next_trials
+from beliefrl.runs.iterating import Iteration, Turn
 from beliefrl.runs.setup import plan
 
 HELD_OUT = {
@@ -64,7 +64,7 @@ def test_only_training_classes_are_trained_on_and_each_trial_keeps_its_task(monk
     state = setup.learner.init(np.random.default_rng(0))
     resets.clear()
     for iteration in range(2):
-        _next_trials(setup, state, iteration)
+        Iteration(setup, 1).collect([Turn(state, np.random.default_rng(iteration), None)])
     names = [variant.name for variant, _ in resets]
     assert len(names) == 40 and len(set(names)) == 10 and not set(names) & HELD_OUT["ML10"]
     assert len(set(resets)) == 10
