@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,8 +9,12 @@ from hypothesis import settings
 
 import beliefrl
 
-# Most programs here run once, so only their compile time counts. Training sets its own level.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Most programs here run a few times, so only the time to trace and compile them counts.
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{OLD_EMITTERS}")
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=500)
@@ -24,6 +29,13 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test that trains for long enough to repay compiling as users do."""
+    jax.devices()
+    monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.fixture(scope="session", autouse=True)

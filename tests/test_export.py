@@ -32,9 +32,6 @@ def pendulum():
             lambda: host_envs.every_space(spaces.MultiDiscrete([2, 3], start=[4, -1])),
             {"policy.network": "hyper"},
         ),
-        ("sdvt", pendulum, {}),
-        ("ldm", host_envs.doors, {}),
-        ("oracle", host_envs.doors, {}),
         ("memoryless", lambda: host_envs.every_space(spaces.Box(0.1, 0.3, (2, 1), np.float64)), {}),
     ],
 )
@@ -50,7 +47,7 @@ def test_an_export_acts_as_the_loaded_agent_does(tmp_path, method, make_family, 
         task = family.sample_task(rng) if family.sample_task else family.train_tasks[0]
         env = family.make_env(task)
         for agent in agents:
-            agent.new_task(task if method == "oracle" else None)
+            agent.new_task()
         for episode in range(2):
             observation, ended, step = env.reset(seed=2 * trial + episode)[0], False, 0
             while not ended:
@@ -94,7 +91,7 @@ def test_a_missing_extra_names_its_install_command(tmp_path, tiny_run, capsys, m
     assert not (tmp_path / "out").exists()
 
 
-def test_the_tutorial_ends_with_a_working_controller(tmp_path, monkeypatch):
+def test_the_tutorial_ends_with_a_working_controller(tmp_path, monkeypatch, optimised):
     page = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):

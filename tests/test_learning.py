@@ -55,7 +55,9 @@ def test_the_memoryless_agent_learns_a_single_continuous_task(tmp_path):
     assert result.references["random"] < -30 and result.trial_return > -8
 
 
-def test_the_demo_comes_near_the_optimum_and_its_beliefs_make_sense(tmp_path, monkeypatch, capsys):
+def test_the_demo_comes_near_the_optimum_and_its_beliefs_make_sense(
+    tmp_path, monkeypatch, capsys, optimised
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs" / "demo").mkdir(parents=True)
     run = beliefrl.demo()

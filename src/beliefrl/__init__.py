@@ -1,5 +1,6 @@
 """Agents that work out which task they are in while they act."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -88,8 +89,19 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("beliefrl")
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"beliefrl.{module}"), name)
+            return getattr(_imported(f"beliefrl.{module}"), name)
     raise AttributeError(f"module 'beliefrl' has no attribute {name!r}")
+
+
+def _imported(module: str) -> Any:
+    """Collecting garbage among JAX's new objects would take a quarter of the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -17,8 +17,12 @@ def compile_program(function: Callable[..., Any], **jit_options: Any) -> Callabl
     _use_persistent_cache()
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
-        # Halves compile time and costs no speed: the matrix products are library calls anyway.
-        options["xla_backend_optimization_level"] = 1
+        if "xla_backend_optimization_level" not in os.environ.get("XLA_FLAGS", ""):
+            # Halves compile time and costs no speed: the matrix products are library calls anyway.
+            options["xla_backend_optimization_level"] = 1
+        if jax.__version_info__ < (0, 11):
+            # The older emitters halve it again, and later versions have dropped them.
+            options["xla_cpu_use_fusion_emitters"] = False
         options["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
     return jax.jit(function, compiler_options=options, **jit_options)
 

@@ -26,6 +26,8 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Nobody reads where each operation of a compiled program came from, and noting it is slow.
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
     except BeliefRLError as error:

@@ -51,6 +51,8 @@ def seconds(column: Any) -> Any:
     if pa.types.is_temporal(column.type) or pa.types.is_string(column.type):
         for zone in (None, "UTC"):
             with suppress(pa.ArrowException):
+                # Arrow takes long to fail on a whole column of numbers.
+                pc.cast(column[:1], pa.timestamp("ns", zone))
                 time = pc.cast(column, pa.timestamp("ns", zone))
                 return pc.divide(pc.cast(pc.cast(time, pa.int64()), "float64", False), 1e9)
     return column
