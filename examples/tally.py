@@ -65,7 +65,7 @@ class Reinforce:
 
     def update(self, state: Any, trials: extend.Trials, key: PRNGKeyArray) -> tuple[Any, dict]:
         to_go = jax.lax.cumsum(trials.steps.reward, axis=1, reverse=True)
-        advantage = trials.valid * (to_go - to_go.mean(axis=0))
+        advantage = trials.valid * (to_go - to_go.mean(axis=0, keepdims=True))
 
         def log_chances(policy: Tally, steps: extend.Transition) -> Array:
             def step(memory: Array, now: extend.Transition) -> tuple[Array, Array]:

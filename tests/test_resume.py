@@ -42,6 +42,7 @@ def wait_for_progress(process, run, frames):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_identical(tmp_path, unbroken):
     run = tmp_path / "run"
     command = ["train", "varibad", "gridworld", "--out", run, *flags(LONG)]
