@@ -1,6 +1,7 @@
 """Choosing the command, and turning errors into one message and an exit code."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -28,6 +29,9 @@ COMMANDS = {
 def main(arguments: list[str] | None = None) -> None:
     # Nobody reads where each operation of a compiled program came from, and noting it is slow.
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name in another script must not stop a result from being printed.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
     except BeliefRLError as error:
