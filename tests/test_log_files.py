@@ -119,6 +119,13 @@ def test_other_names_can_be_mapped_and_unused_columns_are_named(tmp_path):
     assert logs.notes == ["These columns are not used: note."]
 
 
+def test_a_mapped_name_may_hold_a_comma(tmp_path):
+    header = [{"obs_0": "Temp (°C)", "obs_1": "Humidity, %"}.get(name, name) for name in HEADER]
+    file = save(tmp_path / "logs.csv", ROWS, header)
+    for names in (["Temp (°C)", "Humidity, %"], "Temp (°C),Humidity, %"):
+        assert beliefrl.data_info(file, config={"data.columns.obs": names}).observation_size == 2
+
+
 def test_without_next_obs_no_step_is_lost(tmp_path):
     logs = read(save(tmp_path / "logs.csv", *without(ROWS, "next_obs_0", "next_obs_1")))
     expected = [row[3:5] if row[-1] or row[-2] else row[7:9] for row in ROWS]

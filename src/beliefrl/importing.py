@@ -3,8 +3,10 @@
 import hashlib
 import importlib
 import importlib.util
+import json
 import sys
 import traceback
+from importlib.metadata import distribution
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,10 +51,18 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(
-            f"This needs the {extra} extra ({error}). In beliefrl's folder, run: "
-            f"pip install '.[{extra}]'"
-        ) from error
+        raise UsageError(f"This needs the {extra} extra ({error}). {how_to_add(extra)}") from error
+
+
+def how_to_add(extra: str) -> str:
+    """From where this copy was installed."""
+    origin = json.loads(distribution("beliefrl").read_text("direct_url.json") or "{}")
+    if "url" not in origin or "dir_info" in origin:
+        return f"In beliefrl's folder, run: pip install '.[{extra}]'"
+    url = origin["url"]
+    if checkout := origin.get("vcs_info"):
+        url = f"{checkout['vcs']}+{url}@{checkout['commit_id']}"
+    return f"Run: pip install 'beliefrl[{extra}] @ {url}'"
 
 
 def files_named_in(pickled: bytes) -> list[Path]:

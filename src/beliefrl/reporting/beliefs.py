@@ -87,9 +87,10 @@ def _by_place(run: RunData, trial: Replay) -> Picture | None:
         _draw_path(axes, spec, trial, time)
     ticks = norm.inverse(np.linspace(0, 1, 5))
     bar = figure.add_axes((0.915, 0.1, 0.014, 0.78))
-    figure.colorbar(image, bar, label="decoded reward", ticks=ticks, format="%.2g")
+    figure.colorbar(image, bar, label="decoded reward", ticks=ticks, format="%.3g")
     caption = (
         "The reward that the agent expects in each place, averaged over samples of its belief. "
+        "The observation's first entry runs across, and its second up. "
         "The line is its path in the current episode and the dot its position. Where it never "
         "goes on such a task, the decoder can only guess."
     )

@@ -72,7 +72,8 @@ def graph(blueprint: Blueprint, model: Graph) -> Picture:
         kind = ", ".join(np.array(names[:count])[bits[node, :count]]) or "no label"
         if kind not in kinds:
             marker = "osD"[len(kinds) // len(COLOURS)]
-            kinds[kind] = Line2D([], [], color=colour(len(kinds)), marker=marker, ls="")
+            shade = "0.75" if kind == "no label" else colour(len(kinds))
+            kinds[kind] = Line2D([], [], color=shade, marker=marker, ls="")
         size = 7 + 13 * np.sqrt(model.visits[node] / model.visits.max())
         axes.plot(*place, marker=kinds[kind].get_marker(), color=kinds[kind].get_color(), ms=size)
         text = (
@@ -102,5 +103,6 @@ def trial(names: Sequence[str], example: Example, what: str) -> Picture:
     lit.imshow(bits, cmap="Blues", vmin=0, vmax=1.2, aspect="auto", interpolation="nearest")
     lit.set_yticks(range(len(shown)), [names[index] for index in shown], size=8)
     lit.set_xlabel("state along the path")
+    lit.locator_params("x", integer=True)
     caption = f"Its return is {example.rewards.sum():.5g}. A bit is blue where it is 1."
     return Picture(what, caption, figure)

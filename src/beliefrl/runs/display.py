@@ -9,7 +9,9 @@ class Display:
     def __init__(
         self, title: str, frames: int, total: int, shown: bool, note: str = "compiling"
     ) -> None:
-        self._console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
+        self._console = Console(
+            stderr=True, quiet=not shown, highlight=False, soft_wrap=True, emoji=False
+        )
         self._live = shown and self._console.is_terminal
         self._title, self._total = title, total
         self._bar = Progress(

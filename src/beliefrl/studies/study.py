@@ -45,7 +45,8 @@ class Study:
         return str(self.path)
 
     def __str__(self) -> str:
-        return f"{self.summary}\n\nReport: {self.report}".lstrip()
+        files = self.report.with_suffix("")
+        return f"{self.summary}\n\nReport: {self.report}\nFigures and tables: {files}".lstrip()
 
 
 def study(

@@ -29,7 +29,7 @@ def warnings(terms: Terms, audit: Audit) -> list[str]:
         for name, fired in audit.fired.items()
         if name in used and not fired
     ]
-    clipping = f"{audit.clipped:,} rewards were clipped. Declare their range with --reward-range."
+    clipping = f"Clipping changed {audit.clipped:,} of the rewards. Give --reward-range."
     alike = (
         "Every episode had the same codes and rewards. If the system is meant to be random, it "
         "ignores its seeds, and the intervals are wrong."

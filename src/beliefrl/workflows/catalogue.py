@@ -3,6 +3,7 @@
 from beliefrl.envs import registry as envs
 from beliefrl.envs.host.meta_world import MetaWorld
 from beliefrl.envs.host.mini_grid import MiniGrid
+from beliefrl.importing import how_to_add
 from beliefrl.methods import registry as methods
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 
@@ -32,4 +33,4 @@ def catalogue() -> str:
     lines += ["Stable-Baselines3 teachers sb3, and `certify` uses Storm with the storm extra."]
     lines += ["Scoring tours by likeness to photos needs the likeness extra."]
     lines += ["`study --ray` and run.ray need ray, run.wandb needs wandb, and an NVIDIA GPU cuda."]
-    return "\n".join([*lines, "Install one with: pip install '.[NAME]'"])
+    return "\n".join([*lines, how_to_add("NAME")])

@@ -112,7 +112,8 @@ def certify(
     ranges = Ranges.declared(
         read_range("reward_range", reward_range)
         or stored.reward_range
-        or record.spec.reward_values,
+        or record.spec.reward_values
+        or record.spec.reward_range,
         read_range("return_range", return_range) or stored.return_range,
     )
     system = record.env_label if env is None else f"the environment given for {record.env_label}"

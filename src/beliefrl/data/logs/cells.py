@@ -67,7 +67,9 @@ class Numbers:
         self._first: dict[str, str] = {}
         self._certain = False
 
-    def read(self, column: Any, where: Where) -> Float[np.ndarray, " row"]:
+    def read(
+        self, column: Any, where: Where, wanted: str = "a finite number"
+    ) -> Float[np.ndarray, " row"]:
         column = _decoded(column)
         try:
             textual = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
@@ -79,7 +81,7 @@ class Numbers:
             row = int(np.argmin(usable))
             cell = column[row].as_py()
             found = "empty" if cell is None or not str(cell).strip() else repr(cell)
-            raise UsageError(f"{where(row)} is {found}, not a finite number. Correct it.")
+            raise UsageError(f"{where(row)} is {found}, not {wanted}. Correct it.")
         return values
 
     def finish(self) -> None:

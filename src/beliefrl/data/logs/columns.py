@@ -29,6 +29,7 @@ _SPELLINGS = {
 }
 _VECTORS = ("obs", "action", "next_obs", "task_param")
 _REQUIRED = ("task", "episode", "obs", "action", "reward", "terminated", "truncated")
+_ENDS = " An episode's last row is terminated if it ended by itself, and truncated if cut off."
 
 
 @lru_cache(maxsize=4096)
@@ -48,13 +49,14 @@ def count_roles(header: Sequence[str], names: ColumnNames) -> int:
 
 def match_roles(header: Sequence[str], names: ColumnNames, file: str, needs_task: bool) -> Roles:
     roles = {role: found for role in _SPELLINGS if (found := _find(role, header, names, file))}
-    for role in _REQUIRED:
-        if role not in roles and (needs_task or role != "task"):
-            wanted = f"{role}_0" if role == "obs" else role
-            raise UsageError(
-                f"{file} has no column {wanted}. It has: {_listed(header)}. Add it, or name the "
-                f"one to use with --data.columns.{role}."
-            )
+    if missing := [x for x in _REQUIRED if x not in roles and (needs_task or x != "task")]:
+        wanted = " or ".join(f"{role}_0" if role == "obs" else role for role in missing)
+        raise UsageError(
+            f"{file} has no column {wanted}. It has: {_listed(header)}. Add each, or name the one "
+            f"to use, as in --data.columns.{missing[0]} NAME."
+            + _ENDS
+            * bool({"terminated", "truncated"} & set(missing))
+        )
     if len(roles.get("next_obs", roles["obs"])) != len(roles["obs"]):
         short, long = sorted(("obs", "next_obs"), key=lambda role: len(roles[role]))
         have = {_number(header[at]) for at in roles[short]}
@@ -75,8 +77,11 @@ def _find(role: str, header: Sequence[str], names: ColumnNames, file: str) -> li
     # A flag splits a name with spaces into several.
     parts = [given] if isinstance(given, str) else ",".join(given).split(",")
     spaced = parts if isinstance(given, str) else " ".join(given).split(",")
+    # A name may hold a comma itself.
+    readings = ([] if isinstance(given, str) else given, [*filter(plain, spaced)])
+    whole = (x for x in readings if x and all(plain(name) in plain_header for name in x))
     positions = []
-    for part in filter(None, spaced if all(plain(x) in plain_header for x in spaced) else parts):
+    for part in filter(plain, next(whole, parts)):
         exact = plain_header.count(plain(part)) == 1
         columns = [plain_header.index(plain(part))] if exact else _columns(role, part, header, file)
         if not columns:

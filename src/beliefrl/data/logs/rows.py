@@ -93,7 +93,8 @@ class Rows:
             case "terminated" | "truncated":
                 self.arrays[role][rows] = cells.flags(column, where)
             case "step":
-                self.arrays[role][rows] = numbers.read(cells.seconds(column), where)
+                wanted = "a finite number or a time such as 2026-03-01 08:00"
+                self.arrays[role][rows] = numbers.read(cells.seconds(column), where, wanted)
             case "reward":
                 self.arrays[role][rows] = numbers.read(column, where)
             case "split":

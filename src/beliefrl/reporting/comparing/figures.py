@@ -90,8 +90,15 @@ class Figures:
                         statistics.interquartile_mean, returns, _CURVE_RESAMPLES
                     )
                     self._band(axes, frames, found, method)
-            for level in compared.scales[env][:2]:
+            scale = compared.scales[env]
+            for level, name in ((scale.low, scale.low_name), (scale.high, scale.high_name)):
                 axes.axhline(level, color="0.5", linestyle=":", linewidth=1)
+                place: Any = {
+                    "transform": axes.get_yaxis_transform(),
+                    "ha": "right",
+                    "va": "bottom",
+                }
+                axes.text(0.99, level, _short(name), size=7, color="0.4", **place)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.set_ylabel("trial return" * (index % columns == 1 or columns == 1))
         self._legend(figure, self._shown)
