@@ -4,6 +4,7 @@ import math
 import typing
 from typing import Any, Literal, NotRequired, TypedDict
 
+import jax
 import numpy as np
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
@@ -81,6 +82,9 @@ def check_record(record: Any) -> None:
 
 def _check_spec(spec: Spec) -> None:
     _check_fields(spec)
+    # To Python, true is a whole number.
+    plain = {k: x for k, x in vars(spec).items() if k not in ("holds_out_tasks", "task_is_goal")}
+    _require("a number in spec", not any(isinstance(x, bool) for x in jax.tree.leaves(plain)))
     _check_space("observation_space", spec.observation_space)
     _check_space("action_space", action := spec.action_space)
     if action["kind"] != "discrete":

@@ -157,7 +157,10 @@ def policy_hash(policy: Policy) -> str:
 def load_policy(
     file: Path, learner: Learner, branch: Branch | None = None
 ) -> tuple[Policy, dict[str, Any]]:
-    like = learner.policy(learner.init(generator(0, Stream.INIT)))
+    try:
+        like = learner.policy(learner.init(generator(0, Stream.INIT)))
+    except (MemoryError, OverflowError):
+        raise UsageError(f"The settings behind {file} need more memory than there is.") from None
     tree, facts = load_tree(file, {"policy": like})
     if branch := read_value("branch", branch, Branch | None):
         if not isinstance(like, LayeredPolicy) or like.resting is None:
