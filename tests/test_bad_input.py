@@ -17,7 +17,10 @@ import beliefrl
         ("varibad gridworld --preset papr", "Did you mean 'paper'?"),
         ("rl2 bandit --preset paper", "exists only for"),
         ("varibad gridworld --ppo.lerning-rate 0.1", "Did you mean 'ppo.learning_rate'?"),
-        ("varibad gridworld --learning-rate 0.1", "Did you mean 'ppo.learning_rate' or 'b"),
+        (
+            "varibad gridworld --learning-rate 0.1",
+            "'ppo.learning_rate' or 'bonus.learning_rate' or 'belief.learning_rate'",
+        ),
         ("varibad gridworld --ppo.discount 1.5", "ppo.discount must be at least 0 and at most 1"),
         ("varibad gridworld --ppo.learning-rate nan", "must be a finite number"),
         ("varibad gridworld --ppo.epochs 1.5", "must be a whole number"),

@@ -94,7 +94,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _imported(module: str) -> Any:
-    """Collecting garbage among JAX's new objects would take a quarter of the time."""
+    """Collecting garbage among JAX's new objects only slows the import."""
     collecting = gc.isenabled()
     gc.disable()
     try:

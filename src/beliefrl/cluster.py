@@ -51,7 +51,7 @@ def on_loopback() -> Iterator[None]:
     from ray._private.node import Node
 
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    # By default Ray's workers give way to every other program, and can take ten times as long.
+    # By default Ray's workers give way to every other program on the machine.
     variables["RAY_worker_niceness"] = "0"
     with (
         mock.patch.dict(os.environ, variables),

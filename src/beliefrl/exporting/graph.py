@@ -72,12 +72,13 @@ def to_onnx(function: Callable[[dict[str, Any]], Any], sizes: dict[str, int], ou
     model = helper.make_model(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="beliefrl"
     )
+    content = model.SerializeToString()
     try:
         onnx.checker.check_model(model, full_check=True)
-        onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+        onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise UsageError(f"This policy cannot be exported: {describe_failure(error)}") from error
-    return model.SerializeToString()
+    return content
 
 
 class _Builder:

@@ -48,14 +48,20 @@ class Outcome:
     """Of a distilled controller's certificate."""
 
     @staticmethod
-    def of(folder: Folder, record: Record, evaluation: dict[str, Any], **known: Any) -> "Outcome":
-        """`inputs`, if it is among the `known`, is only hashed."""
+    def of(
+        folder: Folder,
+        record: Record,
+        evaluation: dict[str, Any],
+        inputs: dict[str, Any] | None = None,
+        **known: Any,
+    ) -> "Outcome":
+        """`inputs` is all that decided the run, where more is known than its settings."""
         metrics = read_columns(folder.metrics_file)
         frames, returns = metrics["frames"], metrics.get("eval/return", np.zeros(0))
         trained = np.ma.masked_invalid(metrics.get("train/return", frames * np.nan))
         mean = np.ma.average(trained, weights=np.diff(frames, prepend=0))
         facts = load_facts(folder.last_agent_file)
-        asked = known.pop("inputs", None) or [Path(record.method).name, result_settings(record)]
+        asked = inputs or [Path(record.method).name, result_settings(record)]
         described = json.dumps(asked, sort_keys=True)
         return Outcome(
             seed=record.seed,

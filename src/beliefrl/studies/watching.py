@@ -36,7 +36,7 @@ def modules_behind(code: Any) -> list[ModuleType]:
 def file_facts(modules: Iterable[ModuleType], paths: Iterable[Path], base: Path) -> dict[str, str]:
     """A hash of each file. Those of Python files leave out comments and layout."""
     facts = {}
-    for file in [*(x for module in modules for x in source_files(module)), *files_under(paths)]:
+    for file in _files(modules, paths):
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256")
         if file.suffix == ".py":
@@ -45,6 +45,10 @@ def file_facts(modules: Iterable[ModuleType], paths: Iterable[Path], base: Path)
         name = file.relative_to(base) if file.is_relative_to(base) else file
         facts[f"the file {name}"] = digest.hexdigest()[:8]
     return facts
+
+
+def _files(modules: Iterable[ModuleType], paths: Iterable[Path]) -> list[Path]:
+    return [*(x for module in modules for x in source_files(module)), *files_under(paths)]
 
 
 def script_facts(objects: Iterable[Any]) -> dict[str, str]:
@@ -73,17 +77,15 @@ class Watch:
 
     def __init__(self, base: Path) -> None:
         self._base = base
-        self._checked: set[tuple[Cell, Path, int]] = set()
+        self._facts: dict[tuple[Path, int], dict[str, str]] = {}
 
     def require_unchanged(self, cell: Cell) -> None:
-        sources = [file for module in cell.modules for file in source_files(module)]
-        for file in [*sources, *files_under(cell.files)]:
-            if (stamp := (cell, file, file.stat().st_mtime_ns)) in self._checked:
-                continue
-            for name, digest in file_facts([], [file], self._base).items():
+        for file in _files(cell.modules, cell.files):
+            if (stamp := (file, file.stat().st_mtime_ns)) not in self._facts:
+                self._facts[stamp] = file_facts([], [file], self._base)
+            for name, digest in self._facts[stamp].items():
                 if cell.facts.get(name, digest) != digest:
                     raise UsageError(
                         f"{file} was edited while the study ran, so it has stopped. Undo that, or "
                         "give --redo-changed."
                     )
-            self._checked.add(stamp)

@@ -48,7 +48,7 @@ class Destination(NamedTuple):
                 dataset_id = (
                     re.sub(r"-v\d+$", "", re.sub(r"[^\w-]", "_", path.resolve().name)) + "-v0"
                 )
-            elif not re.fullmatch(r"([\w-][\w/-]*[\w-]/)?[\w-]+-v\d+", dataset_id):
+            elif not re.fullmatch(r"([\w-]{2,}/|([\w-]+/){2,})?[\w-]+-v\d+", dataset_id):
                 raise UsageError(
                     f"{out} is no Minari name. Write it as minari:name-v0 or minari:group/name-v0."
                 )
