@@ -95,7 +95,7 @@ def _fill_buffer(checkpoint: Path) -> float:
     arrays, facts = load_arrays(checkpoint)
     held, size = int(arrays["belief.buffers.0.size"]), 0
     for name, values in arrays.items():
-        if name.startswith("belief.buffers.0.trials."):
+        if name.startswith("belief.buffers.0.rows."):
             arrays[name] = values[np.arange(len(values)) % held]
             arrays["belief.buffers.0.size"], size = np.int32(len(values)), size + values.nbytes
     save_tree(checkpoint, arrays, facts)

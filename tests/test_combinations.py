@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from beliefrl.data.acting import Percept, privileged
-from beliefrl.data.buffer import blank_trials
+from beliefrl.data.trials import blank_trials
 from beliefrl.envs import registry
 from beliefrl.errors import UsageError
 from beliefrl.methods.base import RunConfig

@@ -9,8 +9,9 @@ from gymnasium import spaces
 from scipy import integrate, special, stats
 
 from beliefrl.data import paths
-from beliefrl.data.buffer import blank_trials
-from beliefrl.data.prioritised import PrioritisedBuffer
+from beliefrl.data.buffer import Buffer
+from beliefrl.data.priorities import Priorities
+from beliefrl.data.trials import blank_trials
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
 from beliefrl.learners.descent import adam_state
 from beliefrl.learners.turns import Turns, descend_in_turns
@@ -107,16 +108,21 @@ def test_a_full_mixture_is_a_density_with_the_mean_that_it_states():
     np.testing.assert_allclose(mass @ grid, mixture.mean(np.ones(1)), atol=1e-3)
 
 
+def added(buffer, priorities, rows, kept):
+    return buffer.add(rows, kept), priorities.of_new(buffer.places_for(kept))
+
+
 @cache
 def filled_buffer():
-    buffer = jax.device_put(PrioritisedBuffer.empty(0.0, 8))
-    return buffer.add(jnp.arange(6.0), jnp.arange(6) != 2)
+    empty = jax.device_put((Buffer.empty(np.zeros(8)), Priorities.empty(8)))
+    return added(*empty, jnp.arange(6.0), jnp.arange(6) != 2)
 
 
 def test_full_importance_weights_undo_the_priorities():
-    buffer = filled_buffer().by_bucket(jnp.arange(5), jnp.array([[0], [0], [0], [0], [1]]) > 0)
-    np.testing.assert_allclose(buffer.priority, [1.25] * 4 + [5, 0, 0, 0])
-    places, weights = buffer.draw(jax.random.key(0), (1, 40_000), 1.0, 1.0)
+    buffer, even = filled_buffer()
+    priorities = even.by_bucket(jnp.arange(5), jnp.array([[0], [0], [0], [0], [1]]) > 0)
+    np.testing.assert_allclose(priorities.priority, [1.25] * 4 + [5, 0, 0, 0])
+    places, weights = priorities.draw(jax.random.key(0), (1, 40_000), 1.0, 1.0)
     values = np.asarray(buffer.rows)[places]
     assert values.mean() == pytest.approx((2 + 5) / 2, abs=0.03)
     assert np.average(values, weights=weights) == pytest.approx(13 / 5, abs=0.03)
@@ -124,11 +130,12 @@ def test_full_importance_weights_undo_the_priorities():
 
 def test_loss_priorities_ignore_a_shift_and_new_rows_replace_the_oldest():
     places, losses = jnp.arange(5)[None], jnp.array([[1.0, 2, 3, 4, 5]])
-    one, other = (filled_buffer().by_loss(places, losses + shift) for shift in (0, -50))
+    buffer, even = filled_buffer()
+    one, other = (even.by_loss(places, losses + shift) for shift in (0, -50))
     np.testing.assert_allclose(one.priority[:5], 10 * special.expit([-5, -2.5, 0, 2.5, 5]), 1e-5)
     np.testing.assert_allclose(one.priority, other.priority, rtol=1e-4)
-    later = one.add(jnp.arange(6.0) + 10, jnp.arange(6) > 1)
-    np.testing.assert_array_equal(later.rows, [15, 1, 3, 4, 5, 12, 13, 14])
+    buffer, later = added(buffer, one, jnp.arange(6.0) + 10, jnp.arange(6) > 1)
+    np.testing.assert_array_equal(buffer.rows, [15, 1, 3, 4, 5, 12, 13, 14])
     assert later.priority[0] == one.priority.max()
 
 

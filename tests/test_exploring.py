@@ -131,7 +131,7 @@ def test_only_the_exploration_branch_feels_the_bonus_and_each_keeps_its_own_tria
     assert same(after.policy.encoder, with_other_bonus.policy.encoder)
     for buffer, batch, size in zip(after.belief.buffers, batches, (6, 2), strict=True):
         assert buffer.size == size
-        assert same(jax.tree.map(lambda leaf, n=size: leaf[:n], buffer.trials.steps), batch.steps)
+        assert same(jax.tree.map(lambda leaf, n=size: leaf[:n], buffer.rows.steps), batch.steps)
 
 
 def test_trimming_padding_changes_no_loss():

@@ -100,7 +100,7 @@ def test_real_rewards_reach_nothing_in_a_virtual_trial_but_the_scale(imagining):
 
 def test_the_imagined_composition_sets_the_latent_and_is_hidden_from_the_policy(imagining):
     _, state = imagining
-    policy, trials = state.policy, state.belief.buffers[0].trials
+    policy, trials = state.policy, state.belief.buffers[0].rows
     memory = jax.vmap(policy.start, axis_size=2)()
     steps = jax.tree.map(lambda leaf: leaf[[0, 0], [3, 3]], trials.steps)
     tasks, noise = jnp.eye(2, policy.assembly.mixture.subtasks), jnp.zeros((2, 1))
@@ -115,7 +115,7 @@ def test_the_imagined_composition_sets_the_latent_and_is_hidden_from_the_policy(
 
 
 def test_at_dropout_one_the_reward_depends_on_the_latent_alone(imagining):
-    policy, trials = imagining[1].policy, imagining[1].belief.buffers[0].trials
+    policy, trials = imagining[1].policy, imagining[1].belief.buffers[0].rows
     steps = jax.tree.map(lambda leaf: leaf[0], trials.steps)
     latents = jax.random.normal(KEY, (3, policy.encoder.latent_size))
     mask = dropout_mask(KEY, 1.0, (40, policy.decoders.reward.network.embedding.size))

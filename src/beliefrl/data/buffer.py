@@ -1,58 +1,57 @@
-"""The most recent trials, kept inside the training state."""
+"""The one replay inside a training state: of whole trials, or of single moves."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from beliefrl.data.trials import Transition, Trials
+from beliefrl.data.trials import Trials, blank_trials
 from beliefrl.envs.spec import Spec
 
 
-def blank_trials(spec: Spec, count: int, length: int | None = None) -> Trials:
-    """Trials with no valid step, no info and no extras."""
+class Buffer(NamedTuple):
+    """First in, first out, along the first axis of `rows`."""
 
-    def zeros(*shape: int, dtype: type = np.float32) -> Array:
-        return np.zeros((count, *shape), dtype)  # type: ignore[return-value]
-
-    time, observation = length or spec.trial_steps, len(spec.observation_categories)
-    steps = Transition(
-        zeros(time, observation),
-        zeros(time, len(spec.action_categories)),
-        zeros(time),
-        zeros(time, observation),
-        zeros(time, dtype=bool),
-        zeros(time, dtype=bool),
-    )
-    valid = zeros(time, dtype=bool)
-    return Trials(steps, valid, zeros(spec.task_size), zeros(dtype=np.int32), {}, None)
-
-
-class TrialBuffer(NamedTuple):
-    """First in, first out. It must have room for one batch at least."""
-
-    trials: Trials
+    rows: PyTree
     cursor: Int[Array, ""]
     size: Int[Array, ""]
 
     @staticmethod
-    def empty(spec: Spec, capacity: int) -> "TrialBuffer":
-        return TrialBuffer(blank_trials(spec, capacity), *jax.device_put([np.int32(0)] * 2))
+    def empty(blank_rows: PyTree) -> "Buffer":
+        return Buffer(blank_rows, *jax.device_put([np.int32(0)] * 2))
 
-    def add(self, trials: Trials, kept: Bool[Array, " trial"] | None = None) -> "TrialBuffer":
-        kept = jnp.ones(len(trials.valid), bool) if kept is None else kept
-        capacity, count = len(self.trials.valid), kept.sum()
-        rows = jnp.where(kept, (self.cursor + kept.cumsum() - 1) % capacity, capacity)
+    @staticmethod
+    def of_trials(spec: Spec, capacity: int) -> "Buffer":
+        return Buffer.empty(blank_trials(spec, capacity))
+
+    @property
+    def capacity(self) -> int:
+        return len(jax.tree.leaves(self.rows)[0])
+
+    def places_for(self, kept: Bool[Array, " new"]) -> Int[Array, " new"]:
+        """Where `add` puts each row: past the end, if it is not kept or later ones displace it."""
+        order = kept.cumsum()
+        stays = kept & (order > order[-1] - self.capacity)
+        return jnp.where(stays, (self.cursor + order - 1) % self.capacity, self.capacity)
+
+    def add(self, rows: PyTree, kept: Bool[Array, " new"]) -> "Buffer":
+        if isinstance(rows, Trials):
+            rows = rows._replace(info={}, extras=None)
+        places, count = self.places_for(kept), kept.sum()
         stored = jax.tree.map(
-            lambda old, new: jnp.asarray(old).at[rows].set(new, mode="drop"),
-            self.trials,
-            trials._replace(info={}, extras=None),
+            lambda old, new: jnp.asarray(old).at[places].set(new, mode="drop"), self.rows, rows
         )
-        size = jnp.minimum(self.size + count, capacity)
-        return TrialBuffer(stored, (self.cursor + count) % capacity, size)
+        size = jnp.minimum(self.size + count, self.capacity)
+        return Buffer(stored, (self.cursor + count) % self.capacity, size)
 
-    def sample(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Trials:
-        index = jnp.minimum((jax.random.uniform(key, shape) * self.size).astype(int), self.size - 1)
-        return jax.tree.map(lambda leaf: leaf[index], self.trials)
+    def at(self, places: Int[Array, "*batch"]) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[places], self.rows)
+
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> PyTree:
+        return self.at(uniform_places(key, shape, self.size))
+
+
+def uniform_places(key: PRNGKeyArray, shape: tuple[int, ...], size: Array) -> Int[Array, "*shape"]:
+    return jnp.minimum((jax.random.uniform(key, shape) * size).astype(int), size - 1)

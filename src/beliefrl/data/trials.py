@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from beliefrl.envs.spec import Spec
+
 _MOST_HALVINGS = 3
 
 
@@ -45,6 +47,25 @@ class Trials(NamedTuple):
     @property
     def trial_end(self) -> Bool[Array, "trial time"]:
         return self.valid & ~jnp.pad(self.valid[:, 1:], ((0, 0), (0, 1)))
+
+
+def blank_trials(spec: Spec, count: int, length: int | None = None) -> Trials:
+    """Trials with no valid step, no info and no extras."""
+
+    def zeros(*shape: int, dtype: type = np.float32) -> Array:
+        return np.zeros((count, *shape), dtype)  # type: ignore[return-value]
+
+    time, observation = length or spec.trial_steps, len(spec.observation_categories)
+    steps = Transition(
+        zeros(time, observation),
+        zeros(time, len(spec.action_categories)),
+        zeros(time),
+        zeros(time, observation),
+        zeros(time, dtype=bool),
+        zeros(time, dtype=bool),
+    )
+    valid = zeros(time, dtype=bool)
+    return Trials(steps, valid, zeros(spec.task_size), zeros(dtype=np.int32), {}, None)
 
 
 def zero_padding(valid: Bool[Array, "trial time"], tree: PyTree) -> PyTree:

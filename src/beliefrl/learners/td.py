@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from beliefrl.data.buffer import uniform_places
 from beliefrl.learners.descent import AdamState, Metrics, descend_with_target
 from beliefrl.nets.values import ValuePolicyConfig
 from beliefrl.settings.values import Count, Fraction, NonNegative, Positive
@@ -81,8 +82,7 @@ def improve(
     """All the steps of an iteration, on batches drawn from the valid `transitions`."""
     row_key, loss_key = jax.random.split(key)
     (places,) = jnp.nonzero(valid, size=len(valid))
-    draws = jax.random.uniform(row_key, (config.updates, config.batch_steps)) * valid.sum()
-    rows = places[jnp.minimum(draws.astype(int), valid.sum() - 1)]
+    rows = places[uniform_places(row_key, (config.updates, config.batch_steps), valid.sum())]
 
     def loss(networks: Networks, targets: Networks, drawn: Any) -> tuple[Array, Metrics]:
         batch = jax.tree.map(lambda leaf: leaf[drawn[0]], transitions)

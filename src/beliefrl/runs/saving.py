@@ -12,8 +12,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from beliefrl.data.acting import Policy, Stream, generator
-from beliefrl.data.buffer import blank_trials
-from beliefrl.data.trials import Trials
+from beliefrl.data.trials import Trials, blank_trials
 from beliefrl.envs.host.family import POSES
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from beliefrl.data import paths
+from beliefrl.data.buffer import Buffer
 from beliefrl.data.paths import Moves, Paths
-from beliefrl.data.prioritised import PrioritisedBuffer
+from beliefrl.data.priorities import Priorities
 from beliefrl.data.trials import Trials
 from beliefrl.errors import UsageError
 from beliefrl.learners.descent import AdamState, Metrics, adam_state
@@ -54,7 +55,8 @@ class State(NamedTuple):
     student: Student
     adam: AdamState
     turn: PyTree
-    buffer: PrioritisedBuffer
+    buffer: Buffer
+    priorities: Priorities
     frames: Float[Array, ""]
 
 
@@ -86,12 +88,20 @@ class Distiller:
     def init(self, rng: np.random.Generator) -> State:
         blueprint = self.objective.blueprint
         student = Student(rng, self.objective, jax.tree.map(np.array, self.tracker))
-        state, labels = np.zeros(len(student.moments.mean)), np.zeros(blueprint.label_bits)
-        action = np.zeros(len(blueprint.spec.action_categories))
-        row: Any = Moves(Paths(*(state, labels, action, action, 0.0)), *(state, labels))  # type: ignore[arg-type]
-        buffer = PrioritisedBuffer.empty(row, self.config.replay.capacity)
+        capacity = self.config.replay.capacity
+
+        def blank(*shape: int) -> Any:
+            return np.zeros((capacity, *shape), np.float32)
+
+        state, labels = len(student.moments.mean), blueprint.label_bits
+        action = len(blueprint.spec.action_categories)
+        origin = Paths(blank(state), blank(labels), blank(action), blank(action), blank())
+        replay = (
+            Buffer.empty(Moves(origin, blank(state), blank(labels))),
+            Priorities.empty(capacity),
+        )
         turn, frames = self.objective.first_turn(), parameter(np.zeros(()))
-        return State(student, adam_state(student.parts), turn, buffer, frames)
+        return State(student, adam_state(student.parts), turn, *replay, frames)
 
     def policy(self, state: State) -> Student:
         return state.student
@@ -111,6 +121,7 @@ class Distiller:
         state = state._replace(
             student=student,
             buffer=state.buffer.add(moves, valid),
+            priorities=state.priorities.of_new(state.buffer.places_for(valid)),
             frames=state.frames + trials.valid.sum(),
         )
         return state, {f"label/{name}": fired[index] for index, name in enumerate(names)}
@@ -147,12 +158,13 @@ class Distiller:
             steps.max_grad_norm,
         )
         share = decayed(config.mimic.share, config.mimic.decay, batches.time[-1])
-        student, buffer = state.student.with_parts(parts).replace(own_share=share), state.buffer
+        student = state.student.with_parts(parts).replace(own_share=share)
+        priorities = state.priorities
         if config.replay.priorities == "bucket":
-            buffer = buffer.by_bucket(places, codes_of(student, batches.moves.origin))
+            priorities = priorities.by_bucket(places, codes_of(student, batches.moves.origin))
         elif config.replay.priorities == "loss":
-            buffer = buffer.by_loss(places, of_moves)
-        state = State(student, adam, turn, buffer, state.frames)
+            priorities = priorities.by_loss(places, of_moves)
+        state = State(student, adam, turn, state.buffer, priorities, state.frames)
         return state, metrics | learned | self._assess(state, assess_key)
 
     def _batches(
@@ -163,8 +175,8 @@ class Distiller:
         time = jnp.maximum(updates, 0).astype(jnp.float32)
         correction = 1 - decayed(1 - replay.correction, replay.correction_growth, time[:, None])
         draw_key, noise_key = jax.random.split(key)
-        places, weights = state.buffer.draw(draw_key, shape, exponent, correction)
-        moves = jax.tree.map(lambda leaf: leaf[places], state.buffer.rows)
+        places, weights = state.priorities.draw(draw_key, shape, exponent, correction)
+        moves = state.buffer.at(places)
         reward = state.student.reward_moments.standardise(moves.origin.reward[..., None])[..., 0]
         moves = moves._replace(origin=moves.origin._replace(reward=reward))
         uniform = jax.random.uniform(noise_key, (*shape, sum(sizes.values())))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.data.buffer import TrialBuffer
+from beliefrl.data.buffer import Buffer
 from beliefrl.data.trials import Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.learners import td
@@ -37,7 +37,7 @@ class State(NamedTuple):
     belief_adam: AdamState | None
     frames: Float[Array, ""]
     """Only for annealing; the loop keeps the exact count."""
-    buffer: TrialBuffer | None = None
+    buffer: Buffer | None = None
     rewards: LearnedRewards | None = None
 
 

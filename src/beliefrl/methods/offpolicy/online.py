@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.data.buffer import TrialBuffer
+from beliefrl.data.buffer import Buffer
 from beliefrl.data.trials import Trials
 from beliefrl.learners.descent import Metrics
 from beliefrl.methods.base import Phase
@@ -34,13 +34,12 @@ class OnlineLearner(OffPolicyLearner):
         assert self.assembly.replay is not None
         batch = self.assembly.run.trials_per_iteration
         capacity = batch * math.ceil(self.assembly.replay.buffer_trials / batch)
-        return super().init(rng)._replace(buffer=TrialBuffer.empty(self.spec, capacity))
+        return super().init(rng)._replace(buffer=Buffer.of_trials(self.spec, capacity))
 
     def store(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         assert state.buffer is not None
-        return measured(counted(state, trials), trials)._replace(
-            buffer=state.buffer.add(trials)
-        ), {}
+        buffer = state.buffer.add(trials, trials.valid[:, 0])
+        return measured(counted(state, trials), trials)._replace(buffer=buffer), {}
 
     def pretrain(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         (state, _), config = self.store(state, trials, key), self.assembly.belief

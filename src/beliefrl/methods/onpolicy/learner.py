@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.data.buffer import TrialBuffer
+from beliefrl.data.buffer import Buffer
 from beliefrl.data.trials import Trials, joined, with_length
 from beliefrl.envs.spec import Spec
 from beliefrl.learners import ppo
@@ -28,7 +28,7 @@ from beliefrl.nets.moments import Moments
 
 class BeliefState(NamedTuple):
     adam: AdamState
-    buffers: tuple[TrialBuffer, ...]
+    buffers: tuple[Buffer, ...]
     """One for each branch that the belief model learns from."""
     task_moments: Moments
 
@@ -72,7 +72,7 @@ class OnPolicyLearner:
         if assembly.belief is not None:
             kept = self._sizes if assembly.branches.replay == "both" else self._sizes[:1]
             batches = math.ceil(assembly.belief.buffer_trials / sum(kept))
-            buffers = tuple(TrialBuffer.empty(self.spec, size * batches) for size in kept)
+            buffers = tuple(Buffer.of_trials(self.spec, size * batches) for size in kept)
             adam = adam_state(_belief_parts(policy))
             belief = BeliefState(adam, buffers, Moments.unit(self.spec.task_size))
         branches = tuple(

@@ -1,58 +1,50 @@
-"""A first-in, first-out buffer of single rows, drawn by priority (Schaul et al., 2016)."""
+"""Drawing a buffer's rows by priority (Schaul et al., 2016)."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from beliefrl.data.buffer import uniform_places
 
 _BUCKETS = 2**16
 _RANGE_RATE = 0.05
 
 
-class PrioritisedBuffer(NamedTuple):
-    rows: PyTree
+class Priorities(NamedTuple):
     priority: Float[Array, " row"]
-    """Zero where nothing is stored yet."""
-    cursor: Int[Array, ""]
+    """Zero where the buffer holds nothing yet."""
     bucket_counts: Float[Array, " bucket"]
     loss_range: Float[Array, "2"]
     """Running means of a batch's lowest and highest loss."""
 
     @staticmethod
-    def empty(row: PyTree, capacity: int) -> "PrioritisedBuffer":
-        rows = jax.tree.map(lambda leaf: np.zeros((capacity, *np.shape(leaf)), np.float32), row)
+    def empty(capacity: int) -> "Priorities":
         zeros: list = [np.zeros(size, np.float32) for size in (capacity, _BUCKETS, 2)]
-        return PrioritisedBuffer(rows, zeros[0], jax.device_put(np.int32(0)), *zeros[1:])
+        return Priorities(*zeros)
 
-    def add(self, rows: PyTree, valid: Bool[Array, " new"]) -> "PrioritisedBuffer":
+    def of_new(self, places: Int[Array, " new"]) -> "Priorities":
         """New rows get the top priority."""
-        capacity, order = len(self.priority), jnp.cumsum(valid)
-        kept = valid & (order > order[-1] - capacity)
-        places = jnp.where(kept, (self.cursor + order - 1) % capacity, capacity)
         top = jnp.where(self.priority.any(), self.priority.max(), 1)
-        return self._replace(
-            rows=jax.tree.map(lambda a, b: a.at[places].set(b, mode="drop"), self.rows, rows),
-            priority=self.priority.at[places].set(top, mode="drop"),
-            cursor=(self.cursor + order[-1]) % capacity,
-        )
+        return self._replace(priority=self.priority.at[places].set(top, mode="drop"))
 
     def draw(
         self, key: PRNGKeyArray, shape: tuple[int, int], exponent: float, correction: ArrayLike
     ) -> tuple[Int[Array, "update batch"], Float[Array, "update batch"]]:
         """Places with p ~ priority^exponent, and the weights (batch's least p / p)^correction."""
-        size, uniform = (self.priority > 0).sum(), jax.random.uniform(key, shape)
+        size = (self.priority > 0).sum()
         if not exponent:
-            return jnp.minimum((uniform * size).astype(int), size - 1), jnp.ones(shape)
-        mass = self.priority**exponent
+            return uniform_places(key, shape, size), jnp.ones(shape)
+        mass, uniform = self.priority**exponent, jax.random.uniform(key, shape)
         totals = jnp.cumsum(mass)
         places = jnp.minimum(jnp.searchsorted(totals, uniform * totals[-1], "right"), size - 1)
         return places, (mass[places].min(axis=-1, keepdims=True) / mass[places]) ** correction
 
     def by_bucket(
         self, places: Int[Array, "*batch"], codes: Bool[Array, "*batch bit"]
-    ) -> "PrioritisedBuffer":
+    ) -> "Priorities":
         """priority = all draws / draws of the row's code. Codes of over 16 bits share buckets."""
         # Odd multipliers past the 16th bit scatter the codes that must share.
         worth = [2**i if i < 16 else 40503 * (2 * i + 1) % _BUCKETS for i in range(codes.shape[-1])]
@@ -63,7 +55,7 @@ class PrioritisedBuffer(NamedTuple):
 
     def by_loss(
         self, places: Int[Array, "update batch"], losses: Float[Array, "update batch"]
-    ) -> "PrioritisedBuffer":
+    ) -> "Priorities":
         """priority = 10 sigmoid(10 (loss - middle) / range)"""
         seen = jnp.stack([losses.min(axis=-1).mean(), losses.max(axis=-1).mean()])
         rate = jnp.where(self.loss_range.any(), 1 - (1 - _RANGE_RATE) ** len(losses), 1)
