@@ -13,7 +13,6 @@ from beliefrl.data.logs.fitting import check_fit, infer_spec
 from beliefrl.data.logs.held_out import held_out_by
 from beliefrl.data.logs.mixing import LoggedTrials, MixingConfig
 from beliefrl.data.logs.overlap import ambiguity_warning, overlap
-from beliefrl.data.logs.reading import read_logs
 from beliefrl.data.logs.table import Logs
 from beliefrl.envs.registry import Env
 from beliefrl.envs.spec import Spec
@@ -44,6 +43,9 @@ def open_logs(data: Any, settings: dict[str, Any], env: Env | None, spec: Spec |
     config = override(DataConfig(), settings, "data.")
     if env is not None and (given := config.about_spaces):
         raise UsageError(f"The environment decides what data.{given[0]} would. Leave it out.")
+    # Only now, so that online runs do not wait for Arrow.
+    from beliefrl.data.logs.reading import read_logs
+
     logs = read_logs(data, config)
     if env is not None and spec is not None and spec.holds_out_tasks:
         logs = _with_test_tasks_of(env, logs)

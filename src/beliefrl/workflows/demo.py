@@ -3,7 +3,6 @@
 import itertools
 from pathlib import Path
 
-from beliefrl.reporting.page import report
 from beliefrl.runs.evaluation import evaluate
 from beliefrl.runs.folder import PathLike, Run
 from beliefrl.runs.training import train
@@ -21,5 +20,8 @@ def demo(*, out: PathLike | None = None, seed: int = 0) -> Run:
         out = next(path for name in names if not (path := Path("runs", name)).exists())
     run = train("varibad", "gridworld", out=out, seed=seed)
     print(evaluate(run))
+    # Only now, so that training does not wait for Matplotlib.
+    from beliefrl.reporting.page import report
+
     print(f"Report: {report(run)}")
     return run
