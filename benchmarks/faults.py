@@ -189,7 +189,7 @@ def growth(scratch: Path) -> Results:
 
 
 def hour(scratch: Path) -> Results:
-    """The memory of the trainer and its two workers, each minute."""
+    """The memory of the trainer and its two workers, each minute, without mapped files."""
     command = ("train", "varibad", "gym:Pendulum-v1", "--vary", "g=2..15", "--out", scratch / "run")
     flags = ("--frames", "1e9", "--run.evaluations", 5000, "--run.workers", 2, "--quiet")
     process = psutil.Popen([*BELIEFRL, *map(str, (*command, *flags, "--max-seconds", HOUR))])
@@ -199,7 +199,8 @@ def hour(scratch: Path) -> Results:
             if code := process.wait(60):
                 raise RuntimeError(f"The run ended with {code}.")
             return {"gb": gb, "frames": beliefrl.Run(scratch / "run").frames}
-        gb.append(sum(x.memory_info().rss for x in (process, *process.children())) / 1e9)
+        held = [x.memory_info() for x in (process, *process.children())]
+        gb.append(sum(x.rss - x.shared for x in held) / 1e9)
 
 
 FAULTS = {

@@ -67,7 +67,7 @@ def test_memory_while_acting_equals_the_batched_encoding_and_is_causal(method):
 
 
 def test_bias_hyperinit_starts_as_the_plain_network_but_can_leave_it():
-    hyper = HyperMLP(RNG(0), [3, 6, 2], 4, output_gain=1.0, init="bias")
+    hyper = HyperMLP(RNG(0), [3, 6, 2], 4, output_gain=1.0)
     plain = MLP(RNG(0), [3, 6, 2], jnp.tanh, output_gain=1.0)
     x, context = jnp.array(RNG(1).normal(size=(9, 3))), jnp.array(RNG(2).normal(size=(9, 4)))
     np.testing.assert_allclose(hyper(x, context), plain(x), atol=1e-6)
@@ -76,8 +76,7 @@ def test_bias_hyperinit_starts_as_the_plain_network_but_can_leave_it():
 
 
 def test_hypernetwork_equals_generating_the_weights():
-    hyper = HyperMLP(RNG(0), [3, 6, 2], 4, output_gain=1.0, init="weight")
-    assert not any(leaf.any() for leaf in jax.tree.leaves(hyper.base))
+    hyper = HyperMLP(RNG(0), [3, 6, 2], 4, output_gain=1.0)
     hyper = jax.tree.map(lambda leaf: leaf + 0.1 * RNG(1).normal(size=leaf.shape), hyper)
     x, context = RNG(2).normal(size=3), RNG(3).normal(size=4)
     y = x

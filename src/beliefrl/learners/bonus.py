@@ -43,10 +43,8 @@ class BonusConfig:
     """For BeBold, real numbers in one cell this many standard deviations wide are the same."""
     layers: tuple[Width, ...] = (64, 32)
     """Layers of the random network that states are compared by."""
-    predictor_layers: tuple[Width, ...] = (64,)
-    """Hidden layers of the network that BeBold trains to imitate it."""
     learning_rate: Positive = 1e-3
-    """Adam's step size for that network."""
+    """Adam's step size for the network that BeBold trains to imitate it."""
 
     @property
     def error_weights(self) -> dict[str, float]:
@@ -68,7 +66,7 @@ class Bonus(NamedTuple):
     def create(rng: np.random.Generator, config: BonusConfig, inputs: int) -> "Bonus":
         random, predictor, adam = MLP(rng, [inputs, *config.layers], relu), None, None
         if config.kind == "bebold":
-            predictor = MLP(rng, [inputs, *config.predictor_layers, config.layers[-1]], relu, 0.1)
+            predictor = MLP(rng, [inputs, *config.layers[:1], config.layers[-1]], relu, 0.1)
             adam = adam_state({"novelty": predictor})
         return Bonus(random, predictor, adam, parameter(np.zeros(())))
 

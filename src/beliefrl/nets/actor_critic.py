@@ -31,8 +31,6 @@ class PolicyConfig(InputConfig):
     """`hyper` generates all weights of actor and critic from the context inputs."""
     hyper_size: Width = 8
     """Width of the context that the hypernetwork reads."""
-    hyper_init: Literal["bias", "weight"] = "bias"
-    """Bias-HyperInit or Weight-HyperInit."""
     output_gain: Positive = 0.01
     """Initial norm of the actor's last layer."""
     initial_log_std: Annotated[float, Range(-10, 3)] = 0.0
@@ -87,7 +85,7 @@ class ActorCritic(eqx.Module):
         def network(outputs: int, gain: float) -> MLP | HyperMLP:
             layers = [self.embedding.size, *config.layers, outputs]
             if hyper:
-                return HyperMLP(rng, layers, config.hyper_size, gain, config.hyper_init)
+                return HyperMLP(rng, layers, config.hyper_size, gain)
             return MLP(rng, layers, jnp.tanh, gain)
 
         self.actor = network(feature_size(action_categories), config.output_gain)

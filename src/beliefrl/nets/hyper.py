@@ -1,7 +1,6 @@
 """An MLP whose weights are a linear function of a context (Beck et al., 2022)."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -20,29 +19,14 @@ class HyperMLP(eqx.Module):
     """W, for each layer; the last row generates its bias."""
 
     def __init__(
-        self,
-        rng: np.random.Generator,
-        sizes: Sequence[int],
-        context_size: int,
-        output_gain: float,
-        init: Literal["bias", "weight"],
+        self, rng: np.random.Generator, sizes: Sequence[int], context_size: int, output_gain: float
     ) -> None:
-        """Bias-HyperInit makes b an ordinary network and W zero; Weight-HyperInit the reverse."""
-
-        def draw() -> MLP:
-            return MLP(rng, sizes, jnp.tanh, output_gain)
-
-        self.base = draw()
-        generators = [
-            np.zeros((len(x.weight) + 1, context_size, len(x.bias))) for x in self.base.layers
+        """Bias-HyperInit: b is an ordinary network, and W is zero."""
+        self.base = MLP(rng, sizes, jnp.tanh, output_gain)
+        self.generators = [
+            parameter(np.zeros((len(x.weight) + 1, context_size, len(x.bias))))
+            for x in self.base.layers
         ]
-        if init == "weight":
-            zeros = [parameter(np.zeros(layer.weight.shape)) for layer in self.base.layers]
-            self.base = eqx.tree_at(lambda mlp: [x.weight for x in mlp.layers], self.base, zeros)
-            for column in range(context_size):
-                for generator, layer in zip(generators, draw().layers, strict=True):
-                    generator[:-1, column] = layer.weight
-        self.generators = [parameter(generator) for generator in generators]
 
     def __call__(
         self, x: Float[Array, "*batch inputs"], context: Float[Array, "*batch context"]

@@ -51,7 +51,9 @@ def open_csv(path: Path, config: DataConfig) -> Source:
     # Some programs end each row but the header with a delimiter, and some the header alone.
     if not "".join(header[len(first) :] + first[len(header) :]).strip():
         header = (header + [""] * len(first))[: len(first)]
-    reader = _Rows(path, encoding, delimiter, header, start + 1)
+    # Arrow reads 32 blocks ahead, so they are small, but each must hold whole rows.
+    block = max(_CHUNK // 8, 16 * max(map(len, lines)))
+    reader = _Rows(path, encoding, delimiter, header, start + 1, block)
     return Source(
         name=str(path),
         header=header,
@@ -100,10 +102,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 class _Rows:
     def __init__(
-        self, path: Path, encoding: str, delimiter: str, header: list[str], above: int
+        self, path: Path, encoding: str, delimiter: str, header: list[str], above: int, block: int
     ) -> None:
         self._path, self._encoding, self._delimiter = path, encoding, delimiter
-        self._header, self._above = header, above
+        self._header, self._above, self._block = header, above, block
         self._skipped: list[int] = []
         self._ragged: Any = None
 
@@ -138,7 +140,7 @@ class _Rows:
                 column_names=columns,
                 encoding=self._encoding.removesuffix("-sig"),
                 use_threads=False,
-                block_size=_CHUNK,
+                block_size=self._block,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self._delimiter,

@@ -91,7 +91,7 @@ class Adapter:
         batch = self._steps(old, rng, config.old_batch_steps)
         _, pull, share = self._weigh(nets, batch.now, classifier)
         size = self._learner.config.td.batch_steps
-        even = (np.ones(size, np.float32), pull * np.float32(config.anchor_new))
+        even = (np.ones(size, np.float32), np.zeros_like(pull))
         for _ in range(config.new_updates):
             nets = self._step(nets, start, self._steps(new, rng, size), draw_key(rng), *even)
         for _ in range(config.old_updates):

@@ -61,8 +61,6 @@ class AdaptConfig:
     """Map the weights onto the range of the classifier's chances."""
     proximal: NonNegative | None = 0.01
     """Weight on the squared distance from the original weights; none is 1 - ESS."""
-    anchor_new: bool = False
-    """Apply that term in the updates on new transitions too."""
     noise: NonNegative = 0.0
     """Noise on actions in the trial that `evaluate --adapt` learns from, and in DrQ's losses."""
 

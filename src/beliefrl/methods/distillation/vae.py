@@ -42,9 +42,7 @@ class VAEConfig:
     entropy_weight: NonNegative = 1.0
     """Alpha, the weight on the entropy of the codes over a batch, at the start."""
     entropy_decay: Fraction = 5e-4
-    """The fraction by which its excess over entropy_floor falls with each update."""
-    entropy_floor: NonNegative = 0.0
-    """Where alpha ends."""
+    """The fraction by which it falls with each update."""
     entropy_moves: Annotated[int, Range(2)] = 32
     """Moves of a batch that the entropy is estimated from; the work grows with its square."""
     action_entropy: NonNegative = 1.0
@@ -142,8 +140,7 @@ class VAE(Objective):
         side, count = int(self.blueprint.discrete), config.entropy_moves
         entropy = relaxations.marginal_entropy(u[side, :count], logits[side, :count], temperature)
         entropy += config.action_entropy * acting.entropy
-        excess = max(config.entropy_weight - config.entropy_floor, 0)
-        alpha = config.entropy_floor + decayed(excess, config.entropy_decay, time)
+        alpha = decayed(config.entropy_weight, config.entropy_decay, time)
         beta = config.rate_weight * (1 - decayed(1, config.rate_growth, time))
         policy_weight = config.policy_weight or float(policy_only)
         weighted = distortion + policy_weight * acting.distortion + beta * rate - alpha * entropy
