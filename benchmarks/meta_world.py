@@ -26,7 +26,6 @@ PROTOCOLS = ("sdvt", "farama")
 REACH = {
     "SDVT": ("sdvt",),
     "Memoryless": ("memoryless",),
-    "SDVT, 1,000 training goals": ("sdvt", "--env.variants", 1000),
 }
 # Kept, so that an interrupted benchmark goes on from where it was. Delete them to start anew.
 KEPT = ROOT / "runs"
@@ -232,4 +231,4 @@ def render(results: Results) -> str:
 if __name__ == "__main__":
     parts = {f"reach{index}": partial(reach, label) for index, label in enumerate(REACH)}
     parts |= {part.__name__: part for part in (ml10, ml45, collection)}
-    main("meta_world", parts, render, needed=parts.keys() - {"reach2"})
+    main("meta_world", parts, render)

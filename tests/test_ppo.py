@@ -55,6 +55,7 @@ def test_each_epoch_uses_every_row_once():
         ("varibad", {"belief.policy_gradient": False, "policy.inputs": "state sample"}, False),
         ("varibad", {"belief.policy_gradient": True}, True),
         ("rl2", {}, True),
+        ("rl2", {"encoder.progress_embedding": 4}, True),
     ],
 )
 def test_ppo_starts_at_ratio_one_and_trains_the_encoder_only_where_it_should(

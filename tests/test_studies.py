@@ -50,6 +50,21 @@ def test_settings_are_chosen_on_other_seeds_and_a_failure_stops_nothing(searched
     assert "The search" in searched.report.read_text() and "memoryless" in str(searched)
 
 
+def test_a_candidate_whose_process_is_killed_once_still_counts(searched, tmp_path):
+    file = project(tmp_path / "code", STUDY.replace("[0, 1]", "[0]").replace("1e-9, ", ""))
+    with file.with_name("line.py").open("a") as source:
+        source.write(
+            "import sys\n"
+            "if sys.argv[0].endswith('processes.py'):\n"
+            f"    if not os.path.exists(mark := '{tmp_path}/killed'):\n"
+            "        os.mkdir(mark)\n"
+            "        os.kill(os.getpid(), 9)\n"
+        )
+    study = beliefrl.study(file, out=tmp_path / "out", jobs=1, progress=False)
+    assert (tmp_path / "killed").exists()
+    assert comparable(study) == comparable(searched)[:1]
+
+
 def test_running_again_does_only_what_is_missing(searched, moved, capsys):
     file, out = moved
     (cell,) = out.glob("runs/*/*")

@@ -305,6 +305,9 @@ def test_a_threshold_is_decided_only_by_the_whole_interval():
     asked = parse_property('P<=0.1 [F "a"]', NAMES)
     verdicts = [asked.verdict(*x) for x in ((0, 0.1), (0.05, 0.2), (0.11, 0.2))]
     assert verdicts == ["holds", "undecided", "fails"]
+    # With no hit, the upper limit is 1 - (risk / 2)^(1 / count).
+    assert asked.episodes_to_decide(0, 0.02) == np.ceil(np.log(0.01) / np.log(0.9))
+    assert asked.episodes_to_decide(0.1, 0.02) is None
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.learners.belief import decoder_input
 from beliefrl.learners.decoding import Decoders
 from beliefrl.methods.parts import ContextParts
-from beliefrl.nets.encoder import Encoder, Recurrent
+from beliefrl.nets.encoder import Encoder, Recurrent, progress
 from beliefrl.nets.features import Features
 from beliefrl.nets.inputs import SITUATION
 from beliefrl.nets.layers import relu
@@ -34,6 +34,8 @@ class Memory(NamedTuple):
     """The state of the policy's own memory, if that is apart from the encoder."""
     core: Any = None
     """That of its levels and their stores, if it has any."""
+    reward: Float[Array, "*batch 1"] | None = None
+    """The last one, if progress is read."""
 
 
 class ContextPolicy(Policy):
@@ -91,7 +93,8 @@ class ContextPolicy(Policy):
         hidden, own = (
             jnp.zeros(x.gru.size) if x else None for x in (self.encoder, self.own_memory)
         )
-        return Memory(hidden, jnp.zeros(2), own)
+        reads = any(x and x.reads_progress for x in (self.encoder, self.own_memory))
+        return Memory(hidden, jnp.zeros(2), own, reward=jnp.zeros(1) if reads else None)
 
     @abstractmethod
     def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array: ...
@@ -115,10 +118,14 @@ class ContextPolicy(Policy):
         if self.encoder is None or memory.hidden is None:
             return Memory(None, clock)
         inputs = self.features.of_step(*transition[:4])
-        own = None
+        own = reward = None
+        if memory.reward is not None:
+            before = self.features.reward_moments.standardise(memory.reward)
+            inputs["progress"] = progress(inputs["reward"], before, memory.clock[..., 0] == 0)
+            reward = transition.reward[..., None]
         if self.own_memory is not None and memory.own is not None:
             own = self.own_memory.step(memory.own, inputs, ended)
-        return Memory(self.encoder.step(memory.hidden, inputs, ended), clock, own)
+        return Memory(self.encoder.step(memory.hidden, inputs, ended), clock, own, reward=reward)
 
     def inputs(self, memory: Memory, percept: Percept, noise: Array) -> Inputs:
         """The chosen inputs, before `scaled`, for any leading axes."""

@@ -14,6 +14,8 @@ from beliefrl.nets.subtasks import Composition, Latent, MixtureHeads, SubtaskCon
 from beliefrl.settings.values import Count, OptionalWidth, Width
 
 Inputs = Mapping[str, Float[Array, "*batch _"]]
+# One step moves a dense reward by a small part of its spread.
+_PROGRESS_GAIN = 8.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,9 @@ class RecurrentConfig:
     """Width given to the reward; 0 leaves it out."""
     change_embedding: OptionalWidth = 16
     """Width given to the change in the observation, which shows dynamics; 0 leaves it out."""
+    progress_embedding: OptionalWidth = 0
+    """Width given to the change in the reward, which shows whether a step helped where rewards
+    are dense; 0 leaves it out."""
     long_memory: bool = True
     """Start the GRU with time constants up to the trial's length, in place of zero biases."""
     backprop_steps: Count | None = None
@@ -40,6 +45,7 @@ class RecurrentConfig:
             "action": self.action_embedding,
             "reward": self.reward_embedding,
             "change": self.change_embedding,
+            "progress": self.progress_embedding,
         }
         return {name: width for name, width in widths.items() if width}
 
@@ -48,6 +54,15 @@ class RecurrentConfig:
 class EncoderConfig(RecurrentConfig):
     latent_size: Width = 8
     """Dimensions of the task variable."""
+
+
+def progress(
+    reward: Float[Array, "*batch 1"],
+    before: Float[Array, "*batch 1"],
+    starts: Bool[Array, "*batch"],
+) -> Float[Array, "*batch 1"]:
+    """The change in the standardised reward; none in the step that starts an episode."""
+    return jnp.where(starts[..., None], 0, jnp.tanh(_PROGRESS_GAIN * (reward - before)))
 
 
 class Recurrent(eqx.Module):
@@ -64,19 +79,29 @@ class Recurrent(eqx.Module):
         sizes: Mapping[str, int],
         steps: int,
     ) -> None:
-        sizes = {name: sizes[name] for name in config.widths} | {"episode_end": 1}
+        known = {**sizes, "progress": 1}
+        sizes = {name: known[name] for name in config.widths} | {"episode_end": 1}
         self.embedding = Embedding(rng, sizes, config.widths | {"episode_end": 0}, relu)
         horizon = steps if config.long_memory else 1
         self.gru = GRU(rng, self.embedding.size, config.hidden_size, horizon)
         self.backprop_steps = config.backprop_steps
 
+    @property
+    def reads_progress(self) -> bool:
+        return "progress" in self.embedding.layers
+
     def step(self, hidden: Hidden, inputs: Inputs, episode_end: Bool[Array, "*batch"]) -> Hidden:
+        """If it reads progress, `inputs` has that too."""
         return self.gru.step(hidden, self._embed(inputs, episode_end))
 
     def unroll(
         self, inputs: Inputs, episode_end: Bool[Array, "trial time"]
     ) -> Float[Array, "trial time_plus_1 hidden"]:
         """State t has read the first t transitions."""
+        if self.reads_progress:
+            starts = jnp.pad(episode_end[:, :-1], ((0, 0), (1, 0)), constant_values=True)
+            reward = inputs["reward"]
+            inputs = {**inputs, "progress": progress(reward, jnp.roll(reward, 1, axis=1), starts)}
         return self.gru.unroll(self._embed(inputs, episode_end), self.backprop_steps)
 
     def _embed(self, inputs: Inputs, episode_end: Bool[Array, "*batch"]) -> Array:

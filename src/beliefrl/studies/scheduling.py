@@ -58,6 +58,7 @@ class Schedule:
         self.done = {unit for unit in self.units if self._has_outcome(unit)}
         self.failures: dict[Unit, str] = {}
         self._running: list[list[Unit]] = []
+        self._retried: set[Unit] = set()
 
     def run(self, executor: Executor, batch: int, cores: int, display: Display) -> None:
         changed, watch = True, Watch(self._base)
@@ -173,6 +174,10 @@ class Schedule:
             if unit.cell.kind != "collect":
                 result = f"return {self.outcome(unit).evaluation['trial_return']:.5g}"
             display.tell(f"[{len(self.done)}/{len(self.units)}] {title}: {result}")
+        elif failure is not None and unit.candidate is not None and unit not in self._retried:
+            # Its failure would rule the candidate out for good, and may only have been a kill.
+            self._retried.add(unit)
+            display.say(f"Trying once more: {title}: {failure}")
         elif failure is not None:
             self.failures[unit] = failure
             display.say(f"Failed: {title}: {failure}")

@@ -129,13 +129,16 @@ class Audit:
     def _claim(self, asked: Property, latent: float, outcomes: np.ndarray) -> Claim:
         risk, rate = self._terms.property_risk, float(outcomes.mean())
         low, high = clopper_pearson(outcomes.sum(), len(outcomes), risk)
+        verdict = asked.verdict(low, high)
+        to_decide = asked.episodes_to_decide(rate, risk) if verdict == "undecided" else None
         return Claim(
             formula=asked.text,
             latent=latent,
             low=low,
             high=high,
             observed=rate,
-            verdict=asked.verdict(low, high),
+            verdict=verdict,
+            episodes_to_decide=to_decide,
             episodes_needed=samples_for(self._terms.precision, rate, risk),
         )
 

@@ -17,6 +17,8 @@ class Claim:
     observed: float
     verdict: str | None = None
     """For a property with a threshold: holds, fails or undecided."""
+    episodes_to_decide: int | None = None
+    """For an undecided one, at the observed rate; None if no number would do."""
     episodes_needed: int | None = None
     """For an interval as narrow as the certificate's `precision`, at the observed rate."""
 
@@ -95,7 +97,9 @@ class Certificate:
         """Each starts with its header."""
         claims = [
             (
-                x.formula + (f": {x.verdict}" if x.verdict else ""),
+                x.formula
+                + (f": {x.verdict}" if x.verdict else "")
+                + (f" below {x.episodes_to_decide:,} {self.unit}" if x.episodes_to_decide else ""),
                 f"{_rounded(x.low, -1)} to {_rounded(x.high, 1)}",
                 f"{x.observed:.5g}",
                 "undefined" if x.latent is None else f"{x.latent:.5g}",

@@ -1,10 +1,13 @@
 """Confidence limits that hold for every number of independent samples."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float
 from scipy.special import betaincinv
+
+MOST_SAMPLES = 10**12
 
 
 def clopper_pearson(hits: float, count: int, risk: float) -> tuple[float, float]:
@@ -26,10 +29,14 @@ def bernstein(
 
 def samples_for(width: float, probability: float, risk: float) -> int:
     """The fewest whose Clopper-Pearson interval is this narrow, if they hit at that rate."""
+    return samples_until(lambda low, high: high - low <= width, probability, risk)
+
+
+def samples_until(suits: Callable[[float, float], bool], probability: float, risk: float) -> int:
+    """The fewest whose interval suits, up to `MOST_SAMPLES`."""
 
     def enough(count: int) -> bool:
-        low, high = clopper_pearson(probability * count, count, risk)
-        return high - low <= width
+        return count >= MOST_SAMPLES or suits(*clopper_pearson(probability * count, count, risk))
 
     too_few, plenty = 0, 1
     while not enough(plenty):

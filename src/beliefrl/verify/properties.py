@@ -9,6 +9,7 @@ from jaxtyping import Bool
 
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.verify.expressions import plain_text
+from beliefrl.verify.intervals import MOST_SAMPLES, samples_until
 
 Formula = tuple[Any, ...]
 """("label", name), ("true",), ("!", a), ("&", a, b) or ("|", a, b)"""
@@ -54,6 +55,11 @@ class Property(NamedTuple):
             for x in (low, high)
         ]
         return "holds" if all(met) else "undecided" if any(met) else "fails"
+
+    def episodes_to_decide(self, rate: float, risk: float) -> int | None:
+        """If they satisfy it at `rate`. None where that is the threshold itself."""
+        count = samples_until(lambda *limits: self.verdict(*limits) != "undecided", rate, risk)
+        return count if count < MOST_SAMPLES else None
 
     def after_init(self) -> str:
         """For a model with one extra state, "init", before the start; not negated."""
