@@ -19,7 +19,7 @@ from benchmarks.common import (
 )
 
 SEEDS = range(5)
-YARDSTICK_SEEDS, YARDSTICK_SECONDS = range(3), 150
+YARDSTICK_SEEDS, YARDSTICK_SECONDS = range(3), 300
 GOAL_RETURN = 35
 
 
@@ -72,6 +72,11 @@ def yardstick(scratch: Path) -> list[Results]:
     return results
 
 
+def race(scratch: Path) -> Results:
+    """One part, so that the two sides are never measured apart."""
+    return {"demo": demo(scratch), "yardstick": yardstick(scratch)}
+
+
 def demo_on_311(scratch: Path) -> float:
     command = (os.environ.get("PYTHON_311", "python3.11"), "-m", "beliefrl", "demo")
     return execute(*command, "--out", scratch / "run", cache=scratch / "cache").seconds
@@ -115,7 +120,8 @@ def learning(scratch: Path) -> dict[str, list[Results]]:
 
 
 def render(results: Results) -> str:
-    demos, learned = results["demo"], results["learning"]
+    demos, rivals = results["race"]["demo"], results["race"]["yardstick"]
+    learned = results["learning"]
 
     def returns(label: str, runs: list[Results], middle: float, least: float | None) -> list[str]:
         values = [run["trial_return"] for run in runs]
@@ -146,10 +152,10 @@ def render(results: Results) -> str:
             verdict(ratio >= target),
         ]
 
-    theirs = [run["seconds"] for run in results["yardstick"]]
-    bound = "over " if any(run["best"] < GOAL_RETURN for run in results["yardstick"]) else ""
-    outcomes = "; ".join(f"{r['best']:.1f} in {r['seconds']:.0f} s" for r in results["yardstick"])
-    their_rate = median(run["frames"] / run["seconds"] for run in results["yardstick"])
+    theirs = [run["seconds"] for run in rivals]
+    bound = "over " if any(run["best"] < GOAL_RETURN for run in rivals) else ""
+    outcomes = "; ".join(f"{r['best']:.1f} in {r['seconds']:.0f} s" for r in rivals)
+    their_rate = median(run["frames"] / run["seconds"] for run in rivals)
     paper = learned["paper"][0]
     rate = results["paper_speed"]
     slowest = {name: max(run["seconds"] for run in runs) for name, runs in learned.items()}
@@ -177,8 +183,8 @@ def render(results: Results) -> str:
             "",
             "",
         ],
-        speed_up("cold", 6),
-        speed_up("warm", 12),
+        speed_up("cold", 10),
+        speed_up("warm", 20),
         [
             "`paper` preset, gridworld, one seed",
             f"{rate:,.0f} frames/s; return {paper['trial_return']:.2f} "
@@ -209,8 +215,7 @@ def render(results: Results) -> str:
 
 if __name__ == "__main__":
     parts = {
-        "demo": demo,
-        "yardstick": yardstick,
+        "race": race,
         "demo_on_311": demo_on_311,
         "paper_speed": paper_speed,
         "help": help_time,

@@ -174,7 +174,11 @@ FIGURES = {
         "Change with rewards ×1000, ×0.001 or observations +1000",
         "≤ 10%",
     ),
-    _cheetah_figure: ("cheetah", "cheetah-vel, with its preset", "≥ −160 in 30 min"),
+    _cheetah_figure: (
+        "cheetah",
+        "cheetah-vel with its preset, a trial of two episodes",
+        "≥ −160 in 30 min",
+    ),
     _collection_figure: ("collection", "Collection on cheetah-vel", "≥ 70%"),
     _export_figure: ("export", "Export: difference from `load`; time a step", "≤ 1e-5; ≤ 100 µs"),
 }

@@ -334,6 +334,15 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, suffix, data):
         assert file.name in str(error)
 
 
+def test_a_quotation_that_outgrows_a_block_is_placed(tmp_path, monkeypatch):
+    lines = as_text(sample_rows(episodes=300)).splitlines(keepends=True)
+    lines[1200] = f'"{lines[1200]}'
+    (file := tmp_path / "logs.csv").write_text("".join(lines), encoding="utf-8")
+    monkeypatch.setattr("beliefrl.data.logs.csv_file._CHUNK", 4096)
+    with pytest.raises(beliefrl.UsageError, match="row 1201, opens a quotation that never closes"):
+        read(file)
+
+
 def test_data_too_large_is_refused_before_it_is_read(tmp_path, monkeypatch):
     file = save(tmp_path / "logs.csv", edited(0, "reward", "never read"))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))

@@ -1,7 +1,9 @@
 """Every line of public_surface.txt must stay. Run this file to add new ones to it."""
 
+import dataclasses
 import importlib
 import inspect
+import typing
 from pathlib import Path
 from unittest import mock
 
@@ -15,11 +17,29 @@ from beliefrl.methods.base import RunConfig
 from beliefrl.methods.controllers import CONTROLLERS
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.registry import BUILT_IN
+from beliefrl.runs.outcomes import Outcome
+from beliefrl.runs.results import Adaptation, ClassScore
 from beliefrl.runs.setup import make_collector
 from beliefrl.settings.tree import flatten
+from beliefrl.verify.certificate import Bound, Claim, Loss
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 BUILT_BY_USERS = ("TaskFamily", "LatentEnv", "Run", "Method", "MethodConfig", "RunConfig")
+INSIDE_RESULTS = (Adaptation, Bound, Claim, ClassScore, Loss, Outcome)
+
+
+def choices(name, kind):
+    if typing.get_origin(kind) is typing.Literal:
+        return [f"{name}={x}" for x in typing.get_args(kind)]
+    return [x for part in typing.get_args(kind) for x in choices(name, part)]
+
+
+def choices_among(config, prefix=""):
+    for name, kind in typing.get_type_hints(type(config)).items():
+        if dataclasses.is_dataclass(value := getattr(config, name, None)):
+            yield from choices_among(value, f"{prefix}{name}.")
+        else:
+            yield from choices(prefix + name, kind)
 
 
 def parameters(function):
@@ -28,6 +48,7 @@ def parameters(function):
         required = given.default is given.empty and given.kind != given.VAR_POSITIONAL
         if given.name != "self":
             yield f"{place}:" * (given.kind != given.KEYWORD_ONLY) + given.name + "!" * required
+            yield from choices(given.name, given.annotation)
 
 
 def of_object(value):
@@ -37,6 +58,8 @@ def of_object(value):
     names = {x for kind in ours for x in (*vars(kind), *inspect.get_annotations(kind))}
     is_built = value.__name__ in BUILT_BY_USERS
     found = [f".{name}" for name in names if not name.startswith("_")]
+    found += [f"{place}:{name}" for place, name in enumerate(getattr(value, "_fields", ()))]
+    found += [f"<{x.__name__}" for x in value.__mro__[1:] if issubclass(x, Exception)]
     for name in names:
         method = getattr(value, name, None)
         if inspect.isfunction(method) and (name[0] != "_" or (name == "__init__" and is_built)):
@@ -56,11 +79,16 @@ def surface():
         for module in (beliefrl, extend)
         for name in module.__all__
     }
+    found |= {f"result {kind.__name__}": of_object(kind) for kind in INSIDE_RESULTS}
+    found["short flags"] = list(parsing._SHORT_NAMES)
     commands = [[x] for x in COMMANDS if x != "data"] + [["data", "info"], ["data", "convert"]]
     found |= {f"command {' '.join(words)}": of_command(*words) for words in commands}
     spec = make_collector(envs.find_env("semicircle"), RunConfig(train_tasks=2)).spec
     for name, method in (BUILT_IN | OBJECTIVES | {"collect": CONTROLLERS}).items():
-        found[f"settings of {name}"] = list(flatten(method.defaults(spec)))
+        found[f"settings of {name}"] = [
+            *flatten(config := method.defaults(spec)),
+            *choices_among(config),
+        ]
         found[f"presets of {name}"] = list(method.presets)
     for name in (
         *envs.BUILT_IN,
@@ -73,13 +101,24 @@ def surface():
     return found
 
 
-def test_nothing_public_is_removed_or_added_by_accident():
+def pairs(found):
+    return {(name, entry) for name, entries in found.items() for entry in ("", *entries)}
+
+
+def pinned():
     lines = (line.partition(" = ") for line in PINNED.read_text().splitlines())
-    pinned = {(name, entry) for name, _, entries in lines for entry in ("", *entries.split())}
-    now = {(name, entry) for name, entries in surface().items() for entry in ("", *entries)}
-    assert not pinned - now, "Programs written against a release would break."
-    assert not now - pinned, "If these are meant to be public for good, run this file."
+    return pairs({name: entries.split() for name, _, entries in lines})
+
+
+def require_nothing_removed(found):
+    assert not pinned() - pairs(found), "Programs written against a release would break."
+
+
+def test_nothing_public_is_removed_or_added_by_accident():
+    require_nothing_removed(found := surface())
+    assert not pairs(found) - pinned(), "If these are meant to be public for good, run this file."
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{k} = {' '.join(sorted(x))}\n" for k, x in surface().items()))
+    require_nothing_removed(now := surface())
+    PINNED.write_text("".join(f"{k} = {' '.join(sorted(x))}\n" for k, x in now.items()))

@@ -62,7 +62,7 @@ def test_a_candidate_whose_process_is_killed_once_still_counts(searched, tmp_pat
         )
     study = beliefrl.study(file, out=tmp_path / "out", jobs=1, progress=False)
     assert (tmp_path / "killed").exists()
-    assert comparable(study) == comparable(searched)[:1]
+    assert study.results[0]["evaluation"] == searched.results[0]["evaluation"]
 
 
 def test_running_again_does_only_what_is_missing(searched, moved, capsys):

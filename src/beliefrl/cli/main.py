@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
     # Nobody reads where each operation of a compiled program came from, and noting it is slow.
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     # Tracing makes many objects and hardly any cycles.
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(10_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name in another script must not stop a result from being printed.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -14,6 +14,7 @@ from beliefrl.runs.certificates import VIDEO, latest_certificate, read_certifica
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.sampling import encoded
 from beliefrl.runs.saving import policy_hash
+from beliefrl.verify.certificate import about_model, heading, tables
 from beliefrl.verify.latent import packed
 
 
@@ -34,10 +35,10 @@ def section(run: RunData) -> Iterator[str]:
     warnings = list(certificate.warnings)
     if certificate.controller != policy_hash(controller):
         warnings.insert(0, "This is not the controller that load and export now run by default.")
-    yield html.note(f"Controller {certificate.controller}. {certificate.heading}")
+    yield html.note(f"Controller {certificate.controller}. {heading(certificate)}")
     yield html.items(f"Warning: {text}" for text in warnings)
-    yield from (html.table(rows[0], rows[1:]) for rows in certificate.tables())
-    yield html.note(f"{certificate.about_model} The certificate assumes:")
+    yield from (html.table(rows[0], rows[1:]) for rows in tables(certificate))
+    yield html.note(f"{about_model(certificate)} The certificate assumes:")
     yield html.items(certificate.assumptions)
     unit, graph = certificate.unit[:-1], evidence.graph
     yield html.picture(codes.graph(blueprint, graph))

@@ -14,15 +14,14 @@ from jaxtyping import Bool, Float, Int
 from beliefrl.errors import UsageError
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.storage import (
-    FORMAT_VERSION,
     DamagedFile,
     check_version,
     load_arrays,
     save_tree,
-    write_atomically,
+    write_versioned,
     writing,
 )
-from beliefrl.verify.certificate import Certificate
+from beliefrl.verify.certificate import Certificate, certificate_of
 
 VIDEO = "video.gif"
 _CERTIFICATE, _EVIDENCE = "certificate.json", "evidence.safetensors"
@@ -71,9 +70,9 @@ def publish(
 ) -> Certificate:
     arrays = {"graph": evidence.graph, "examples": evidence.examples}
     save_tree(files / _EVIDENCE, arrays, {"captions": evidence.captions})
-    content = {"format_version": FORMAT_VERSION} | dataclasses.asdict(certificate)
+    content = dataclasses.asdict(certificate)
     del content["folder"]
-    write_atomically(files / _CERTIFICATE, (json.dumps(content, indent=1) + "\n").encode())
+    write_versioned(files / _CERTIFICATE, content)
     latest = latest_certificate(folder)
     number = int(latest.name) + 1 if latest else 1
     with writing(folder.certificates_folder):
@@ -95,7 +94,7 @@ def read_certificate(path: Path) -> tuple[Certificate, Evidence]:
     try:
         content = json.loads((path / _CERTIFICATE).read_bytes())
         check_version(path / _CERTIFICATE, content.pop("format_version", None))
-        certificate = Certificate.of(content | {"folder": str(path)})
+        certificate = certificate_of(content | {"folder": str(path)})
     except UsageError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

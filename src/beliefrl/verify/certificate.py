@@ -66,74 +66,79 @@ class Certificate:
     folder: str = ""
     """Holds this certificate, and the model for Storm and PRISM."""
 
-    @staticmethod
-    def of(content: dict[str, Any]) -> "Certificate":
-        parts: dict[str, Any] = {
-            "properties": tuple(Claim(**x) for x in content["properties"]),
-            "trial_return": Claim(**content["trial_return"]),
-            "bounds": tuple(Bound(**x) for x in content["bounds"]),
-        }
-        parts |= {name: Loss(**content[name]) for name in ("reward_loss", "transition_loss")}
-        parts |= {name: tuple(content[name]) for name in ("assumptions", "warnings")}
-        return Certificate(**content | parts)
-
-    @property
-    def heading(self) -> str:
-        return (
-            f"From {self.episodes:,} fresh {self.unit}; all limits hold together with "
-            f"{100 * self.confidence:g}% confidence."
-        )
-
-    @property
-    def about_model(self) -> str:
-        model = self.model
-        return (
-            f"The model ({model['kind']}, from {model['episodes']:,} other {self.unit}) has "
-            f"{model['states']:,} states and {model['transitions']:,} transitions, and lacks "
-            f"{model['unseen']:.2%} of the states that were met. Checked by {model['solver']}."
-        )
-
-    def tables(self) -> list[list[tuple[str, ...]]]:
-        """Each starts with its header."""
-        claims = [
-            (
-                x.formula
-                + (f": {x.verdict}" if x.verdict else "")
-                + (f" below {x.episodes_to_decide:,} {self.unit}" if x.episodes_to_decide else ""),
-                f"{_rounded(x.low, -1)} to {_rounded(x.high, 1)}",
-                f"{x.observed:.5g}",
-                "undefined" if x.latent is None else f"{x.latent:.5g}",
-                "" if x.episodes_needed is None else f"{x.episodes_needed:,}",
-            )
-            for x in (*self.properties, self.trial_return)
-        ]
-        needs = f"{self.unit.capitalize()} for a width of {self.precision:g}"
-        losses = {"Reward": self.reward_loss, "Transition": self.transition_loss}
-        return [
-            [("Claim", "Real system", "Observed", "Model", needs), *claims],
-            [
-                ("Local loss", "Estimate", "At most"),
-                *((name, f"{x.estimate:.4g}", _rounded(x.high, 1)) for name, x in losses.items()),
-            ],
-            [
-                (f"Bound at a discount of {self.discount:g}", "At most", "Trivially", ""),
-                *(
-                    (x.name, _rounded(x.value, 1), f"{x.trivial:.4g}", "vacuous" * x.vacuous)
-                    for x in self.bounds
-                ),
-            ],
-        ]
-
     def __str__(self) -> str:
-        blocks = [f"Controller {self.controller}\n{self.heading}"]
-        for rows in self.tables():
+        blocks = [f"Controller {self.controller}\n{heading(self)}"]
+        for rows in tables(self):
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
             blocks.append("\n".join(lines))
-        blocks.append(self.about_model)
+        blocks.append(about_model(self))
         blocks.append("\n".join(["Labels", *(f"- {k}: {v}" for k, v in self.labels.items())]))
         blocks.append("\n".join(["Assumptions", *(f"- {x}" for x in self.assumptions)]))
         return "\n\n".join([*blocks, f"Files: {self.folder}"])
+
+
+def certificate_of(content: dict[str, Any]) -> Certificate:
+    parts: dict[str, Any] = {
+        "properties": tuple(Claim(**x) for x in content["properties"]),
+        "trial_return": Claim(**content["trial_return"]),
+        "bounds": tuple(Bound(**x) for x in content["bounds"]),
+    }
+    parts |= {name: Loss(**content[name]) for name in ("reward_loss", "transition_loss")}
+    parts |= {name: tuple(content[name]) for name in ("assumptions", "warnings")}
+    return Certificate(**content | parts)
+
+
+def heading(certificate: Certificate) -> str:
+    return (
+        f"From {certificate.episodes:,} fresh {certificate.unit}; all limits hold together with "
+        f"{100 * certificate.confidence:g}% confidence."
+    )
+
+
+def about_model(certificate: Certificate) -> str:
+    model = certificate.model
+    return (
+        f"The model ({model['kind']}, from {model['episodes']:,} other {certificate.unit}) has "
+        f"{model['states']:,} states and {model['transitions']:,} transitions, and lacks "
+        f"{model['unseen']:.2%} of the states that were met. Checked by {model['solver']}."
+    )
+
+
+def tables(certificate: Certificate) -> list[list[tuple[str, ...]]]:
+    """Each starts with its header."""
+    claims = [
+        (
+            x.formula
+            + (f": {x.verdict}" if x.verdict else "")
+            + (
+                f" below {x.episodes_to_decide:,} {certificate.unit}"
+                if x.episodes_to_decide
+                else ""
+            ),
+            f"{_rounded(x.low, -1)} to {_rounded(x.high, 1)}",
+            f"{x.observed:.5g}",
+            "undefined" if x.latent is None else f"{x.latent:.5g}",
+            "" if x.episodes_needed is None else f"{x.episodes_needed:,}",
+        )
+        for x in (*certificate.properties, certificate.trial_return)
+    ]
+    needs = f"{certificate.unit.capitalize()} for a width of {certificate.precision:g}"
+    losses = {"Reward": certificate.reward_loss, "Transition": certificate.transition_loss}
+    return [
+        [("Claim", "Real system", "Observed", "Model", needs), *claims],
+        [
+            ("Local loss", "Estimate", "At most"),
+            *((name, f"{x.estimate:.4g}", _rounded(x.high, 1)) for name, x in losses.items()),
+        ],
+        [
+            (f"Bound at a discount of {certificate.discount:g}", "At most", "Trivially", ""),
+            *(
+                (x.name, _rounded(x.value, 1), f"{x.trivial:.4g}", "vacuous" * x.vacuous)
+                for x in certificate.bounds
+            ),
+        ],
+    ]
 
 
 def _rounded(limit: float, direction: int) -> str:

@@ -51,8 +51,10 @@ def open_csv(path: Path, config: DataConfig) -> Source:
     # Some programs end each row but the header with a delimiter, and some the header alone.
     if not "".join(header[len(first) :] + first[len(header) :]).strip():
         header = (header + [""] * len(first))[: len(first)]
-    # Arrow reads 32 blocks ahead, so they are small, but each must hold whole rows.
-    block = max(_CHUNK // 8, 16 * max(map(len, lines)))
+    block = _CHUNK
+    if path.stat().st_size > 16 * _CHUNK:
+        # Arrow holds 32 blocks at once, and each must have room for a row.
+        block = max(_CHUNK // 8, 16 * max(map(len, lines)))
     reader = _Rows(path, encoding, delimiter, header, start + 1, block)
     return Source(
         name=str(path),
@@ -127,6 +129,11 @@ class _Rows:
                 raise UsageError(
                     f"{self._path}, row {row.number}, has {row.actual_columns} cells, but the "
                     f"header has {row.expected_columns}. It begins {row.text[:60]!r}."
+                ) from None
+            if "straddl" in str(error):
+                raise UsageError(
+                    f"{self._path}, row {self._above + done + len(self._skipped) + 1}, opens a "
+                    f"quotation that never closes, or is over {self._block / 1e6:.1f} MB long."
                 ) from None
             if not re.search("Empty CSV|Could not skip initial", str(error)):
                 raise

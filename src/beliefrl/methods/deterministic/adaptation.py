@@ -89,9 +89,9 @@ class Adapter:
         adams = fresh_optimisers(start.senses, start.actor, start.critic)
         nets = start._replace(actor_adam=adams[0], critic_adam=adams[1])
         batch = self._steps(old, rng, config.old_batch_steps)
-        _, pull, share = self._weigh(nets, batch.now, classifier)
+        *_, share = self._weigh(nets, batch.now, classifier)
         size = self._learner.config.td.batch_steps
-        even = (np.ones(size, np.float32), np.zeros_like(pull))
+        even = (np.ones(size, np.float32), np.float32(0))
         for _ in range(config.new_updates):
             nets = self._step(nets, start, self._steps(new, rng, size), draw_key(rng), *even)
         for _ in range(config.old_updates):

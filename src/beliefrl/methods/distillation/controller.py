@@ -1,6 +1,5 @@
 """The distilled controller: from a state to a few bits, and from those to an action."""
 
-import dataclasses
 import json
 import math
 from dataclasses import dataclass
@@ -127,8 +126,10 @@ class Controller(Policy):
         ]
         if tracker := self.tracker:
             limits = (tracker.spec.max_episode_steps, tracker.spec.episodes_per_trial)
-            parts = (tracker.assembly.policy, tracker.assembly.encoder, tracker.assembly.belief)
-            rules.append([limits, *(x and dataclasses.asdict(x) for x in parts)])
+            # Named one by one, so that a setting added later leaves old hashes as they are.
+            parts, reads = tracker.assembly, tracker.assembly.policy
+            rules += [limits, reads.inputs, reads.standardise, reads.one_hot]
+            rules += [parts.encoder and parts.encoder.widths, parts.belief and parts.belief.latent]
         return json.dumps([*rules, spec.observation_space, spec.action_space])
 
     def start(self) -> Memory:
