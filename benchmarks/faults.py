@@ -225,11 +225,13 @@ def render(results: Results) -> str:
         target = "≤ 10×" if "length" in name else "≤ 1.5×"
         met = max(time, memory) <= float(target[2:-1])
         sizes.append([label, f"time {time:.1f}×, memory {memory:.1f}×", target, verdict(met)])
-    gb, frames = results["hour"]["gb"][9:], results["hour"]["frames"]
-    early, late = np.median(gb[:10]), np.median(gb[-10:])
-    measured = f"{early:.3f} GB in minutes 10 to 20, {late:.3f} GB in the last ten"
+    gb, frames = results["hour"]["gb"], results["hour"]["frames"]
+    # Against the lowest so far, or memory that is given back once would hide a leak.
+    levels = np.array([np.median(minutes) for minutes in np.array_split(gb, 12)])
+    rise = (levels / np.minimum.accumulate(levels)).max() - 1
+    measured = f"{levels[0]:.2f} GB, {levels[-1]:.2f} GB at the end; largest rise {rise:.1%}"
     label = f"Memory over an hour and {frames / 1e6:.0f} million frames"
-    sizes.append([label, measured, "flat: ≤ 2% more", verdict(late <= 1.02 * early)])
+    sizes.append([label, measured, "flat: ≤ 2% more", verdict(rise <= 0.02)])
     tables = (["Fault", "The run", "Passed"], faults), (["Size", "Measured", "Target", ""], sizes)
     return "\n\n".join(table(*each) for each in tables)
 

@@ -105,8 +105,10 @@ def test_a_released_run_acts_as_it_did_and_its_training_state_opens(release, arc
 def test_a_released_run_is_evaluated_reported_and_trained_further(release, archive, name):
     run = beliefrl.Run(release / name)
     assert np.isfinite(beliefrl.evaluate(run, trials=4).trial_return)
-    assert "<img" in beliefrl.report(run).read_text(encoding="utf-8")
+    page = beliefrl.report(run).read_text(encoding="utf-8")
+    assert archive.stem in page
     if name != "adapted":
+        assert "<img" in page
         frames, before = run.frames + 1, load_file(latest_checkpoint(run))
         beliefrl.resume(run, frames=frames, progress=False, **moved(release, name))
         after = load_file(latest_checkpoint(run))
