@@ -4,16 +4,20 @@ VENV ?= .venv
 ALSO ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all docs benchmark install
+.PHONY: demo test lint quick-tests test-all docs benchmark install
 
 demo: install
 	@$(BIN)/beliefrl demo
 
-test: $(VENV)/.dev
+test: lint quick-tests
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick-tests: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-all: test

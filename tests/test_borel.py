@@ -157,6 +157,7 @@ def test_a_familys_own_test_tasks_are_held_out_and_it_steps_only_to_evaluate(tmp
     assert [(x.split, x.deterministic) for x in played] == [("test", True)] * 4
 
 
+@pytest.mark.slow
 def test_mixing_teaches_that_an_empty_goal_means_the_other_one(tmp_path):
     file = save(tmp_path / "logs.csv", corridor_rows(), CORRIDOR_HEADER)
     settings = SMALL | {

@@ -17,9 +17,8 @@ from beliefrl.methods.registry import BUILT_IN
 OUTSIDE = f"{Path(__file__).parents[1]}/examples/tally.py:TALLY"
 ONLY_FORM = {"dqn": "discrete", "sac": "continuous", "mql": "continuous", "drqv2": "images"}
 ONLY_FORM[OUTSIDE] = "discrete"
-# One of each kind of learner and policy is in every test run.
-QUICK = dict.fromkeys(("varibad", "sdvt", "sac", "drqv2"), "compiled")
-QUICK |= dict.fromkeys(("ldm", "oracle", "borel", "mql", OUTSIDE), "host")
+# One of each kind of learner is in every test run.
+QUICK = {"varibad": "compiled", "sac": "compiled", "mql": "host", OUTSIDE: "host"}
 SHORT = {"run.frames": 800, "run.trials_per_iteration": 8, "run.evaluations": 4}
 SHORT |= {"run.evaluation_trials": 8, "run.workers": 0}
 VIRTUAL = {"virtual.start_ratio": 0.5}

@@ -143,6 +143,7 @@ def test_bandit_pays_at_its_hidden_rates_and_counts_them():
     )
 
 
+@pytest.mark.slow
 def test_point_oracles_match_geometry():
     # After k steps the point can be anywhere in a square of half-width 0.1 k.
     steps, angle = np.arange(1, 61)[:, None, None], np.linspace(0, np.pi, 2001)[None, :, None]

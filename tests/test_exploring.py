@@ -134,6 +134,7 @@ def test_only_the_exploration_branch_feels_the_bonus_and_each_keeps_its_own_tria
         assert same(jax.tree.map(lambda leaf, n=size: leaf[:n], buffer.rows.steps), batch.steps)
 
 
+@pytest.mark.slow
 def test_trimming_padding_changes_no_loss():
     learner, state, trials = prepared("rl2", Doors(max_episode_steps=100), {"bonus.kind": "bebold"})
     short = trimmed(trials)

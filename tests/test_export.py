@@ -91,6 +91,7 @@ def test_a_missing_extra_names_its_install_command(tmp_path, tiny_run, capsys, m
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_with_a_working_controller(tmp_path, monkeypatch, optimised):
     page = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)

@@ -198,6 +198,7 @@ beliefrl.train("memoryless", family, out="run", frames=2000, config=config)
 """
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_runs_once_and_its_workers_die_with_it(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     process = subprocess.Popen(

@@ -27,9 +27,9 @@ def trained(tmp_path, method, env, settings):
     ("method", "settings"),
     [
         ("varibad", {"belief.policy_gradient": False, "policy.inputs": "state belief"}),
-        ("varibad", {"policy.network": "hyper"}),
+        pytest.param("varibad", {"policy.network": "hyper"}, marks=pytest.mark.slow),
         ("rl2", {}),
-        ("rl2", {"policy.network": "hyper"}),
+        pytest.param("rl2", {"policy.network": "hyper"}, marks=pytest.mark.slow),
     ],
 )
 def test_agents_with_memory_go_back_to_the_door_that_pays(tmp_path, method, settings):

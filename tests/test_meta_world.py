@@ -49,6 +49,7 @@ def test_a_simulator_that_blows_up_names_its_class_and_step(capsys, tmp_path, mo
     np.testing.assert_array_equal(played(arm)[-1, :-1], before)
 
 
+@pytest.mark.slow
 def test_only_training_classes_are_trained_on_and_each_trial_keeps_its_task(monkeypatch):
     resets, real_reset = [], Arm.reset
 

@@ -111,6 +111,7 @@ def layered(tmp_path_factory):
     return beliefrl.train("bimrl", MEMORY, out=out, preset="full", config=LAYERED, progress=False)
 
 
+@pytest.mark.slow
 def test_an_agent_with_memory_resumes_exactly(tmp_path, layered, monkeypatch):
     reasons = iter([None, None, None, "a test"])
     with monkeypatch.context() as patched:
@@ -164,6 +165,7 @@ def test_the_report_shows_episodes_visits_modules_and_reads(layered):
         assert f"<h2>{title}</h2>" in page
 
 
+@pytest.mark.slow
 def test_either_branch_is_loaded_and_returns_leave_the_bonus_out(tmp_path, layered, capsys):
     settings = LAYERED | {"branches.exploit_share": 0.5, "branches.evaluated": "exploitation"}
     settings |= {"bonus.kind": "bebold", "core.levels": "control", "policy.inputs": "state"}

@@ -246,6 +246,7 @@ def test_thompson_sampling_on_the_grid_matches_enumeration():
     np.testing.assert_allclose(grid_values.thompson_hits(3, 3, steps), exact, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_collect_keeps_the_whole_log_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
     def collect(name, **more):
         settings = {"env.size": 3, "env.max_episode_steps": 6}
@@ -283,6 +284,7 @@ def test_collect_on_a_python_environment_plays_only_training_tasks(tmp_path):
     assert all(task["late_return"] > 0.7 for task in beliefrl.data_info(out).by_task.values())
 
 
+@pytest.mark.slow
 def test_off_policy_varibad_goes_back_to_the_door_that_pays(tmp_path):
     changes = {
         "run.evaluations": 1,

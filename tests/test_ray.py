@@ -20,6 +20,7 @@ TWO_NODES = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "two_n
 STUDY = f'methods = ["memoryless"]\nenvs = ["line.py:family"]\nseeds = [0, 1]\n{QUICK}'
 
 
+@pytest.mark.slow
 def test_a_node_killed_midway_loses_and_doubles_nothing(tmp_path):
     file = project(tmp_path / "code", STUDY)
     local = beliefrl.study(file, out=tmp_path / "local", jobs=1, progress=False)

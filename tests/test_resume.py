@@ -59,7 +59,8 @@ def test_a_run_killed_again_and_again_ends_identical(tmp_path, unbroken):
 
 
 @pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)]
+    ("number", "code"),
+    [pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow), (signal.SIGTERM, -signal.SIGTERM)],
 )
 def test_a_signal_saves_and_stops(tmp_path, unbroken, capsys, number, code):
     run = tmp_path / "run"
@@ -78,7 +79,9 @@ def test_a_signal_saves_and_stops(tmp_path, unbroken, capsys, number, code):
     assert_same_run(beliefrl.resume(run, progress=False), unbroken)
 
 
-@pytest.mark.parametrize("limit", [{"max_seconds": 1}, {"max_memory_gb": 0.01}])
+@pytest.mark.parametrize(
+    "limit", [{"max_seconds": 1}, pytest.param({"max_memory_gb": 0.01}, marks=pytest.mark.slow)]
+)
 def test_a_limit_stops_cleanly(tmp_path, unbroken, capsys, limit):
     run = beliefrl.train("varibad", "gridworld", out=tmp_path / "run", config=LONG, **limit)
     assert not run.finished and "limit of" in capsys.readouterr().err
@@ -158,6 +161,7 @@ def test_a_non_finite_reward_blames_the_environment(tmp_path):
         beliefrl.train("memoryless", Bad(), out=tmp_path / "run", progress=False)
 
 
+@pytest.mark.slow
 def test_pretraining_leaves_the_policy_alone_and_each_phase_is_traced_once(tmp_path, monkeypatch):
     update, traces = OnPolicyLearner.update, []
     monkeypatch.setattr(

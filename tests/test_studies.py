@@ -50,6 +50,7 @@ def test_settings_are_chosen_on_other_seeds_and_a_failure_stops_nothing(searched
     assert "The search" in searched.report.read_text() and "memoryless" in str(searched)
 
 
+@pytest.mark.slow
 def test_a_candidate_whose_process_is_killed_once_still_counts(searched, tmp_path):
     file = project(tmp_path / "code", STUDY.replace("[0, 1]", "[0]").replace("1e-9, ", ""))
     with file.with_name("line.py").open("a") as source:
@@ -118,6 +119,7 @@ def test_redone_runs_are_set_aside_and_failures_are_reported(moved):
     assert "not finite" in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_stopped_study_saves_its_runs_and_has_one_writer(tmp_path, capsys):
     content = STUDY.replace(SEARCH, "").replace("480", "1e9")
     content = content.replace("run = {", "run = { checkpoint_seconds = 0.1,")
@@ -134,6 +136,7 @@ def test_a_stopped_study_saves_its_runs_and_has_one_writer(tmp_path, capsys):
         assert read_columns(run / "metrics.csv")["frames"][-1] == beliefrl.Run(run).frames
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_fails_only_its_own_run(tmp_path):
     parent = os.getpid()
 
@@ -160,6 +163,7 @@ def test_a_process_that_dies_fails_only_its_own_run(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_logs_lead_to_an_offline_agent_and_that_to_a_certified_controller(tmp_path):
     offline = {"name": "logged", "frames": 2000, "collect": {"tasks": 4, "frames": 800}}
     distill = {
@@ -194,6 +198,7 @@ def test_seeds_in_one_program_learn_what_each_learns_alone(tmp_path):
         np.testing.assert_allclose(together[1][name], values, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_batches_spread_over_devices(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     asked = {"methods": ["memoryless"], "envs": ["bandit"], "seeds": [0, 1, 2, 3], "frames": 160}
@@ -206,6 +211,7 @@ def test_batches_spread_over_devices(tmp_path, monkeypatch):
     assert (tmp_path / "workers.log").read_text() == ""
 
 
+@pytest.mark.slow
 def test_metrics_reach_an_offline_weights_and_biases_run(tmp_path, monkeypatch):
     for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / name))

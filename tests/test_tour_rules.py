@@ -155,6 +155,7 @@ def test_photos_are_read_as_phones_save_them(tmp_path):
         read_photos(tmp_path, 32)
 
 
+@pytest.mark.slow
 def test_likeness_with_a_model_from_a_folder(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}
