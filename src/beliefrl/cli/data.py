@@ -12,8 +12,11 @@ from beliefrl.settings.tree import section
 
 def main(arguments: list[str]) -> None:
     def info(data: str, /, *, config: Path | None = None, json: bool = False) -> None:
-        """Check logs, and say what they hold and whether they can tell their tasks apart. Takes
-        the --data.* settings that `beliefrl train borel --help` lists.
+        """Check logs, and say what they hold and whether they can tell their tasks apart.
+
+        A table has one row a step, and the columns task, episode, obs_0, obs_1, ..., action_0,
+        ..., reward, terminated and truncated. Name other columns as in --data.columns.obs x,y.
+        `beliefrl train borel --help` lists all the --data.* settings.
 
         Args:
             data: A CSV, Parquet or NPZ file, a Minari data set, or a folder of them.

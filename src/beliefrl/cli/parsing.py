@@ -17,7 +17,11 @@ _SHORT_NAMES = {
 
 def run_command(command: Callable[..., None], name: str, arguments: list[str]) -> None:
     """Call `command` with its parameters read from the command line."""
-    markers: Any = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
+    markers: Any = (
+        tyro.conf.DisallowNone,
+        tyro.conf.FlagCreatePairsOff,
+        tyro.conf.PositionalMetavarFromFieldName,
+    )
     tyro.cli(command, args=arguments, prog=f"beliefrl {name}", config=markers)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from beliefrl.envs.spec import Split
+from beliefrl.text import aligned
 
 
 def reference_name(name: str) -> str:
@@ -84,7 +85,8 @@ class Evaluation:
         if self.final_success is not None and len(self.episode_returns) > 1:
             lines.append(f"{'Final success':<15}{self.final_success:>9.1%}   of last episodes")
         if self.classes:
-            lines += ["", *_aligned([CLASS_HEADER, *class_rows(self.classes)]), ""]
+            to_left = [column < 2 for column in range(len(CLASS_HEADER))]
+            lines += ["", aligned([CLASS_HEADER, *class_rows(self.classes)], to_left), ""]
         return "\n".join([*lines, f"Protocol: {self.protocol}"])
 
 
@@ -116,12 +118,3 @@ def class_rows(classes: tuple[ClassScore, ...]) -> list[tuple[str, ...]]:
         rows += [row(split, score.name, [score]) for score in scores]
         rows += [row(split, "(all)", scores)] * (len(scores) > 1)
     return rows
-
-
-def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = "<<" + ">" * (len(widths) - 2)
-    return [
-        "  ".join(f"{x:{side}{width}}" for x, side, width in zip(row, sides, widths, strict=True))
-        for row in rows
-    ]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
+from beliefrl.text import aligned
+
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
@@ -68,10 +70,7 @@ class Certificate:
 
     def __str__(self) -> str:
         blocks = [f"Controller {self.controller}\n{heading(self)}"]
-        for rows in tables(self):
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-            blocks.append("\n".join(lines))
+        blocks += map(aligned, tables(self))
         blocks.append(about_model(self))
         blocks.append("\n".join(["Labels", *(f"- {k}: {v}" for k, v in self.labels.items())]))
         blocks.append("\n".join(["Assumptions", *(f"- {x}" for x in self.assumptions)]))

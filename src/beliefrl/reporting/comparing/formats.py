@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from beliefrl.reporting.comparing.statistics import Estimate
 from beliefrl.runs.score_files import as_text
+from beliefrl.text import aligned
 
 Cell = str | int | float | Estimate | None
 _LATEX = {
@@ -82,14 +83,7 @@ class Table(NamedTuple):
         return "\n".join([opening, *body, r"\end{tabular}", ""])
 
     def as_lines(self) -> str:
-        rows = self.texts()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        sides = ["<" if is_text else ">" for is_text in self._is_text]
-        lines = (
-            "  ".join(f"{x:{s}{w}}" for x, s, w in zip(row, sides, widths, strict=True))
-            for row in rows
-        )
-        return "\n".join(line.rstrip() for line in lines)
+        return aligned(self.texts(), self._is_text)
 
     @property
     def _is_text(self) -> list[bool]:
