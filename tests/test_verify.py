@@ -241,6 +241,22 @@ def test_storm_agrees_with_the_built_in_solver(seed, tmp_path):
     assert totals[0] - totals[1] == pytest.approx(chain.initial @ solving.returns(chain), abs=1e-5)
 
 
+def test_both_solvers_finish_on_a_large_chain_that_is_rarely_left(tmp_path):
+    size, leak = 20_000, 1e-7
+    inner = np.arange(2, size)
+    targets = np.random.default_rng(0).choice(inner, (len(inner), 8))
+    targets[:, :2] = 0, 1
+    chances = np.tile([2 * leak, leak, *[(1 - 3 * leak) / 6] * 6], len(inner))
+    places = ([0, 1, *inner.repeat(8)], [0, 1, *targets.ravel()])
+    matrix, state = sparse.csr_array(([1, 1, *chances], places)), np.arange(size)
+    labels = {"reset": state == 0, "a": state == 1}
+    chain = FiniteModel(matrix, np.zeros(size), 1.0 * (state == 2), labels)
+    files.write_model(chain, tmp_path, "chain")
+    asked = parse_property('P=? [F "a"]', NAMES)
+    found = [solving.probability(chain, asked), *storm.probabilities(tmp_path, "chain", [asked])]
+    assert found == pytest.approx([1 / 3, 1 / 3], abs=1e-6)
+
+
 def test_storm_finds_the_best_policy_of_an_exported_mdp(tmp_path):
     mdp, asked = episodic(1, size=5, choices=2), parse_property('P=? [!"b" U "a"]', NAMES)
     files.write_model(mdp, tmp_path, "mdp")

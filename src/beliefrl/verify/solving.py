@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
+from threadpoolctl import threadpool_limits
 
 from beliefrl.verify.finite import FiniteModel
 from beliefrl.verify.labels import RESET
@@ -68,9 +69,22 @@ def _solve(chain: FiniteModel, unknown: States, gain: Values, discount: float) -
     states = states[np.argsort(component, kind="stable")]
     system = sparse.eye_array(len(states)) - discount * chain.transitions[states][:, states]
     if np.bincount(component).max() > _DIRECT_STATES:
-        values[states], failed = linalg.lgmres(system, gain[states], rtol=1e-12, maxiter=200)
-        if not failed:
+        values[states], converged = _iterate(system, gain[states])
+        if converged:
             return values
     factors = linalg.splu(system.tocsc(), permc_spec="NATURAL", diag_pivot_thresh=0)
     values[states] = factors.solve(gain[states])
     return values
+
+
+def _iterate(system: sparse.csr_array, gain: Values) -> tuple[Values, bool]:
+    values = np.zeros_like(gain)
+    # On a busy machine, BLAS's threads wait for each other a hundred times longer than they work.
+    with threadpool_limits(1):
+        for _ in range(20):
+            # Where gains are tiny beside the values, rounding sets the least residual.
+            least = 1e-14 * np.linalg.norm(values)
+            values, failed = linalg.lgmres(system, gain, values, rtol=1e-12, atol=least, maxiter=10)
+            if not failed:
+                break
+    return values, not failed

@@ -22,8 +22,11 @@ def probabilities(folder: Path, name: str, properties: Sequence[Property]) -> li
     try:
         with _logging_to_stderr():
             model = stormpy.build_model_from_explicit(files / f"{name}.tra", files / f"{name}.lab")
+            # stormpy's default brackets each value by iteration, which stalls if mixing is slow.
+            equations = stormpy.Environment()
             for asked in properties:
-                result = stormpy.model_checking(model, stormpy.parse_property(asked.after_init()))
+                formula = stormpy.parse_property(asked.after_init())
+                result = stormpy.model_checking(model, formula, environment=equations)
                 reached = min(max(float(result.get_value(model.nr_states - 1)), 0.0), 1.0)
                 found.append(1 - reached if asked.negated else reached)
     except (RuntimeError, stormpy.exceptions.StormError) as error:
