@@ -115,7 +115,8 @@ def _mp4(pictures: Iterable[Picture], side: int) -> bytes:
     av, buffer = import_extra("av", EXTRA), io.BytesIO()
     with av.open(buffer, "w", format="mp4") as container:
         stream = container.add_stream("h264", rate=_FRAMES_PER_SECOND)
-        stream.width, stream.height, stream.pix_fmt = side, side, "yuv420p"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = side, side, "yuv420p"
         for picture in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())
