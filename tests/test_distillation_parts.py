@@ -9,6 +9,7 @@ from gymnasium import spaces
 from scipy import integrate, special, stats
 
 from beliefrl.data import paths
+from beliefrl.data.acting import Percept
 from beliefrl.data.buffer import Buffer
 from beliefrl.data.priorities import Priorities
 from beliefrl.data.trials import blank_trials
@@ -191,6 +192,26 @@ def test_two_latent_actions_stand_for_a_teacher_that_plays_two(objective, settin
     bits = student.embed(student.start(), jnp.zeros(1))
     decoded = sorted(float(student.action(bits, choice)[0]) for choice in jnp.eye(2))
     np.testing.assert_allclose(decoded, [-0.5, 0.5], atol=0.1)
+
+
+def test_the_bits_tell_apart_continuous_actions_that_differ_little():
+    settings = {"latent.bits": 4, "latent.encoder_layers": [32]}
+    settings |= {"steps.updates": 1000, "steps.learning_rate": 0.004}
+    learner = distiller("imitation", spaces.Box(-1, 1, (1,)), **settings)
+    trials, places = coin_tosses(learner, [0, 0]), np.linspace(1, 2, 256, dtype=np.float32)
+    trials.steps.observation[:, 0, 0], trials.steps.action[:, 0, 0] = places, 0.3 * places
+    student = trained(learner, trials)[1].student
+    act = jax.vmap(lambda x: student.act(student.start(), Percept(x), jnp.zeros(7))[0])
+    error = act(places[:, None])[:, 0] - 0.3 * places
+    # If the bits died out, the one action left would miss by 0.3 / sqrt(12) = 0.087.
+    assert np.sqrt(np.mean(error**2)) < 0.06
+
+
+def test_imbalance_is_twice_the_divergence_of_a_fair_coin_from_each_bit():
+    logits, counted = RNG(0).normal(1, 2, (9, 3)), np.arange(9) < 6
+    chances = special.expit(logits[:6]).mean(axis=0)
+    expected = 2 * sum(stats.entropy([0.5, 0.5], [p, 1 - p]) for p in chances)
+    assert relaxations.imbalance(logits, counted) == pytest.approx(expected, rel=1e-4)
 
 
 def test_whole_number_actions_are_rounded_before_anything_remembers_them():

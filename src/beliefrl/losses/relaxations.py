@@ -53,3 +53,14 @@ def straight_through(u: Bits) -> Bits:
     """Whole bits, with the gradient of sigmoid(u)."""
     soft = jax.nn.sigmoid(u)
     return (u > 0) + soft - jax.lax.stop_gradient(soft)
+
+
+def imbalance(
+    logits: Float[Array, "batch bit"], counted: Float[Array, " batch"]
+) -> Float[Array, ""]:
+    """The sum over bits of -log(4 p (1 - p)), where p is a bit's mean chance in the counted rows.
+
+    Unlike an entropy, it still pulls hard on a bit that is nearly always the same.
+    """
+    chances = (counted @ jax.nn.sigmoid(logits) + 1e-6) / (counted.sum() + 2e-6)
+    return -jnp.log(4 * chances * (1 - chances)).sum()

@@ -76,7 +76,7 @@ def _by_place(run: RunData, trial: Replay) -> Picture | None:
         0.32 + 1.4 * float(np.clip(np.ptp(ys) / max(np.ptp(xs), 1e-30), 0.5, 1.2))
     )
     figure = Figure(figsize=(WIDTH, height))
-    figure.subplots_adjust(0.01, 0.05 / height, 0.9, 1 - 0.3 / height, wspace=0.08, hspace=0.25)
+    figure.subplots_adjust(0.01, 0.05 / height, 0.885, 1 - 0.3 / height, wspace=0.08, hspace=0.25)
     limits = spec.reward_values or (rewards.min(), rewards.max())
     # A belief spread over many places is faint; the square root keeps it visible.
     norm = PowerNorm(0.5, limits[0], limits[-1], clip=True)
@@ -86,7 +86,7 @@ def _by_place(run: RunData, trial: Replay) -> Picture | None:
         axes.spines[:].set(visible=True, color="0.7")
         _draw_path(axes, spec, trial, time)
     ticks = norm.inverse(np.linspace(0, 1, 5))
-    bar = figure.add_axes((0.915, 0.1, 0.014, 0.78))
+    bar = figure.add_axes((0.897, 0.1, 0.014, 0.78))
     figure.colorbar(image, bar, label="decoded reward", ticks=ticks, format="%.3g")
     caption = (
         "The reward that the agent expects in each place, averaged over samples of its belief. "

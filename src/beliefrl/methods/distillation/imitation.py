@@ -11,10 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from beliefrl.losses.relaxations import bernoulli_log_prob, logistic, straight_through
+from beliefrl.data.paths import Paths
+from beliefrl.losses.relaxations import bernoulli_log_prob, imbalance, logistic, straight_through
 from beliefrl.methods.distillation import objective
 from beliefrl.methods.distillation.config import DistillConfig
-from beliefrl.methods.distillation.controller import Choice, Code, Controller, every_action_context
+from beliefrl.methods.distillation.controller import (
+    Choice,
+    Code,
+    Controller,
+    action_context,
+    every_action_context,
+)
 from beliefrl.methods.distillation.objective import Batch, Loss, Model, Objective
 from beliefrl.settings.values import Fraction, NonNegative
 
@@ -26,6 +33,10 @@ class ImitationConfig:
     codes, and less a closer imitation."""
     growth: Fraction = 2e-4
     """That pull starts at 0, and goes this share of its way with each update."""
+    action_weight: NonNegative = 200.0
+    """For continuous actions: weight on the squared error of the one that the controller takes."""
+    balance: NonNegative = 1.0
+    """For continuous actions: how hard each bit is pulled towards being set half of the time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +55,17 @@ class Imitation(Objective):
         config = cast(ImitationMethodConfig, self.blueprint.config).imitation
         moves, origin = batch.moves, batch.moves.origin
         noise = logistic(objective.both_sides(batch.uniform["bits"]))
-        bits = straight_through(objective.both_logits(controller, moves) + noise)
-        codes = objective.both_codes(moves, bits)
+        bit_logits = objective.both_logits(controller, moves)
+        codes = objective.both_codes(moves, straight_through(bit_logits + noise))
+        shaping = {}
         if self.blueprint.discrete:
             cost = objective.imitation_cost(controller, codes[0], origin.advice)
             choice = self.blueprint.choice_of(origin.action)
         else:
-            cost, choice = self._continuous(controller, codes[0], origin.advice, origin.action)
+            cost, error, choice = self._continuous(controller, codes[0], origin)
+            # The latent actions can explain the advice by themselves, and the bits then die out.
+            shaping["loss/action"] = config.action_weight, (batch.weight * error).mean()
+            shaping["loss/balance"] = config.balance, imbalance(bit_logits[0], origin.acts)
         cost, choice = cost * origin.acts, choice * origin.acts[:, None]
         # The models learn at full strength; only their gradient into the bits is scaled.
         pull = config.predictability * (1 - objective.decayed(1, config.growth, batch.time))
@@ -64,17 +79,25 @@ class Imitation(Objective):
         }
         of_moves = sum(terms.values(), jnp.zeros_like(cost))
         metrics = {name: term.mean() for name, term in terms.items()}
-        return Loss((batch.weight * of_moves).mean(), metrics, of_moves)
+        total = (batch.weight * of_moves).mean()
+        for name, (weight, term) in shaping.items():
+            total, metrics[name] = total + weight * term, term
+        return Loss(total, metrics, of_moves)
 
     def _continuous(
-        self, controller: Controller, code: Code, advice: Array, action: Array
-    ) -> tuple[Float[Array, " batch"], Choice]:
-        """-log sum_k pi(k | z) p(advice | z, k), and the latent action nearest the executed one."""
+        self, controller: Controller, code: Code, origin: Paths
+    ) -> tuple[Float[Array, " batch"], Float[Array, " batch"], Choice]:
+        """-log sum_k pi(k | z) p(advice | z, k); the squared error of the likeliest k's action;
+        and the latent action nearest the executed one."""
         count, decoder = self.blueprint.choices, controller.action_decoder
         assert decoder is not None
         visible = self.blueprint.visible(code)
         contexts = every_action_context(visible, count)
-        joint = decoder.log_prob(contexts, advice[:, None])
-        joint += jax.nn.log_softmax(controller.preferences(visible))
-        nearest = ((decoder.mean(contexts) - action[:, None]) ** 2).sum(axis=-1).argmin(axis=-1)
-        return -jax.nn.logsumexp(joint, axis=-1), jax.nn.one_hot(nearest, count)
+        preferences, means = controller.preferences(visible), decoder.mean(contexts)
+        joint = decoder.log_prob(contexts, origin.advice[:, None]) + jax.nn.log_softmax(preferences)
+        # Only the bits learn from this error: it would draw the decoder to between two modes.
+        likeliest = action_context(visible, jax.nn.one_hot(preferences.argmax(axis=-1), count))
+        taken = jax.lax.stop_gradient(decoder).mean(likeliest)
+        error = ((taken - origin.advice) ** 2).sum(axis=-1) * origin.acts
+        nearest = ((means - origin.action[:, None]) ** 2).sum(axis=-1).argmin(axis=-1)
+        return -jax.nn.logsumexp(joint, axis=-1), error, jax.nn.one_hot(nearest, count)

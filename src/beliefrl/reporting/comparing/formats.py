@@ -11,6 +11,8 @@ from beliefrl.runs.score_files import as_text
 from beliefrl.text import aligned
 
 Cell = str | int | float | Estimate | None
+# In LaTeX, a column with more characters than this would run off the page.
+_WRAPPED = 60
 _LATEX = {
     **{character: rf"\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},
@@ -78,7 +80,11 @@ class Table(NamedTuple):
                 for text, cell in zip(texts, cells, strict=True)
             ]
         lines = [" & ".join(row) + r" \\" for row in (header, *rows)]
-        opening = rf"\begin{{tabular}}{{{''.join('l' if x else 'r' for x in self._is_text)}}}"
+        kinds = [
+            r"p{0.25\linewidth}" if max(map(len, column)) > _WRAPPED else "l" if is_text else "r"
+            for column, is_text in zip(zip(*self.texts(), strict=True), self._is_text, strict=True)
+        ]
+        opening = rf"\begin{{tabular}}{{{''.join(kinds)}}}"
         body = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
         return "\n".join([opening, *body, r"\end{tabular}", ""])
 
