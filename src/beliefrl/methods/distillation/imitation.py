@@ -9,9 +9,10 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from beliefrl.data.paths import Paths
+from beliefrl.learners.descent import Metrics
 from beliefrl.losses.relaxations import bernoulli_log_prob, imbalance, logistic, straight_through
 from beliefrl.methods.distillation import objective
 from beliefrl.methods.distillation.config import DistillConfig
@@ -57,15 +58,17 @@ class Imitation(Objective):
         noise = logistic(objective.both_sides(batch.uniform["bits"]))
         bit_logits = objective.both_logits(controller, moves)
         codes = objective.both_codes(moves, straight_through(bit_logits + noise))
-        shaping = {}
+        metrics: Metrics = {}
+        on_bits: ArrayLike = 0.0
         if self.blueprint.discrete:
             cost = objective.imitation_cost(controller, codes[0], origin.advice)
             choice = self.blueprint.choice_of(origin.action)
         else:
             cost, error, choice = self._continuous(controller, codes[0], origin)
             # The latent actions can explain the advice by themselves, and the bits then die out.
-            shaping["loss/action"] = config.action_weight, (batch.weight * error).mean()
-            shaping["loss/balance"] = config.balance, imbalance(bit_logits[0], origin.acts)
+            miss, skew = (batch.weight * error).mean(), imbalance(bit_logits[0], origin.acts)
+            metrics = {"loss/action": miss, "loss/balance": skew}
+            on_bits = config.action_weight * miss + config.balance * skew
         cost, choice = cost * origin.acts, choice * origin.acts[:, None]
         # The models learn at full strength; only their gradient into the bits is scaled.
         pull = config.predictability * (1 - objective.decayed(1, config.growth, batch.time))
@@ -78,11 +81,8 @@ class Imitation(Objective):
             "loss/reward": -model["reward"].log_prob(paid, origin.reward[:, None]),
         }
         of_moves = sum(terms.values(), jnp.zeros_like(cost))
-        metrics = {name: term.mean() for name, term in terms.items()}
-        total = (batch.weight * of_moves).mean()
-        for name, (weight, term) in shaping.items():
-            total, metrics[name] = total + weight * term, term
-        return Loss(total, metrics, of_moves)
+        metrics |= {name: term.mean() for name, term in terms.items()}
+        return Loss((batch.weight * of_moves).mean() + on_bits, metrics, of_moves)
 
     def _continuous(
         self, controller: Controller, code: Code, origin: Paths
