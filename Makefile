@@ -4,7 +4,7 @@ VENV ?= .venv
 ALSO ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint quick-tests test-all docs benchmark install
+.PHONY: demo test lint quick-tests promises test-all docs benchmark install
 
 demo: install
 	@$(BIN)/beliefrl demo
@@ -19,6 +19,11 @@ lint: $(VENV)/.dev
 
 quick-tests: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The slow tests that guard compatibility: conformance, released files and the docs' examples.
+promises: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow \
+		tests/test_conformance.py tests/test_released.py tests/test_docs.py
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow

@@ -1,6 +1,5 @@
 """Damaged files give a clear error or a result, and never another exception."""
 
-import contextlib
 import json
 import shutil
 
@@ -33,6 +32,7 @@ READERS = {
     "labels": read_labels,
     "study": lambda file: read_space(read_definition(read_toml(file)).search),
 }
+USES = (beliefrl.load, lambda x: RunData.read(x, None), lambda x: beliefrl.Run(x).finished)
 PIECES = st.sampled_from(
     [b"", *(x.encode() for x in ("[", "]", "{", ".", "=", "\n", "'", "1e999"))]
 )
@@ -40,6 +40,13 @@ PIECES = st.sampled_from(
 
 def times(count):
     return settings(max_examples=count * settings().max_examples)
+
+
+def assert_works_or_is_refused_in_a_line(use, given):
+    try:
+        use(given)
+    except beliefrl.UsageError as error:
+        assert str(error) and "\n" not in str(error)
 
 
 def places(value, path=()):
@@ -69,9 +76,13 @@ def test_any_change_to_a_record(copies, data):
     if parent[key] is MISSING:
         del parent[key]
     (run / "run.json").write_text(json.dumps(record))
-    for use in (beliefrl.load, lambda x: RunData.read(x, None), lambda x: beliefrl.Run(x).finished):
-        with contextlib.suppress(beliefrl.UsageError):
-            use(run)
+    for use in USES:
+        assert_works_or_is_refused_in_a_line(use, run)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_undamaged_record_is_not_refused(tiny_run, use):
+    assert use(tiny_run)
 
 
 @pytest.mark.parametrize("kind", FILES)
@@ -86,8 +97,7 @@ def test_any_change_to_a_typed_file(tmp_path_factory, kind, data):
         piece = data.draw(PIECES | st.binary(max_size=3))
         content = content[:start] + piece + content[start + length :]
     file.write_bytes(content)
-    with contextlib.suppress(beliefrl.UsageError):
-        READERS[kind](file)
+    assert_works_or_is_refused_in_a_line(READERS[kind], file)
 
 
 @pytest.mark.parametrize("kind", FILES)

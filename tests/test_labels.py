@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from beliefrl import UsageError
@@ -74,12 +74,14 @@ def test_bad_labels_are_refused(table, cause):
 @given(
     st.lists(st.sampled_from([*"()[]<-*/,.1'x\0", "obs", "'arm'", "not ", "min", " if ", "1e99"]))
 )
+@example(["1"])
 def test_any_text_is_a_label_or_refused(pieces):
     try:
         found = values({"x": "".join(pieces) + " > 0"})
     except UsageError:
-        return
-    assert set(found) == {"x"}
+        assert pieces != ["1"]
+    else:
+        assert found["x"] in (True, False)
 
 
 def test_a_file_as_windows_saves_it(tmp_path):

@@ -326,6 +326,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, suffix, data):
     folder = tmp_path_factory.mktemp("damaged")
     file = beliefrl.data_convert(save(folder / "in.csv", ROWS), out=folder / f"logs.{suffix}")
     content = file.read_bytes()
+    assert len(read(file).steps.reward) == len(ROWS)
     at, gap = data.draw(st.integers(0, len(content))), data.draw(st.sampled_from([0, 1, 4, 10_000]))
     file.write_bytes(content[:at] + data.draw(st.binary(max_size=4)) + content[at + gap :])
     try:

@@ -1,13 +1,16 @@
 """What each release stored must open in every later one.
 
 Run this file at a release, to add an archive of what it stores. Never change an old archive.
+Those in `released/added` were written later, by the same release's code, and complete it.
 """
 
+import hashlib
 import json
 import os
 import runpy
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -22,8 +25,12 @@ from beliefrl.data.logs.reading import read_logs
 from beliefrl.envs.spaces import categories, vector_to_observation
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.registry import BUILT_IN, find_method
+from beliefrl.reporting.comparing.gathering import gather
+from beliefrl.runs.agent import load_stepwise
 from beliefrl.runs.folder import Folder
+from beliefrl.runs.saving import policy_hash
 from beliefrl.runs.setup import plan
+from beliefrl.runs.storage import load_arrays, save_tree
 from beliefrl.settings.tree import flatten
 
 ARCHIVES = Path(__file__).with_name("released")
@@ -35,14 +42,22 @@ ENVS |= dict.fromkeys(("dqn", *OBJECTIVES), "cartpole") | {"imitation": "gridwor
 TEACHERS = dict.fromkeys(OBJECTIVES, "dqn") | {"imitation": "varibad"}
 SHORT = {"run.frames": 600, "run.trials_per_iteration": 4, "run.evaluations": 1}
 SHORT |= {"run.evaluation_trials": 4, "run.keep_checkpoints": 1, "run.workers": 0}
-STUDY = 'methods = ["memoryless"]\nenvs = ["bandit"]\nseeds = [0, 1]\n'
+STUDIES = {"study": "memoryless", "belief-study": "varibad"}
 SMALL = {"buffer_trials": 8, "capacity": 200, "minibatches": 2, "batch_steps": 8, "updates": 2}
 SMALL |= {"channels": 2, "trunk": 4, "width": 4, "hidden_size": 8}
 
 
+def parts(archive):
+    return [archive, *ARCHIVES.glob(f"added/{archive.name}")]
+
+
 def expectations(archive):
-    with ZipFile(archive) as opened:
-        return json.loads(opened.read("expected.json"))
+    found = {}
+    for part in parts(archive):
+        with ZipFile(part) as opened:
+            for kind, entries in json.loads(opened.read("expected.json")).items():
+                found.setdefault(kind, {}).update(entries)
+    return found
 
 
 def stored(kind):
@@ -55,7 +70,8 @@ def stored(kind):
 
 @pytest.fixture
 def release(archive, tmp_path):
-    shutil.unpack_archive(archive, tmp_path)
+    for part in parts(archive):
+        shutil.unpack_archive(part, tmp_path)
     return tmp_path
 
 
@@ -85,9 +101,37 @@ def sums(logs):
     return [float(np.sum(np.arange(1, len(x) + 1) @ np.float64(x))) for x in columns]
 
 
+def controller_hash(run):
+    return policy_hash(load_stepwise(run, None, None).policy)
+
+
+def next_step(release, name):
+    """Trains one more iteration. Returns each tensor's change: its length and four projections."""
+    run = beliefrl.Run(release / name)
+    before = load_file(latest_checkpoint(run))
+    beliefrl.resume(run, frames=run.frames + 1, progress=False, **moved(release, name))
+    changes = {}
+    for tensor, after in load_file(latest_checkpoint(run)).items():
+        change = np.ravel(np.float64(after) - before[tensor])
+        directions = np.random.default_rng(zlib.crc32(tensor.encode())).normal(
+            size=(4, change.size)
+        )
+        changes[tensor] = [float(np.linalg.norm(change)), *(directions @ change).tolist()]
+    return changes
+
+
+def assert_same_step(found, expected):
+    assert found.keys() == expected.keys() and any(x[0] for x in expected.values())
+    for tensor, change in expected.items():
+        np.testing.assert_allclose(
+            found[tensor], change, atol=0.02 * change[0] + 1e-5, err_msg=tensor
+        )
+
+
 def test_the_newest_release_kept_a_run_of_every_method():
     newest = max(ARCHIVES.glob("*.zip"), key=lambda x: [*map(int, x.stem.split("."))])
-    assert expectations(newest)["runs"].keys() >= {*BUILT_IN, *OBJECTIVES}
+    for kind in ("runs", "hashes", "steps"):
+        assert expectations(newest)[kind].keys() >= {*BUILT_IN, *OBJECTIVES}
 
 
 @pytest.mark.parametrize(("archive", "name"), stored("runs"))
@@ -95,6 +139,7 @@ def test_a_released_run_acts_as_it_did_and_its_training_state_opens(release, arc
     run = release / name
     found = conduct(beliefrl.load(run), run)
     np.testing.assert_allclose(found, expectations(archive)["runs"][name], atol=1e-4)
+    assert controller_hash(run) == expectations(archive)["hashes"][name]
     if name != "adapted":
         frames = beliefrl.Run(run).frames
         assert beliefrl.resume(run, progress=False, **moved(release, name)).frames == frames > 0
@@ -109,10 +154,20 @@ def test_a_released_run_is_evaluated_reported_and_trained_further(release, archi
     assert archive.stem in page
     if name != "adapted":
         assert "<img" in page
-        frames, before = run.frames + 1, load_file(latest_checkpoint(run))
-        beliefrl.resume(run, frames=frames, progress=False, **moved(release, name))
-        after = load_file(latest_checkpoint(run))
-        assert run.frames >= frames and any((before[x] != after[x]).any() for x in before)
+        assert_same_step(next_step(release, name), expectations(archive)["steps"][name])
+
+
+@pytest.mark.parametrize("archive", [*ARCHIVES.glob("*.zip")], ids=lambda archive: archive.stem)
+def test_a_step_from_reordered_moments_would_not_match(release, archive):
+    file = latest_checkpoint(release / "varibad")
+    arrays, facts = load_arrays(file)
+    moments = {name: np.roll(x, 8) for name, x in arrays.items() if name.endswith((".mu", ".nu"))}
+    save_tree(file, arrays | moments, facts)
+    expected, found = expectations(archive)["steps"]["varibad"], next_step(release, "varibad")
+    # The weights alone must show it.
+    weights = [{k: x for k, x in each.items() if k not in moments} for each in (found, expected)]
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        assert_same_step(*weights)
 
 
 @pytest.mark.parametrize(("archive", "name"), stored("logs"))
@@ -146,6 +201,33 @@ def test_a_released_study_keeps_its_results_and_takes_another_seed(release, arch
     *kept, added = beliefrl.study(file, out=release / name, jobs=1, progress=False).results
     for now, before in zip(kept, expectations(archive)["studies"][name], strict=True):
         assert now.items() >= before.items() and added["settings"] == now["settings"]
+
+
+@pytest.mark.parametrize("archive", [*ARCHIVES.glob("*.zip")], ids=lambda archive: archive.stem)
+def test_a_study_goes_on_after_settings_are_added(release, archive):
+    """The stored study loses some settings, as if they had been added since."""
+    out, file = release / "belief-study", release / "belief-study.toml"
+    added = ("ppo.clip", "env.arms", "evaluate.protocol")
+    for path in out.rglob("*.json"):
+        text = json.dumps(json.loads(path.read_text(), object_hook=lambda x: without(x, added)))
+        path.write_text(text)
+    text = file.read_text()
+    file.write_text(f"{text}ppo.clip = 0.01\n")
+    with pytest.raises(beliefrl.UsageError, match=r"ppo\.clip unset is now 0\.01"):
+        beliefrl.study(file, out=out, jobs=1, progress=False)
+    (facts,) = json.loads((out / "study.json").read_text())["cells"].values()
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+    for path in out.rglob("outcome.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"settings": digest}))
+    file.write_text(text.replace("[0, 1]", "[0, 1, 2]"))
+    results = beliefrl.study(file, out=out, jobs=1, progress=False).results
+    assert [x["seed"] for x in results] == [0, 1, 2] and results[2]["settings"] == digest
+    pooled = gather(sorted(out.glob("runs/*/*/seed-*"))).outcomes
+    assert len(pooled) == 3 and len({(x.method, x.settings) for x in pooled}) == 1
+
+
+def without(table, names):
+    return {key: value for key, value in table.items() if key not in names}
 
 
 def moved(release, name):
@@ -186,19 +268,34 @@ def store_one_of_everything():
     walk = {"observations": path, "actions": 10 * np.diff(path, axis=0), "rewards": np.zeros(10)}
     beliefrl.adapt("mql", [walk], out="adapted")
     certificate = beliefrl.certify("imitation", episodes=200, **quiet)
-    settings = "".join(f"{k} = {v}\n" for k, v in tiny(find_method("memoryless"), "bandit").items())
-    Path("study.toml").write_text(f"{STUDY}[settings]\n{settings}")
-    study = beliefrl.study("study.toml", out="study", **quiet)
-    for page in Path("study").glob("report*"):
-        shutil.rmtree(page) if page.is_dir() else page.unlink()
     exported = runpy.run_path(str(beliefrl.export("rl2", out="export") / "agent.py"))["Agent"]()
     return {
         "runs": {x: conduct(beliefrl.load(x), Path(x)) for x in (*ENVS, "adapted")},
         "logs": {name: sums(name) for name in LOGS},
         "exports": {"export": conduct(exported, Path("rl2"))},
         "certificates": {"imitation": certificate.controller},
-        "studies": {"study": study.results},
+        "studies": {name: store_study(name, method) for name, method in STUDIES.items()},
+        **pins(),
     }
+
+
+def store_study(name, method):
+    settings = "".join(f"{k} = {v}\n" for k, v in tiny(find_method(method), "bandit").items())
+    lists = f'methods = ["{method}"]\nenvs = ["bandit"]\nseeds = [0, 1]\n'
+    Path(f"{name}.toml").write_text(f"{lists}[settings]\n{settings}")
+    study = beliefrl.study(f"{name}.toml", out=name, progress=False)
+    for page in Path(name).glob("report*"):
+        shutil.rmtree(page) if page.is_dir() else page.unlink()
+    return study.results
+
+
+def pins():
+    """Both depend on the order of leaves, which no stored name or shape reveals."""
+    steps = {}
+    for name in ENVS:
+        with tempfile.TemporaryDirectory() as copy:
+            steps[name] = next_step(Path(shutil.copytree(".", copy, dirs_exist_ok=True)), name)
+    return {"hashes": {x: controller_hash(x) for x in (*ENVS, "adapted")}, "steps": steps}
 
 
 if __name__ == "__main__":

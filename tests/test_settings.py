@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 from functools import cache
 
 import pytest
@@ -15,6 +16,8 @@ from beliefrl.methods.distillation.learner import Distiller
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.onpolicy.config import BeliefAgentConfig
 from beliefrl.methods.registry import BUILT_IN, preset_config
+from beliefrl.runs.folder import Folder
+from beliefrl.runs.record import Record
 from beliefrl.runs.setup import make_collector
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override
@@ -62,13 +65,23 @@ def test_flags_are_split_from_a_command_s_own():
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6)
 
 
-@given(st.data())
-def test_any_value_is_refused_or_survives_being_stored(data):
-    for name in flatten(BeliefAgentConfig()):
+@pytest.fixture(scope="module")
+def record(tiny_run):
+    return Folder(tiny_run).read_record()
+
+
+@given(data=st.data())
+def test_any_value_is_refused_or_survives_being_stored(record, tmp_path_factory, data):
+    config, file = BeliefAgentConfig(), tmp_path_factory.getbasetemp() / "stored.json"
+    for name, usual in flatten(config).items():
+        value = data.draw(SCALARS | st.lists(SCALARS, max_size=2) | st.just(str(usual)))
         with contextlib.suppress(UsageError):
-            value = data.draw(SCALARS | st.lists(SCALARS, max_size=2))
-            config = override(BeliefAgentConfig(), {name: value})
-            assert override(BeliefAgentConfig(), flatten(config)) == config
+            config = override(config, {name: value})
+    config = override(config, {"ppo.clip": data.draw(st.floats(0.3, 0.9))})
+    dataclasses.replace(record, settings=flatten(config)).write(file)
+    assert (
+        override(BeliefAgentConfig(), Record.read(file).settings) == config != BeliefAgentConfig()
+    )
 
 
 @cache

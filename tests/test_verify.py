@@ -353,8 +353,9 @@ def test_malformed_properties_are_refused(text, cause):
     st.sampled_from(FORMULAS), st.integers(0, 30), st.text('P=?[]()FGUX"a<>,.1e!&|٣ ', max_size=3)
 )
 def test_a_damaged_property_is_read_or_refused(text, place, noise):
+    parse_property(text, NAMES)
     try:
         asked = parse_property(text[:place] + noise + text[place + 1 :], NAMES)
     except UsageError:
         return
-    stormpy.parse_property(asked.after_init())
+    assert stormpy.parse_property(asked.after_init())

@@ -17,6 +17,7 @@ from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.tour.family import Tour
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import describe_failure, import_object
+from beliefrl.settings.tree import field_defaults
 
 Env = CompiledEnv | TaskFamily | Recipe
 BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
@@ -42,6 +43,12 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "lunar-lander": classic.LunarLander,
     "pixel-pendulum": pixels.PixelPendulum,
 }
+
+
+def default_env_settings(name: str) -> dict[str, Any]:
+    """What a stored record means by an `env.*` setting that it lacks. Runs no user's code."""
+    kinds = (TaskFamily, Varied, meta_world.MetaWorld, mini_grid.MiniGrid, BUILT_IN.get(name))
+    return {k: x for kind in kinds if kind for k, x in field_defaults(kind, "env.").items()}
 
 
 def find_env(env: Any) -> Env:

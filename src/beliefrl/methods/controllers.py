@@ -167,3 +167,4 @@ CONTROLLERS = Method(
     build=ControllersLearner,
     presets=read_presets("controllers"),
 )
+NAME = f"{__name__}:CONTROLLERS"

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from beliefrl.envs.registry import default_env_settings
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.metrics import read_columns
-from beliefrl.runs.record import Record
+from beliefrl.runs.record import Record, default_settings
 from beliefrl.runs.storage import (
     FORMAT_VERSION,
     DamagedFile,
@@ -99,7 +100,9 @@ class Results:
 
 
 def result_settings(record: Record) -> dict[str, Any]:
-    return {name: x for name, x in record.settings.items() if name not in HOUSEKEEPING}
+    """With the default of any setting that was added after the run was stored."""
+    settings = default_settings(record) | record.settings
+    return {name: x for name, x in settings.items() if name not in HOUSEKEEPING}
 
 
 def protocol_of(record: Record, split: str, protocol: str) -> dict[str, Any]:
@@ -113,6 +116,12 @@ def protocol_of(record: Record, split: str, protocol: str) -> dict[str, Any]:
         "tasks": spec.train_tasks if tasks == "train" else spec.test_tasks,
     }
     return json.loads(json.dumps(played))
+
+
+def protocol_differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """A setting that only the newer one has is no difference while it is at its default."""
+    defaults = json.loads(json.dumps(default_env_settings(one["environment"])))
+    return differences(defaults | one, defaults | other)
 
 
 def differences(one: dict[str, Any], other: dict[str, Any], joint: str = "against") -> list[str]:

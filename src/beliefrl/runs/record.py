@@ -8,9 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from beliefrl.envs.registry import default_env_settings
 from beliefrl.envs.spec import References, Spec
+from beliefrl.methods import controllers
+from beliefrl.methods.distillation.objectives import OBJECTIVES
+from beliefrl.methods.registry import BUILT_IN
 from beliefrl.runs.record_checks import check_record
 from beliefrl.runs.storage import DamagedFile, read_versioned, write_versioned
+from beliefrl.settings.tree import flatten
 
 
 def _versions() -> dict[str, str]:
@@ -48,8 +53,12 @@ class Record:
         return "pixels.stack" in self.settings
 
     def asks_the_same(self, other: "Record") -> bool:
-        names = ("method", "env", "seed", "settings", "env_settings")
-        return all(json.dumps(getattr(self, x)) == json.dumps(getattr(other, x)) for x in names)
+        def asked(record: Record) -> str:
+            defaults = default_settings(record) | default_env_settings(record.env or "")
+            settings = defaults | record.settings | record.env_settings
+            return json.dumps([record.method, record.env, record.seed, settings], sort_keys=True)
+
+        return asked(self) == asked(other)
 
     def write(self, path: Path) -> None:
         write_versioned(path, dataclasses.asdict(self))
@@ -68,3 +77,12 @@ class Record:
             return Record.of(content)
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+
+def default_settings(record: Record) -> dict[str, Any]:
+    """What the record means by a setting that it lacks. None are known of an outside method."""
+    objective = OBJECTIVES.get(record.distillation.get("objective", ""))
+    definition = objective or (BUILT_IN | {controllers.NAME: controllers.CONTROLLERS}).get(
+        record.method
+    )
+    return json.loads(json.dumps(flatten(definition.defaults(record.spec)))) if definition else {}

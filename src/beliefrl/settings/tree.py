@@ -27,6 +27,12 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     return values
 
 
+def field_defaults(kind: type, prefix: str = "") -> dict[str, Any]:
+    """The settings of a flat dataclass that have a default, with that default."""
+    fields = _settings(kind) if dataclasses.is_dataclass(kind) else []
+    return {prefix + x.name: x.default for x in fields if _is_plain(x.default)}
+
+
 def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as dotted names, with underscores for hyphens."""
     flat: dict[str, Any] = {}

@@ -19,6 +19,8 @@ class Cell:
     """For the function that `kind` names."""
     facts: dict[str, Any]
     """All that decides its results, as plain data."""
+    defaults: dict[str, Any]
+    """What a stored study means by each fact that it lacks, because it was added later."""
     frames: int
     evaluation: dict[str, Any] = field(default_factory=dict)
     certification: dict[str, Any] = field(default_factory=dict)

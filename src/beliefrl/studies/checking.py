@@ -12,11 +12,12 @@ from typing import Any
 from beliefrl.data.acting import Stream, generator
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.registry import Env, find_env
+from beliefrl.envs.registry import Env, default_env_settings, find_env
 from beliefrl.envs.spec import References, Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import absolute_reference
 from beliefrl.methods.base import RunConfig
+from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.registry import find_method
 from beliefrl.runs.outcomes import differences, protocol_of, result_settings
 from beliefrl.runs.setup import Setup, make_collector, plan
@@ -31,6 +32,7 @@ from beliefrl.studies.definition import (
     DistillEntry,
     Entry,
     EnvEntry,
+    Evaluating,
     MethodEntry,
     OfflineEntry,
     Settings,
@@ -249,12 +251,17 @@ class Checker:
             facts |= {f"evaluate.{name}": value for name, value in evaluation.items()}
         if not isinstance(env.env, str):
             facts["the random policy's return"] = record.references
+        method = OBJECTIVES.get(facts.get("objective", "")) or find_method(record.method)
+        defaults = flatten(method.defaults(record.spec)) | default_env_settings(record.env or "")
+        defaults |= flatten(DataConfig(), "data.") | flatten(Evaluating(), "evaluate.")
         if source := fields.get("source"):
             facts |= {f"{source.method}: {name}": x for name, x in source.facts.items()}
+            defaults |= {f"{source.method}: {name}": x for name, x in source.defaults.items()}
         fields["arguments"]["env"] = record.env or env.env
         cell = Cell(
             env=env.name,
             facts=json.loads(json.dumps(facts)),
+            defaults=json.loads(json.dumps(defaults)),
             frames=record.settings["run.frames"],
             evaluation=evaluation,
             modules=modules,

@@ -36,6 +36,8 @@ class StudyFolder:
         before = read_versioned(file) if file.exists() else {"cells": {}, "listed": {}}
         if not all(isinstance(before.get(name), dict) for name in ("cells", "listed")):
             raise DamagedFile(f"{file} is damaged. Restore it from a copy.")
+        for cell in cells:
+            _forget_added_defaults(cell, before["cells"].get(cell.key, cell.facts))
         changes = {
             cell: differences(before["cells"][cell.key], cell.facts, "is now")
             for cell in cells
@@ -84,6 +86,13 @@ class StudyFolder:
                 moved.parent.mkdir(parents=True, exist_ok=True)
                 folder.rename(moved)
         return aside
+
+
+def _forget_added_defaults(cell: Cell, stored: dict[str, Any]) -> None:
+    """At its default, a setting newer than the study changes nothing, not even the hash."""
+    for name in cell.facts.keys() & cell.defaults.keys() - stored.keys():
+        if cell.facts[name] == cell.defaults[name]:
+            del cell.facts[name]
 
 
 def _sentences(changes: dict[Cell, list[str]]) -> list[str]:

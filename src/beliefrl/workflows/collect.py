@@ -15,6 +15,7 @@ from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.registry import find_env
 from beliefrl.errors import UsageError
+from beliefrl.methods import controllers
 from beliefrl.methods.controllers import CONTROLLERS
 from beliefrl.runs.folder import Folder, PathLike
 from beliefrl.runs.setup import Setup, plan
@@ -25,7 +26,7 @@ from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.settings.values import Count, Natural, read_value
 
-METHOD = "beliefrl.methods.controllers:CONTROLLERS"
+METHOD = controllers.NAME
 _COMPILED_TASKS, _HOST_TASKS = 80, 20
 
 

@@ -64,7 +64,7 @@ def _of_runs(folders: list[Folder]) -> list[Outcome]:
                 evaluation,
                 env=record.env_label,
                 method=" ".join(
-                    [_method(record), *(f"{x}={record.settings.get(x)}" for x in varied)]
+                    [_method(record), *(f"{x}={result_settings(record).get(x)}" for x in varied)]
                 ),
                 protocol=protocol_of(record, record.settings["run.evaluation_split"], "own"),
                 teacher=(

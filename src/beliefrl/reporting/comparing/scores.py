@@ -10,7 +10,7 @@ import numpy as np
 from beliefrl.errors import UsageError
 from beliefrl.reporting.comparing import statistics
 from beliefrl.reporting.comparing.statistics import Estimate, Runs
-from beliefrl.runs.outcomes import Outcome, Results, differences
+from beliefrl.runs.outcomes import Outcome, Results, differences, protocol_differences
 from beliefrl.runs.results import reference_name
 
 AGGREGATES = {
@@ -117,7 +117,7 @@ class Comparison:
                     {x: y.protocol[x] for x in ("protocol", "split")} for y in (overall, outcome)
                 ]
                 for other, unlike in (
-                    (model, differences(model.protocol, outcome.protocol)),
+                    (model, protocol_differences(model.protocol, outcome.protocol)),
                     (overall, differences(shared[0], shared[1])),
                 ):
                     if unlike:
