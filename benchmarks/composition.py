@@ -14,9 +14,9 @@ from beliefrl.reporting.imagined import imagined_rewards
 from beliefrl.reporting.replay import memories
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.protocols import Protocol
+from beliefrl.runs.reopening import reopen
 from beliefrl.runs.saving import load_policy
 from beliefrl.runs.scoring import Schedule, score
-from beliefrl.runs.setup import reopen
 
 # With deterministic actions a task has one history, and a probe would be tested on its own data.
 SAMPLED = Protocol("sdvt", "sampled actions")
@@ -49,7 +49,7 @@ def spread(policy: Any, histories: jax.Array, usage: np.ndarray, asked: Any) -> 
 
 def measure(run: Path) -> dict[str, float]:
     folder = Folder(run)
-    with closing(reopen(folder.read_record(), None, None)) as setup:
+    with closing(reopen(folder, folder.read_record(), None, None)) as setup:
         policy = load_policy(folder.choose_agent(None), setup.learner)[0]
         schedule = Schedule("train", 2048, 128, Stream.EVALUATE, 0, SAMPLED)
         scored = score(setup.collector, policy, schedule, {})

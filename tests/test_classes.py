@@ -134,8 +134,8 @@ def test_the_report_shows_classes_subtasks_and_imagined_tasks(tmp_path, relay_ru
 
 
 def test_held_out_classes_choose_no_checkpoint(relay_run, monkeypatch):
-    asked, choose = [], Folder.choose_agent
-    monkeypatch.setattr(Folder, "choose_agent", lambda *x: asked.append(x[1]) or choose(*x))
+    asked, choose = [], Folder.read_agent
+    monkeypatch.setattr(Folder, "read_agent", lambda *x: asked.append(x[1]) or choose(*x))
     find_teacher(relay_run)
     assert asked == ["last"]
     spec = Folder(relay_run).read_record().spec

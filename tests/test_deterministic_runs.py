@@ -15,8 +15,9 @@ from beliefrl.methods.deterministic.learner import DeterministicLearner
 from beliefrl.runs.adaptation import open_adapter
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.metrics import read_columns
+from beliefrl.runs.reopening import reopen
 from beliefrl.runs.saving import policy_hash
-from beliefrl.runs.setup import plan, reopen
+from beliefrl.runs.setup import plan
 
 WRAPPING = PIXELS | {"replay.rows": 50, "run.evaluations": 6}
 QUICK = {"adapt.new_updates": 2, "adapt.old_updates": 2, "adapt.old_batch_steps": 8}
@@ -161,7 +162,7 @@ def test_evaluation_pairs_adapted_and_original_agents(signs, capsys):
 
 def test_each_adaptation_starts_from_the_same_weights(signs):
     folder = Folder(signs[0])
-    setup = reopen(folder.read_record(), dots(), None)
+    setup = reopen(folder, folder.read_record(), dots(), None)
     adapter, _ = open_adapter(folder, setup.record, setup.learner, {"adapt.old_updates": 3})
     original = policy_hash(adapter.original)
     asked = Request(np.zeros(2, np.uint32), "train", np.zeros(1, int), True)

@@ -281,11 +281,14 @@ def test_certify_refuses_and_gives_no_number(arguments, cause, run, capsys):
 
 
 class Stubborn(ledge.Ledge):
-    def __init__(self):
-        self.np_random = np.random.default_rng(0)
+    """Ignores its seed, and keeps its chance where no reseeding reaches."""
 
-    def reset(self, *, seed=None, options=None):
-        return super().reset()
+    def __init__(self):
+        self.draws = itertools.cycle(np.random.default_rng(0).random(999).tolist())
+
+    def step(self, action):
+        self.slip = next(self.draws) < ledge.SLIP
+        return super().step(action)
 
 
 def test_certify_refuses_repeating_episodes_and_changed_labels(run):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import beliefrl
+from beliefrl.envs.host.checks import QUICK
 from beliefrl.envs.registry import find_env
 
 SIZES = {
@@ -30,7 +31,7 @@ def play(env, steps=30):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_each_family_is_sound_and_a_reused_robot_equals_a_new_one(name, monkeypatch):
-    monkeypatch.setattr("beliefrl.workflows.check._STEPS", 60)
+    monkeypatch.setattr("beliefrl.workflows.check.THOROUGH", QUICK)
     assert beliefrl.check_env(name, config={"run.workers": 0}).mistakes == ()
     used, task = robot(name), find_env(name).sample_task(np.random.default_rng(1))
     assert used.observation_space.shape == (SIZES[name],)

@@ -5,11 +5,12 @@ import pytest
 from helpers import refusal
 
 import beliefrl
+from beliefrl.runs.user_code import script_facts
 from beliefrl.settings.files import read_toml
 from beliefrl.studies.checking import Checker
 from beliefrl.studies.definition import read_definition
 from beliefrl.studies.searching import Span, candidates
-from beliefrl.studies.watching import Watch, script_facts
+from beliefrl.studies.watching import Watch
 
 BASE = {"methods": '["rl2", "varibad"]', "envs": '["bandit"]', "seeds": "[0, 1]"}
 

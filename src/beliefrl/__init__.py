@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -58,6 +59,11 @@ __all__ = [
     "tour",
     "train",
 ]
+
+# Both are read once, as their library starts. ONNX Runtime would report on its use over the
+# network, and JAX would take most of a GPU's memory, which these small networks do not need.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # Imported on first use, so that `beliefrl --help` does not wait for JAX.
 _HOMES = {

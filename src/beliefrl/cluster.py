@@ -12,11 +12,18 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from beliefrl.errors import UsageError
-from beliefrl.importing import import_extra
+from beliefrl.importing import how_to_add, import_extra
+from beliefrl.machine import usable_cores
 
 _ANSWER_SECONDS, _JOIN_SECONDS = 10, 35
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "ERROR"}
+# Ray's private names, which is why the extra caps its version.
+_GUARDS: dict[str, Any] = {
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+    "ray._private.node.Node.start_api_server": lambda *arguments, **options: None,
+    "ray._private.accelerators.tpu._get_tpu_metadata": lambda key: None,
+}
 _JOIN = "import ray, sys; ray.init(sys.argv[1], log_to_driver=False, logging_level='ERROR')"
 
 
@@ -30,7 +37,8 @@ def connected(address: str) -> Iterator[Any]:
     with ExitStack() as stack:
         if address == "local":
             stack.enter_context(on_loopback())
-            ray.init("local", include_dashboard=False, num_cpus=usable_cores(), **_QUIET)
+            sizes = {"num_cpus": usable_cores(), "resources": {"TPU": 0}}
+            ray.init("local", include_dashboard=False, **sizes, **_QUIET)
         else:
             if address != "auto" and _require_answer(address) in _LOOPBACK:
                 stack.enter_context(on_loopback())
@@ -44,28 +52,32 @@ def connected(address: str) -> Iterator[Any]:
 def on_loopback() -> Iterator[None]:
     """Nodes started in here bind to loopback, and contact nothing else.
 
-    With its dashboard and usage reports off, Ray still starts the dashboard's process, which asks
-    cloud providers' metadata addresses where it is running. It has no switch for that.
+    With its dashboard and usage reports off, Ray still asks cloud metadata servers where it runs:
+    from the dashboard's process, and on a host with TPUs. It has no switch for either.
     """
-    from ray._private import ray_constants
-    from ray._private.node import Node
-
+    try:
+        guards = [mock.patch(name, value) for name, value in _GUARDS.items()]
+        for guard in guards:
+            guard.get_original()
+    except (ImportError, AttributeError) as error:
+        raise UsageError(
+            f"This version of Ray cannot be kept off the network ({error}), so it was not started. "
+            f"Install the one that the ray extra names. {how_to_add('ray')}"
+        ) from None
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     # By default Ray's workers give way to every other program on the machine.
     variables["RAY_worker_niceness"] = "0"
-    with (
-        mock.patch.dict(os.environ, variables),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(Node, "start_api_server"),
-        warnings.catch_warnings(),
-    ):
+    with ExitStack() as stack:
+        contexts: list[Any] = [
+            mock.patch.dict(os.environ, variables),
+            *guards,
+            warnings.catch_warnings(),
+        ]
+        for context in contexts:
+            stack.enter_context(context)
         # Ray forks only to start a program, which JAX's threads cannot disturb.
         warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
         yield
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _require_answer(address: str) -> str:

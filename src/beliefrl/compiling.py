@@ -1,7 +1,9 @@
 """Compiling JAX programs quickly, and only once on each machine."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from operator import itemgetter
 from pathlib import Path
@@ -10,6 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
+
+from beliefrl.machine import usable_cores
+
+_CACHE_OPTIONS = {
+    "jax_persistent_cache_min_compile_time_secs": (1.0, 0.2),
+    "jax_compilation_cache_max_size": (-1, 2**30),
+}
+"""JAX's default for each, and ours."""
 
 
 def compile_program(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
@@ -23,7 +33,7 @@ def compile_program(function: Callable[..., Any], **jit_options: Any) -> Callabl
         if jax.__version_info__ < (0, 11):
             # The older emitters halve it again, and later versions have dropped them.
             options["xla_cpu_use_fusion_emitters"] = False
-        options["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
+        options["xla_cpu_parallel_codegen_split_count"] = min(usable_cores(), 32)
     return jax.jit(function, compiler_options=options, **jit_options)
 
 
@@ -46,9 +56,12 @@ def compile_for_seeds(
 
 @cache
 def _use_persistent_cache() -> None:
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
+    """A cache of the caller's is left as it is, and so is each option that they have set."""
+    options = jax.config.values
+    if (
+        options["jax_compilation_cache_dir"] is not None
+        or not options["jax_enable_compilation_cache"]
+    ):
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "beliefrl"
@@ -56,5 +69,36 @@ def _use_persistent_cache() -> None:
     except (OSError, RuntimeError):
         return
     if os.access(folder, os.W_OK):
+        for name, (usual, ours) in _CACHE_OPTIONS.items():
+            if options[name] == usual and name.upper() not in os.environ:
+                jax.config.update(name, ours)
+        _stamp_entries(folder)
         compilation_cache.set_cache_dir(str(folder))
         compilation_cache.reset_cache()
+        _replace_damaged_entries(folder)
+
+
+def _stamp_entries(folder: Path) -> None:
+    """JAX 0.10 stores nothing more while any entry lacks its time of use, as older ones do."""
+    names = {entry.name for entry in folder.iterdir()}
+    for stamp in {x.removesuffix("cache") + "atime" for x in names if x.endswith("-cache")} - names:
+        with suppress(OSError):
+            (folder / stamp).write_bytes(bytes(8))
+
+
+def _replace_damaged_entries(folder: Path) -> None:
+    """JAX would warn of one, and compile, on every use: it never writes over an entry."""
+    internals: Any = sys.modules.get("jax._src.compilation_cache")
+    if (read := getattr(internals, "get_executable_and_time", None)) is None:
+        return
+
+    def read_or_remove(key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return read(key, *arguments, **options)
+        except Exception:
+            if not (entry := folder / f"{key}-cache").exists():
+                raise
+            entry.unlink(missing_ok=True)
+            return None, None
+
+    internals.get_executable_and_time = read_or_remove

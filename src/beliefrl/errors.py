@@ -1,6 +1,7 @@
 """Errors whose message is meant for the user; the command line prints them without a traceback."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -18,6 +19,11 @@ class TrainingError(BeliefRLError, RuntimeError):
 
 class EnvironmentFailure(TrainingError):
     """The user's environment raised, hung, died or gave a value that cannot be used."""
+
+
+def warn(*messages: str) -> None:
+    for message in messages:
+        print(f"Warning: {message}", file=sys.stderr)
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str], list_all: bool = False) -> UsageError:

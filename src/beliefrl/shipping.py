@@ -3,14 +3,13 @@
 import ast
 import io
 import sys
-import sysconfig
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from beliefrl.importing import USER_MODULE, import_file
+from beliefrl.importing import USER_MODULE, import_file, is_users_file
 
 
 class Parcel(NamedTuple):
@@ -59,12 +58,7 @@ def unzip(content: bytes, folder: Path) -> None:
 
 def is_users(module: ModuleType | None) -> bool:
     """Whether it is neither installed nor ours, so that another machine cannot have it."""
-    file = getattr(module, "__file__", None)
-    if not isinstance(file, str) or not file.endswith(".py"):
-        return False
-    places = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent]
-    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return not installed and not any(Path(file).is_relative_to(place) for place in places)
+    return is_users_file(getattr(module, "__file__", None))
 
 
 def modules_named_in(pickled: bytes) -> list[ModuleType]:

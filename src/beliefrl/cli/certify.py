@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import WholeNumber, run_command
 
 
@@ -51,7 +52,8 @@ def certify(
         split: `test` for held-out tasks where the family has them.
         checkpoint: `last`, `best` (the default), or the frames of an earlier evaluation.
         seed: Chooses the episodes. Change it if an earlier result led you to these properties.
-        env: Where the environment is now, if it has moved or was built in Python.
+        env: Where the environment is now, if it has moved or was built in Python; or another
+            with the same spaces, which is played with its own length of trial.
         labels: Where the label function is now.
         json: Print JSON.
         quiet: Show no progress.
@@ -75,7 +77,7 @@ def certify(
         progress=not quiet,
         **counts,
     )
-    print(dumps(dataclasses.asdict(certificate)) if json else certificate)
+    print_result(dumps(dataclasses.asdict(certificate)) if json else certificate)
 
 
 def main(arguments: list[str]) -> None:

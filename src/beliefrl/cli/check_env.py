@@ -1,6 +1,7 @@
 import sys
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import run_command, split_settings
 
 
@@ -13,7 +14,7 @@ def main(arguments: list[str]) -> None:
             env: A name from `beliefrl list`, file.py:name, module:name or gym:ID.
         """
         result = beliefrl.check_env(env, config=settings)
-        print(result)
+        print_result(result)
         if result.mistakes:
             sys.exit(1)
 

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import WholeNumber, run_command, split_settings
 from beliefrl.cli.settings_help import asks_for_settings, preset_in, show_settings
 from beliefrl.settings.files import gather_settings
@@ -53,7 +54,7 @@ def main(arguments: list[str]) -> None:
             progress=not quiet,
             **counts,
         )
-        print(path)
+        print_result(path)
 
     arguments, settings = split_settings(collect, arguments)
     if asks_for_settings(arguments):

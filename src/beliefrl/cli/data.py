@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import run_command, split_settings
 from beliefrl.errors import unknown_name
 from beliefrl.settings.files import gather_settings
@@ -24,7 +25,7 @@ def main(arguments: list[str]) -> None:
             json: Print JSON.
         """
         result = beliefrl.data_info(data, config=with_file(config))
-        print(dumps(dataclasses.asdict(result)) if json else result)
+        print_result(dumps(dataclasses.asdict(result)) if json else result)
 
     def convert(
         data: str,
@@ -43,7 +44,7 @@ def main(arguments: list[str]) -> None:
             format: The format of a folder; by default parquet.
             config: A TOML file of settings. Flags win over it.
         """
-        print(beliefrl.data_convert(data, out=out, format=format, config=with_file(config)))
+        print_result(beliefrl.data_convert(data, out=out, format=format, config=with_file(config)))
 
     def with_file(config: Path | None) -> dict[str, Any]:
         return section(gather_settings(config), "data.") | settings

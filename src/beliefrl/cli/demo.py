@@ -15,4 +15,4 @@ def demo(*, out: Path | None = None, seed: int = 0) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    run_command(demo, "demo", arguments)
+    run_command(demo, "demo", arguments, prints_results=True)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import WholeNumber, run_command, split_settings
 
 
@@ -37,8 +38,8 @@ def main(arguments: list[str]) -> None:
             checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
                 or the best of a distillation.
             seed: Chooses the tasks and the environment's noise.
-            env: Where the environment is now, if it has moved or was built in Python; or one to
-                test in, for a run that was trained without any.
+            env: Where the environment is now, if it has moved or was built in Python; or another
+                with the same spaces, which is played with its own length of trial.
             method: The method again, if it is not built in.
             branch: For an agent with two policies: `exploration` or `exploitation`.
             adapt: For mql and drqv2: on each task, first play one trial and adapt a copy of the
@@ -61,7 +62,7 @@ def main(arguments: list[str]) -> None:
             config=settings,
         )
         defined = {name: x for name, x in dataclasses.asdict(result).items() if x is not None}
-        print(dumps(defined) if json else result)
+        print_result(dumps(defined) if json else result)
 
     arguments, settings = split_settings(evaluate, arguments)
     run_command(evaluate, "evaluate", arguments)

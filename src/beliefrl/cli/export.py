@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Literal
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import run_command
 
 
@@ -24,7 +25,7 @@ def export(
         method: The method again, if it is not built in.
         branch: For an agent with two policies: `exploration` or `exploitation`.
     """
-    print(beliefrl.export(run, out=out, checkpoint=checkpoint, method=method, branch=branch))
+    print_result(beliefrl.export(run, out=out, checkpoint=checkpoint, method=method, branch=branch))
 
 
 def main(arguments: list[str]) -> None:

@@ -1,3 +1,4 @@
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import run_command
 
 
@@ -5,7 +6,7 @@ def list_all() -> None:
     """Show the methods, environments and presets, and the extra that each needs."""
     from beliefrl.workflows.catalogue import catalogue
 
-    print(catalogue())
+    print_result(catalogue())
 
 
 def main(arguments: list[str]) -> None:

@@ -2,11 +2,12 @@
 
 import gc
 import importlib
-import io
 import os
 import signal
 import sys
+from contextlib import nullcontext
 
+from beliefrl.cli.output import own_standard_output
 from beliefrl.errors import BeliefRLError, UsageError, unknown_name
 
 COMMANDS = {
@@ -32,19 +33,17 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     # Tracing makes many objects and hardly any cycles.
     gc.set_threshold(10_000)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name in another script must not stop a result from being printed.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        with own_standard_output() if arguments is None else nullcontext():
+            _dispatch(sys.argv[1:] if arguments is None else arguments)
     except BeliefRLError as error:
         print(f"beliefrl: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
-        # The reader, such as `head`, has gone; keep Python from flushing into the pipe again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader, such as `head`, has all that it wants.
+        return
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import tyro
 
+from beliefrl.cli.output import prints_diverted
 from beliefrl.errors import UsageError
 
 WholeNumber = Annotated[str, tyro.conf.arg(metavar="N")]
@@ -15,14 +17,20 @@ _SHORT_NAMES = {
 }
 
 
-def run_command(command: Callable[..., None], name: str, arguments: list[str]) -> None:
-    """Call `command` with its parameters read from the command line."""
+def run_command(
+    command: Callable[..., None], name: str, arguments: list[str], prints_results: bool = False
+) -> None:
+    """Call `command` with its parameters read from the command line.
+
+    Unless it `prints_results` with `print`, that goes to standard error.
+    """
     markers: Any = (
         tyro.conf.DisallowNone,
         tyro.conf.FlagCreatePairsOff,
         tyro.conf.PositionalMetavarFromFieldName,
     )
-    tyro.cli(command, args=arguments, prog=f"beliefrl {name}", config=markers)
+    with nullcontext() if prints_results or {"-h", "--help"} & {*arguments} else prints_diverted():
+        tyro.cli(command, args=arguments, prog=f"beliefrl {name}", config=markers)
 
 
 def split_settings(

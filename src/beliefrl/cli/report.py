@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import run_command
 
 
@@ -12,7 +13,7 @@ def report(runs: list[Path], /, *, out: Path | None = None, method: str | None =
         out: The page; by default report.html in the first run's folder.
         method: The method again, for runs whose method is not built in.
     """
-    print(beliefrl.report(*runs, out=out, method=method))
+    print_result(beliefrl.report(*runs, out=out, method=method))
 
 
 def main(arguments: list[str]) -> None:

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import WholeNumber, run_command
 
 
@@ -49,7 +50,7 @@ def resume(
         max_memory_gb=max_memory_gb,
         progress=not quiet,
     )
-    print(run)
+    print_result(run)
 
 
 def main(arguments: list[str]) -> None:

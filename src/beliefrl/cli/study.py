@@ -2,6 +2,7 @@ import signal
 from pathlib import Path
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import run_command
 from beliefrl.errors import TrainingError
 
@@ -42,7 +43,7 @@ def study(
         redo_changed=redo_changed,
         progress=not quiet,
     )
-    print(done)
+    print_result(done)
     if done.failures:
         first, reason = next(iter(done.failures.items()))
         raise TrainingError(

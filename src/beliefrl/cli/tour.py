@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import run_command, split_settings
 from beliefrl.settings.files import gather_settings
 
@@ -67,7 +68,7 @@ def main(arguments: list[str]) -> None:
             checkpoint=checkpoint,
             method=method,
         )
-        print(dumps(dataclasses.asdict(flown), default=str) if json else flown)
+        print_result(dumps(dataclasses.asdict(flown), default=str) if json else flown)
 
     arguments, settings = split_settings(tour, arguments)
     run_command(tour, "tour", arguments)

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any
 
 import beliefrl
+from beliefrl.cli.output import print_result
 from beliefrl.cli.parsing import WholeNumber, run_command, split_settings
 from beliefrl.cli.settings_help import asks_for_settings, show_settings
 from beliefrl.settings.files import gather_settings
@@ -60,7 +61,7 @@ def main(arguments: list[str]) -> None:
             max_memory_gb=max_memory_gb,
             progress=not quiet,
         )
-        print(run.path)
+        print_result(run.path)
 
     arguments, settings = split_settings(train, arguments)
     if asks_for_settings(arguments):

@@ -176,12 +176,16 @@ class Collector(Protocol):
     spec: Spec
     warnings: list[str]
     """What looks wrong with the family, short of stopping a run."""
+    caveats: list[str]
+    """Those among them that may make its trials unlike those of the user's own loop."""
+    signature: list[float]
+    """Numbers that change if the family's behaviour does; empty where there are none."""
 
     def collect(self, policy: Policy, request: Request) -> Trials: ...
 
     def label_with(self, labeller: Labeller) -> None:
         """From now on, `info["labels"]` has the labels from before and after each step."""
 
-    def references(self) -> References: ...
+    def references(self, split: Split = "test") -> References: ...
 
     def close(self) -> None: ...

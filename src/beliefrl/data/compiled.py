@@ -37,6 +37,8 @@ class CompiledCollector:
         self._program = compile_program(self._play_batch)
         self._labeller: Labeller | None = None
         self.warnings: list[str] = []
+        self.caveats: list[str] = []
+        self.signature: list[float] = []
         self.spec = describe.describe(env, self._task_lists)
 
     def collect(self, policy: Policy, request: Request) -> Trials:
@@ -54,8 +56,8 @@ class CompiledCollector:
     def label_with(self, labeller: Labeller) -> None:
         self._labeller = labeller
 
-    def references(self) -> References:
-        return describe.references(self._env)
+    def references(self, split: Split = "test") -> References:
+        return describe.references(self._env, self._task_lists, split)
 
     def close(self) -> None:
         """Nothing is held open."""

@@ -7,13 +7,24 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from beliefrl.data.acting import Collector, Percept, Policy, Request
 from beliefrl.data.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
 
-Advise = Callable[[Float[np.ndarray, "row observation"]], Float[np.ndarray, "row action"]]
+Advise = Callable[..., Float[np.ndarray, "row action"]]
+"""Takes a row of observations for each trial that goes on; and a `History`, if it has memory."""
+
+
+class History(NamedTuple):
+    """What a teacher with memory has yet to be told, for each row."""
+
+    trial: Int[np.ndarray, " row"]
+    """Its place in the batch."""
+    begins: Bool[np.ndarray, " row"]
+    last: Transition
+    """The step before, unless the trial begins."""
 
 
 class Guided(Policy):
@@ -49,12 +60,16 @@ class Adviser:
         self.advise, self.spec = advise, spec
         self.failure: BaseException | None = None
 
-    def __call__(self, observations: Any, playing: Any) -> Float[np.ndarray, "row action"]:
+    def __call__(
+        self, observations: Any, playing: Any, *past: Any
+    ) -> Float[np.ndarray, "row action"]:
         observations, playing = np.asarray(observations), np.asarray(playing)
         actions = np.zeros((*playing.shape, len(self.spec.action_categories)), np.float32)
         try:
             if self.failure is None and playing.any():
-                actions[playing] = self.advise(observations[playing])
+                rows = jax.tree.map(lambda leaf: np.asarray(leaf)[playing], past)
+                history = [History(np.flatnonzero(playing), *rows)] if past else []
+                actions[playing] = self.advise(observations[playing], *history)
         except BaseException as error:
             self.failure = error
         return actions
@@ -65,20 +80,40 @@ class Called(Policy):
 
     adviser: Adviser = eqx.field(static=True)
 
-    def start(self) -> Float[Array, ""]:
+    def start(self) -> Any:
         return jnp.zeros(())
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 0"]:
         return jnp.zeros((*shape, 0))
 
-    def act(self, memory: Array, percept: Percept, noise: Array) -> tuple[Array, None]:
+    def act(self, memory: Any, percept: Percept, noise: Array) -> tuple[Array, None]:
+        return self._ask(percept, memory), None
+
+    def observe(self, memory: Any, transition: Transition) -> Any:
+        return memory + transition.episode_end
+
+    def _ask(self, percept: Percept, episodes: Array, *past: Any) -> Float[Array, " action"]:
         spec = self.adviser.spec
         shape = jax.ShapeDtypeStruct((len(spec.action_categories),), np.float32)
-        given = (percept.observation, memory < spec.episodes_per_trial)
-        return jax.pure_callback(self.adviser, shape, *given, vmap_method="broadcast_all"), None
+        given = (percept.observation, episodes < spec.episodes_per_trial, *past)
+        return jax.pure_callback(self.adviser, shape, *given, vmap_method="broadcast_all")
 
-    def observe(self, memory: Array, transition: Transition) -> Float[Array, ""]:
-        return memory + transition.episode_end
+
+class CalledWithMemory(Called):
+    """Each call carries the step before it, so JAX can neither drop nor reorder one."""
+
+    def start(self) -> Any:
+        spec, no = self.adviser.spec, jnp.array(False)
+        seen, action = (
+            jnp.zeros(len(x)) for x in (spec.observation_categories, spec.action_categories)
+        )
+        return jnp.zeros(()), ~no, Transition(seen, action, jnp.zeros(()), seen, no, no)
+
+    def act(self, memory: Any, percept: Percept, noise: Array) -> tuple[Array, None]:
+        return self._ask(percept, *memory), None
+
+    def observe(self, memory: Any, transition: Transition) -> Any:
+        return memory[0] + transition.episode_end, jnp.array(False), transition
 
 
 class Teaching(NamedTuple):

@@ -9,26 +9,26 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from beliefrl.cluster import usable_cores
 from beliefrl.data.acting import Policy, Request
 from beliefrl.data.batched import BatchedPolicy
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.classes import deal, name_classes
+from beliefrl.envs.host.checks import QUICK, Examination
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
 from beliefrl.envs.host.pool import Pool, examine_family, start_actors, start_pool
-from beliefrl.envs.host.seeding import ignores_seeds
 from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spaces import random_action, shrink_images
 from beliefrl.envs.spec import References, Spec, Split
 from beliefrl.errors import BeliefRLError, EnvironmentFailure, UsageError
+from beliefrl.machine import usable_cores
 from beliefrl.settings.values import read_range
 
 # Below this much work in a batched step, talking to workers costs more than they save.
 _WORTH_WORKERS_SECONDS = 250e-6
 _OWN_SECONDS_PER_STEP = 2e-6
-_PROBE_TASKS, _PROBE_STEPS, _RANDOM_TRIALS, _RANDOM_FRAMES = 8, 60, 64, 8000
+_RANDOM_TRIALS, _RANDOM_FRAMES = 64, 8000
 Choose = Callable[[Packed], Float[np.ndarray, "trial action"]]
 
 
@@ -43,17 +43,19 @@ class HostOptions:
 
 class HostCollector:
     def __init__(self, family: TaskFamily, options: HostOptions) -> None:
-        self._family, self._options = family, options
+        self.family, self.options = family, options
         try:
             self.examination, tasks = examine_family(
-                family, _PROBE_TASKS, _PROBE_STEPS, options.timeout, in_worker=options.workers != 0
+                family, QUICK, options.timeout, in_worker=options.workers != 0
             )
         except EnvironmentFailure as error:
             raise UsageError(str(error)) from None
         if fatal := [x.message for x in self.examination.findings if x.severity == "fatal"]:
             raise UsageError(" ".join(fatal))
         self.warnings = [finding.message for finding in self.examination.findings]
-        self.spec = self._describe(tasks)
+        self.caveats = [x.message for x in self.examination.findings if x.skews]
+        self.signature, self.seeding = self.examination.signature, self.examination.seeding
+        self.spec = describe(family, options, self.examination, tasks)
         self._pool: Pool | None = None
         self._batched = BatchedPolicy(self.spec)
 
@@ -68,17 +70,19 @@ class HostCollector:
 
     def label_with(self, labeller: Labeller) -> None:
         self.close()
-        fields: dict[str, Any] = vars(self._family) | {"labeller": labeller}
-        self._family = LabelledFamily(**fields)
+        fields: dict[str, Any] = vars(self.family) | {"labeller": labeller}
+        self.family = LabelledFamily(**fields)
 
-    def references(self) -> References:
+    def references(self, split: Split = "test") -> References:
         rng, space = np.random.default_rng(0), self.spec.action_space
-        if classes := self.spec.class_count("test"):
+        if classes := self.spec.class_count(split):
             count = min(_RANDOM_TRIALS, 1 + _RANDOM_FRAMES // self.spec.trial_steps)
-            ids = deal(rng, self.spec, "test", classes * -(-count // classes))
+            ids = deal(rng, self.spec, split, classes * -(-count // classes))
+        elif (listed := self.spec.task_count(split) or 1) > _RANDOM_TRIALS:
+            ids = rng.choice(listed, _RANDOM_TRIALS, replace=False)
         else:
-            ids = rng.permutation(np.arange(_RANDOM_TRIALS) % (self.spec.test_tasks or 1))
-        request = Request(np.zeros(2, np.uint32), "test", ids, deterministic=False)
+            ids = rng.permutation(np.arange(listed * -(-_RANDOM_TRIALS // listed)) % listed)
+        request = Request(np.zeros(2, np.uint32), split, ids, deterministic=False)
         shape = (len(ids), len(self.spec.action_categories))
         trials, _ = self._play(
             request, lambda tasks: lambda last: random_action(space, rng.random(shape))
@@ -86,20 +90,13 @@ class HostCollector:
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
 
-    def ignores_seeds(self) -> bool:
-        pool = start_pool(self._family, int(self._options.workers != 0), self._options.timeout)
-        with closing(pool), pool.in_use():
-            pool.draw([Ticket("train", 0, 0)])
-            return pool.broadcast(ignores_seeds, self.spec)[0]
-
     def film(self, request: Request, row: int, steps: Transition, times: list[int]) -> Any:
         """Pictures of a trial that `request` played; None if the environment gives none."""
         played = (np.asarray(steps.action), np.asarray(steps.next_observation))
-        reseeds = self.examination.uses_global_generator
         try:
-            with closing(start_pool(self._family, 1, self._options.timeout, required=True)) as pool:
-                pool.draw([self._tickets(request)[row]])
-                return pool.broadcast(film, self.spec, reseeds, played, times)[0]
+            with closing(start_pool(self.family, 1, self.options.timeout, required=True)) as pool:
+                pool.draw([self.tickets(request)[row]])
+                return pool.broadcast(film, self.spec, self.seeding, played, times)[0]
         except BeliefRLError:
             return None
 
@@ -122,9 +119,8 @@ class HostCollector:
         names = spec.classes_of(request.split)
         classes = [names[task % len(names)] for task in request.task_ids] if names else None
         with pool.in_use():
-            tasks = self._task_vectors(pool.draw(self._tickets(request), classes))
-            reseeds = self.examination.uses_global_generator
-            outcomes[0] = pool.joined(pool.broadcast(Simulator.begin, spec, reseeds))
+            tasks = self._task_vectors(pool.draw(self.tickets(request), classes))
+            outcomes[0] = pool.joined(pool.broadcast(Simulator.begin, spec, self.seeding))
             choose, last = start(tasks), outcomes[0]
             for time in range(spec.trial_steps):
                 if not np.count_nonzero(going_on[time]):
@@ -134,9 +130,9 @@ class HostCollector:
             if classes:
                 pool.note_costs(classes)
             info: Any = {}
-            if isinstance(self._family, LabelledFamily):
+            if isinstance(self.family, LabelledFamily):
                 info["labels"] = pool.joined(pool.broadcast(Simulator.labels))
-            if isinstance(self._family, GridFamily):
+            if isinstance(self.family, GridFamily):
                 info[POSES] = pool.joined(pool.broadcast(Simulator.poses))
         before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
         valid: Any = before.going_on > 0
@@ -162,53 +158,54 @@ class HostCollector:
             raise UsageError(f"Every task must be {size} finite numbers, as the first were.")
         return np.array(tasks, np.float32)
 
-    def _tickets(self, request: Request) -> list[Ticket]:
+    def tickets(self, request: Request) -> list[Ticket]:
         tasks = request.task_ids
         task_seeds, seeds = np.random.default_rng(request.key).integers(2**31, size=(2, len(tasks)))
         if request.task_key is not None:
             task_seeds = np.random.default_rng(request.task_key).integers(2**31, size=len(tasks))
         if self.spec.task_count(request.split) is None:
             tasks = task_seeds
-        elif callable(task_source(self._family, request.split)):
+        elif callable(task_source(self.family, request.split)):
             # A fixed sample: the seeds of the two splits never meet.
             tasks = 2 * tasks + (request.split == "test")
         return [Ticket(request.split, int(t), int(s)) for t, s in zip(tasks, seeds, strict=True)]
 
     def _start_pool(self, batch: int) -> Pool:
-        family, options = self._family, self._options
+        family, options = self.family, self.options
         if options.ray and options.workers != 0:
             return start_actors(family, options.ray, options.workers, batch, options.timeout)
         return start_pool(family, self._worker_count(batch), options.timeout, bool(options.workers))
 
     def _worker_count(self, batch: int) -> int:
-        if self._options.workers is not None:
-            return self._options.workers
+        if self.options.workers is not None:
+            return self.options.workers
         work = batch * (self.examination.step_seconds + _OWN_SECONDS_PER_STEP)
         workers = min(usable_cores(), batch, int(2 * work / _WORTH_WORKERS_SECONDS))
         return workers if workers > 1 else 0
 
-    def _describe(self, tasks: list[Any]) -> Spec:
-        counts, listed = {}, {}
-        for split, asked in self._options.task_counts.items():
-            source = task_source(self._family, split)
-            if asked is not None and not callable(source):
-                raise UsageError(f"This family lists its own tasks. Leave out run.{split}_tasks.")
-            counts[split] = asked if callable(source) else len(source)
-            listed[split] = None if callable(source) else source
-        sizes = {0 if task is None else task.size for task in tasks}
-        same = task_source(self._family, "train") is task_source(self._family, "test")
-        assert self.examination.max_episode_steps is not None
-        return Spec(
-            observation_space=shrink_images(
-                self.examination.observation_space, self._options.image_size
-            ),
-            action_space=self.examination.action_space,
-            episodes_per_trial=int(self._family.episodes_per_trial),
-            max_episode_steps=self.examination.max_episode_steps,
-            task_size=sizes.pop() if len(sizes) == 1 else 0,
-            train_tasks=counts["train"],
-            test_tasks=counts["test"],
-            holds_out_tasks=not same or any(self._options.task_counts.values()),
-            reward_range=read_range("reward_range", self._family.reward_range),
-            task_classes=name_classes(self._family.task_class, listed),
-        ).check_size()
+
+def describe(
+    family: TaskFamily, options: HostOptions, examination: Examination, tasks: list[Any]
+) -> Spec:
+    counts, listed = {}, {}
+    for split, asked in options.task_counts.items():
+        source = task_source(family, split)
+        if asked is not None and not callable(source):
+            raise UsageError(f"This family lists its own tasks. Leave out run.{split}_tasks.")
+        counts[split] = asked if callable(source) else len(source)
+        listed[split] = None if callable(source) else source
+    sizes = {0 if task is None else task.size for task in tasks}
+    same = task_source(family, "train") is task_source(family, "test")
+    assert examination.max_episode_steps is not None
+    return Spec(
+        observation_space=shrink_images(examination.observation_space, options.image_size),
+        action_space=examination.action_space,
+        episodes_per_trial=int(family.episodes_per_trial),
+        max_episode_steps=examination.max_episode_steps,
+        task_size=sizes.pop() if len(sizes) == 1 else 0,
+        train_tasks=counts["train"],
+        test_tasks=counts["test"],
+        holds_out_tasks=not same or any(options.task_counts.values()),
+        reward_range=read_range("reward_range", family.reward_range),
+        task_classes=name_classes(family.task_class, listed),
+    ).check_size()

@@ -17,6 +17,7 @@ from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.tour.family import Tour
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import describe_failure, import_object
+from beliefrl.jax_options import callers_options
 from beliefrl.settings.tree import field_defaults
 
 Env = CompiledEnv | TaskFamily | Recipe
@@ -45,12 +46,18 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
 }
 
 
+def is_built_in(name: str) -> bool:
+    """Whether its settings are ours, and not those of a family in the user's code."""
+    return name in BUILT_IN or name.startswith(("gym:", meta_world.PREFIX, mini_grid.PREFIX))
+
+
 def default_env_settings(name: str) -> dict[str, Any]:
     """What a stored record means by an `env.*` setting that it lacks. Runs no user's code."""
     kinds = (TaskFamily, Varied, meta_world.MetaWorld, mini_grid.MiniGrid, BUILT_IN.get(name))
     return {k: x for kind in kinds if kind for k, x in field_defaults(kind, "env.").items()}
 
 
+@callers_options()
 def find_env(env: Any) -> Env:
     """`env` is a name, a family, a Gymnasium environment, or a function or class that makes one."""
     found, maker = env, None

@@ -14,6 +14,8 @@ Space = dict[str, Any]
 
 def categories(space: Space) -> tuple[int, ...]:
     """For each entry of the vector, how many values it takes, or 0 if it is a real number."""
+    if space.get("padded"):
+        return (0,)
     if space["kind"] in ("dict", "tuple"):
         return tuple(count for _, part in space["parts"] for count in categories(part))
     if space["kind"] == "discrete":
@@ -23,8 +25,10 @@ def categories(space: Space) -> tuple[int, ...]:
 
 def offsets(space: Space) -> Any:
     """What an observation's vector lacks of its own values: the `start` of discrete entries."""
+    if space.get("padded"):
+        return np.zeros(1, np.float32)
     if space["kind"] in ("dict", "tuple"):
-        return np.concatenate([offsets(part) for _, part in space["parts"]])
+        return np.concatenate([np.zeros(0, np.float32), *(offsets(x) for _, x in space["parts"])])
     return np.array(space.get("start", categories(space)), np.float32)
 
 
@@ -52,8 +56,10 @@ def _large_sizes(space: Space, side: int) -> list[list[int]]:
 
 def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "observation") -> Any:
     """`xp` is NumPy or a module like it. Raises ValueError where the structure is wrong."""
+    if space.get("padded"):
+        return xp.zeros(1, xp.float32)
     if space["kind"] in ("dict", "tuple"):
-        vectors = []
+        vectors = [xp.zeros(0, xp.float32)] * (not space["parts"])
         for key, part in space["parts"]:
             try:
                 entry = value[key]
@@ -79,6 +85,7 @@ def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "o
 
 def vector_to_observation(space: Space, vector: Any, xp: Any = np, typed: bool = True) -> Any:
     """The inverse of `observation_to_vector`, but a shrunk image stays small."""
+    vector = vector[:0] if space.get("padded") else vector
     if space["kind"] in ("dict", "tuple"):
         entries, start = {}, 0
         for key, part in space["parts"]:

@@ -70,12 +70,7 @@ class Spec:
                 f"A trial would have {self.trial_steps:,} steps, and the most is "
                 f"{MOST_TRIAL_STEPS:,}. Lower max_episode_steps or episodes_per_trial."
             )
-        for name in ("observation", "action"):
-            if (size := _features(getattr(self, f"{name}_space"))) > MOST_FEATURES:
-                raise UsageError(
-                    f"An {name} would be {size:,} numbers, counting each value of a discrete "
-                    f"entry, and the most is {MOST_FEATURES:,}. Make its space smaller."
-                )
+        check_spaces(self.observation_space, self.action_space)
         return self
 
     def task_count(self, split: Split) -> int | None:
@@ -89,6 +84,15 @@ class Spec:
         return len(set(self.classes_of(split)))
 
 
+def check_spaces(observations: Space, actions: Space) -> None:
+    for name, space in (("observation", observations), ("action", actions)):
+        if (size := _features(space)) > MOST_FEATURES:
+            raise UsageError(
+                f"An {name} would be {size:,} numbers, counting each value of a discrete entry, "
+                f"and the most is {MOST_FEATURES:,}. Make its space smaller."
+            )
+
+
 def _features(space: Space) -> int:
     if "parts" in space:
         return sum(_features(part) for _, part in space["parts"])
@@ -96,11 +100,17 @@ def _features(space: Space) -> int:
 
 
 def describe_observations(space: Any) -> Space:
+    """One with no numbers at all, such as a bandit's, is `padded`: its vector is a single 0."""
+    description = _describe(space)
+    return description if _features(description) else description | {"padded": True}
+
+
+def _describe(space: Any) -> Space:
     if isinstance(space, spaces.Dict):
-        parts: list[Any] = [[key, describe_observations(part)] for key, part in space.items()]
+        parts: list[Any] = [[key, _describe(part)] for key, part in space.items()]
         return {"kind": "dict", "parts": parts}
     if isinstance(space, spaces.Tuple):
-        parts = [[index, describe_observations(part)] for index, part in enumerate(space)]
+        parts = [[index, _describe(part)] for index, part in enumerate(space)]
         return {"kind": "tuple", "parts": parts}
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return {"kind": "box", "shape": list(space.shape), "dtype": str(space.dtype)} | _range(
@@ -137,7 +147,7 @@ def describe_actions(space: Any) -> Space:
             f"No method can act in the action space {space!r}. "
             "Use Gymnasium's Box, Discrete or MultiDiscrete."
         )
-    description = describe_observations(space)
+    description = _describe(space)
     if isinstance(space, spaces.Box):
         for side, bounds in (("low", space.low), ("high", space.high)):
             # Some environments write "unbounded" as the largest float.

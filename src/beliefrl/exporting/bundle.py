@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from beliefrl.envs import spaces
+from beliefrl.errors import warn
 from beliefrl.importing import import_extra
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.runs import calls
 from beliefrl.runs.agent import load_stepwise
-from beliefrl.runs.folder import PathLike
+from beliefrl.runs.folder import Folder, PathLike
 from beliefrl.runs.saving import policy_hash
 from beliefrl.runs.storage import require_empty, writing
 
@@ -32,6 +34,7 @@ class UsageError(ValueError):
 '''
 
 
+@with_our_options
 def export(
     run: PathLike,
     *,
@@ -55,8 +58,9 @@ def export(
     agent = load_stepwise(run, checkpoint, method, branch)
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx")
-    from beliefrl.exporting import runner
+    warn(*Folder(run).read_sources().caveats)
     from beliefrl.exporting.graph import to_onnx
+    from beliefrl.runs import export_runner as runner
 
     spec = agent.spec
     sizes = calls.vector_sizes(spec.observation_space, spec.action_space, agent.start.size)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from beliefrl.envs.spec import References
 from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.source import RunData
 from beliefrl.runs.results import reference_name
@@ -24,6 +25,8 @@ def returns(runs: Sequence[RunData]) -> Picture:
     figure = Figure(figsize=(WIDTH, 3.9), layout="constrained")
     curve, by_episode = figure.subplots(1, 2, width_ratios=(3, 2))
     references = runs[0].record.references
+    if any(_references_of(run) != references for run in runs):
+        references = {}
     episodes = np.arange(1, runs[0].record.spec.episodes_per_trial + 1)
     handles, labels = [], []
     for index, run in enumerate(runs):
@@ -70,6 +73,13 @@ def metrics(run: RunData, title: str, caption: str, prefixes: tuple[str, ...]) -
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.locator_params(nbins=3)
     return Picture(title, caption, figure)
+
+
+def _references_of(run: RunData) -> References:
+    """The stored ones are of the test tasks."""
+    record = run.record
+    on_others = record.spec.holds_out_tasks and record.settings["run.evaluation_split"] == "train"
+    return {} if on_others else record.references
 
 
 def _learning_curve(axes: Axes, run: RunData, shade: str) -> None:

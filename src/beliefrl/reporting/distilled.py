@@ -14,7 +14,7 @@ from beliefrl.runs.certificates import VIDEO, latest_certificate, read_certifica
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.sampling import encoded
 from beliefrl.runs.saving import policy_hash
-from beliefrl.verify.certificate import about_model, heading, tables
+from beliefrl.verify.certificate import about_model, grounds, heading, tables
 from beliefrl.verify.latent import packed
 
 
@@ -38,8 +38,9 @@ def section(run: RunData) -> Iterator[str]:
     yield html.note(f"Controller {certificate.controller}. {heading(certificate)}")
     yield html.items(f"Warning: {text}" for text in warnings)
     yield from (html.table(rows[0], rows[1:]) for rows in tables(certificate))
-    yield html.note(f"{about_model(certificate)} The certificate assumes:")
-    yield html.items(certificate.assumptions)
+    yield html.note(about_model(certificate))
+    for title, lines in grounds(certificate).items():
+        yield html.note(f"{title}:") + html.items(lines)
     unit, graph = certificate.unit[:-1], evidence.graph
     yield html.picture(codes.graph(blueprint, graph))
     yield html.picture(codes.usage(blueprint, graph.codes, graph.visits, f"the model's {unit}s"))

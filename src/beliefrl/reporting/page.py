@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 
 from beliefrl.errors import UsageError
+from beliefrl.jax_options import with_our_options
 from beliefrl.reporting import beliefs, classes, core, curves, distilled, html, mazes, subtasks
 from beliefrl.reporting.comparing.gathering import gather, is_study
 from beliefrl.reporting.comparing.page import write_comparison
@@ -23,6 +24,7 @@ from beliefrl.verify.labels import Labels
 _MOST_IN_DETAIL = 12
 
 
+@with_our_options
 def report(*runs: PathLike, out: PathLike | None = None, method: str | None = None) -> Path:
     """Write the page and return its path. Needs only the runs' folders.
 
@@ -113,6 +115,8 @@ def _about_logs(run: RunData) -> str:
 def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     if folded:
         yield f'<details class="run"><summary>{escape(run.name)}</summary>'
+    if run.caveats:
+        yield html.items(f"Warning: {text}" for text in run.caveats)
     if run.record.logs:
         yield _about_logs(run)
     if facts := run.record.adaptation:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from beliefrl.data.acting import Policy
 from beliefrl.data.trials import Trials
-from beliefrl.runs.folder import Folder, PathLike
+from beliefrl.runs.folder import LATEST, Folder, PathLike
 from beliefrl.runs.metrics import read_columns
 from beliefrl.runs.record import Record
 from beliefrl.runs.results import Evaluation
@@ -32,6 +32,7 @@ class RunData:
     class_examples: Trials | None = None
     """Trials on training tasks, of as many classes as possible."""
     policy: Policy
+    caveats: list[str]
 
     def named_examples(self, most: int) -> tuple[Trials, list[str]]:
         """Trials on training classes, by class; without classes, the typical, worst and best."""
@@ -47,12 +48,11 @@ class RunData:
         folder = Folder(run)
         record = folder.read_record()
         best = record.settings.get("run.default_agent") == "best"
-        file = folder.choose_agent(
-            "best" if best else max(folder.evaluated_agents(), default="best")
-        )
         _, learner = rebuild_learner(record, method if ":" in record.method else None)
-        policy, facts = load_policy(file, learner)
-        examples, evaluation = load_examples(file, record.spec)
+        (policy, facts), (examples, evaluation) = folder.read_agent(
+            "best" if best else LATEST,
+            lambda file: (load_policy(file, learner), load_examples(file, record.spec)),
+        )
         return RunData(
             name=str(folder.path),
             record=record,
@@ -62,4 +62,5 @@ class RunData:
             evaluation=evaluation,
             **examples,
             policy=policy,
+            caveats=folder.read_sources().caveats,
         )

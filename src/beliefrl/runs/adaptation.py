@@ -12,6 +12,7 @@ from beliefrl.data.episodes import as_trial
 from beliefrl.data.trials import Trials
 from beliefrl.envs.spec import References
 from beliefrl.errors import UsageError
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.deterministic.adaptation import Adapter, require_adaptable
 from beliefrl.runs.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.runs.metrics import append_rows
@@ -36,6 +37,7 @@ from beliefrl.settings.values import Natural, read_value
 Changes = Mapping[str, Any] | PathLike | None
 
 
+@with_our_options
 def adapt(
     run: PathLike,
     episodes: Sequence[Mapping[str, Any]],
@@ -84,7 +86,8 @@ def adapt(
         tree["class_examples"] = jax.tree.map(
             lambda x: x[:1].repeat(CLASS_EXAMPLES, 0), tree["examples"]
         )
-    with folder.created(dataclasses.replace(record, settings=settings, adaptation=facts)):
+    adapted = dataclasses.replace(record, settings=settings, adaptation=facts)
+    with folder.created(adapted, source.read_sources()):
         append_rows(folder.metrics_file, [{"iteration": 1, "frames": progress.frames}])
         stored = dataclasses.asdict(progress) | {"evaluation": None}
         save_tree(folder.agent_file(progress.frames), tree, stored)
@@ -106,7 +109,7 @@ def open_adapter(
         )
     if not folder.checkpoints():
         raise UsageError(f"{folder.path} has no checkpoint, and adaptation needs its replay.")
-    state, progress, shards = restore(folder, learner, learner.init(generator(0, Stream.INIT)))
+    state, progress, shards, _ = restore(folder, learner, learner.init(generator(0, Stream.INIT)))
     assert shards is not None
     return Adapter(learner, config, state, shards.replay), progress
 

@@ -1,5 +1,6 @@
 """A trained agent, for use one step at a time."""
 
+import copy
 from typing import Any
 
 import jax
@@ -8,14 +9,17 @@ import numpy as np
 
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Belief, draw_key
+from beliefrl.errors import warn
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.runs.calls import AgentCalls
 from beliefrl.runs.folder import Folder, PathLike
-from beliefrl.runs.saving import load_policy
+from beliefrl.runs.saving import load_agent
 from beliefrl.runs.setup import rebuild_learner
 from beliefrl.runs.stepwise import Stepwise, Vectors
 
 
+@with_our_options
 def load(
     run: PathLike,
     *,
@@ -43,7 +47,10 @@ def load_stepwise(
     folder = Folder(run)
     record = folder.read_record()
     _, learner = rebuild_learner(record, method)
-    return Stepwise(load_policy(folder.choose_agent(checkpoint), learner, branch)[0], record.spec)
+    policy, facts = load_agent(folder, checkpoint, learner, branch)
+    if not facts["frames"]:
+        warn(f"{folder.path} was stopped before any training, so its agent is untrained.")
+    return Stepwise(policy, record.spec)
 
 
 class Agent(AgentCalls):
@@ -64,19 +71,29 @@ class Agent(AgentCalls):
         self._composition_program = compile_program(stepwise.composition)
         self._rng = np.random.default_rng(seed)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":
+        """With a memory of its own, and the same weights and compiled programs."""
+        twin = copy.copy(self)
+        twin._vectors, twin._rng = copy.deepcopy((self._vectors, self._rng), memo)
+        return twin
+
     @property
+    @with_our_options
     def belief(self) -> Belief | None:
         """The Gaussian over the latent task, as NumPy `mean` and `std`; None without one."""
         return jax.device_get(self._belief_program(self._vectors["memory"]))
 
     @property
+    @with_our_options
     def composition(self) -> np.ndarray | None:
         """The share of each learned subtask in the task; None unless the belief is a mixture."""
         return jax.device_get(self._composition_program(self._vectors["memory"]))
 
+    @with_our_options
     def _act(self, deterministic: bool) -> None:
         action = self._act_program(self._vectors, draw_key(self._rng), deterministic)
         self._vectors["action"][:] = action
 
+    @with_our_options
     def _observe(self) -> None:
         self._vectors["memory"][:] = self._observe_program(self._vectors)

@@ -23,6 +23,7 @@ from beliefrl.runs.storage import (
 )
 from beliefrl.verify.certificate import Certificate, certificate_of
 
+CERTIFICATE_VERSION = 2
 VIDEO = "video.gif"
 _CERTIFICATE, _EVIDENCE = "certificate.json", "evidence.safetensors"
 
@@ -72,7 +73,7 @@ def publish(
     save_tree(files / _EVIDENCE, arrays, {"captions": evidence.captions})
     content = dataclasses.asdict(certificate)
     del content["folder"]
-    write_versioned(files / _CERTIFICATE, content)
+    write_versioned(files / _CERTIFICATE, content, CERTIFICATE_VERSION)
     latest = latest_certificate(folder)
     number = int(latest.name) + 1 if latest else 1
     with writing(folder.certificates_folder):
@@ -93,7 +94,7 @@ def read_certificate(path: Path) -> tuple[Certificate, Evidence]:
 
     try:
         content = json.loads((path / _CERTIFICATE).read_bytes())
-        check_version(path / _CERTIFICATE, content.pop("format_version", None))
+        check_version(path / _CERTIFICATE, content.pop("format_version", None), CERTIFICATE_VERSION)
         certificate = certificate_of(content | {"folder": str(path)})
     except UsageError:
         raise

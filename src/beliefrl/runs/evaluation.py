@@ -8,16 +8,17 @@ from typing import Annotated, Any, Literal
 from beliefrl.data.acting import Stream
 from beliefrl.data.adapting import Adapted
 from beliefrl.envs.spec import Split
-from beliefrl.errors import UsageError
+from beliefrl.errors import UsageError, warn
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.runs.adaptation import Changes, open_adapter, score_adapted
 from beliefrl.runs.folder import Folder, PathLike, given_or_held
 from beliefrl.runs.protocols import OWN, PROTOCOLS, ProtocolName
+from beliefrl.runs.reopening import reopen, require_fit, require_same
 from beliefrl.runs.results import Evaluation
-from beliefrl.runs.saving import load_policy
+from beliefrl.runs.saving import load_agent
 from beliefrl.runs.score_files import write_scores
 from beliefrl.runs.scoring import Schedule, score, with_all_classes
-from beliefrl.runs.setup import reopen
 from beliefrl.runs.storage import require_empty
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.values import Natural, Range, read_value
@@ -26,6 +27,7 @@ __all__ = ["Evaluation", "evaluate"]
 Splits = Literal["train", "test", "both"]
 
 
+@with_our_options
 def evaluate(
     run: PathLike,
     *,
@@ -54,7 +56,8 @@ def evaluate(
         checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
             or the best of a distillation.
         seed: Chooses the tasks and the environment's noise.
-        env: The family again, if it was built in Python; or one to test in, if the run had none.
+        env: The family again, if it was built in Python or has moved; or another with the same
+            spaces, which is played with its own length of trial.
         method: The method again, if it is not built in.
         branch: For an agent with two policies: `exploration` or `exploitation`.
         adapt: For `mql` and `drqv2`: on each task, first play one trial and adapt a copy of the
@@ -74,9 +77,10 @@ def evaluate(
     if adapt and (rules != OWN or checkpoint not in (None, "last")):
         raise UsageError("Adaptation takes the last checkpoint and its own protocol.")
     folder = Folder(run)
-    record, file = folder.read_record(), folder.choose_agent(checkpoint)
+    record = folder.read_record()
+    folder.choose_agent(checkpoint)
     splits: list[Split] = ["train", "test"] if split == "both" else [split]
-    setup = reopen(record, given_or_held(run, "env", env), method, rules.episodes)
+    setup = reopen(folder, record, given_or_held(run, "env", env), method, episodes=rules.episodes)
     if setup.collector is None:
         raise UsageError(
             "This run was trained from logs with no environment. Returns cannot be measured from "
@@ -86,14 +90,14 @@ def evaluate(
         spec = setup.collector.spec
         if split == "both" and not spec.task_classes:
             raise UsageError("This family has no classes to list. Use the split train or test.")
-        policy, facts = load_policy(file, setup.learner, branch)
-        references, settings = record.references, setup.config.run
+        policy, facts = load_agent(folder, checkpoint, setup.learner, branch)
+        require_fit(setup, policy)
+        if adapt and record.has_simulator:
+            require_same(record.spec, spec, ("episodes_per_trial", "max_episode_steps"))
         if not record.has_simulator:
             policy = Adapted(policy, record.spec, spec)
-            references = setup.collector.references()
-        # They were measured on the test tasks, in the run's own trials.
-        if rules != OWN or (split == "train" and spec.task_classes):
-            references = {}
+        settings, warnings = setup.config.run, (*setup.changes, *setup.collector.caveats)
+        warn(*warnings)
         scored, adapter = {}, None
         if adapt:
             adapter, progress = open_adapter(folder, record, setup.learner, config)
@@ -103,6 +107,7 @@ def evaluate(
             count = trials or published or 4 * settings.evaluation_trials
             batch, beliefs = settings.trials_per_iteration, out is not None
             schedule = Schedule(part, count, batch, Stream.EVALUATE, seed, rules, beliefs)
+            references = setup.references(part) if rules == OWN and part == splits[-1] else {}
             if adapter is None:
                 scored[part] = score(setup.collector, policy, schedule, references)
             else:
@@ -118,4 +123,6 @@ def evaluate(
     if record.settings.get("branches.exploit_share"):
         origin += f"; the {branch or record.settings['branches.evaluated']} branch"
     described = f"{evaluation.protocol}; {facts['frames']:,} frames of training{origin}"
-    return dataclasses.replace(evaluation, protocol=described)
+    if setup.is_other_env and isinstance(env, str):
+        described += f"; played on {env}"
+    return dataclasses.replace(evaluation, protocol=described, warnings=warnings or None)

@@ -1,19 +1,26 @@
 """The folder that one training writes."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 
 from beliefrl.errors import UsageError
 from beliefrl.runs.record import Record
-from beliefrl.runs.storage import PARTIAL, load_facts
+from beliefrl.runs.sources import Sources
+from beliefrl.runs.storage import PARTIAL, MissingFile, load_facts
 
 PathLike = str | os.PathLike[str]
 _RECORD, _LOCK = "run.json", ".lock"
+_ATTEMPTS = 20
+LATEST = "latest evaluated"
+"""Chooses the last agent that has an evaluation and examples."""
+UNEVALUATED = "unevaluated"
+"""A checkpoint's fact: the metrics of its last iteration, whose evaluation failed."""
+Result = TypeVar("Result")
 
 
 class Run:
@@ -43,8 +50,12 @@ class Run:
     @property
     def finished(self) -> bool:
         """False if training was stopped before its planned frames; `resume` then goes on."""
-        record = Folder(self).read_record()
-        return bool(record.adaptation) or self.frames >= record.settings["run.frames"]
+        folder, frames = Folder(self), self.frames
+        record = folder.read_record()
+        if record.adaptation or frames < record.settings["run.frames"]:
+            return bool(record.adaptation)
+        evaluated = folder.agent_file(frames).exists()
+        return evaluated or UNEVALUATED not in load_facts(folder.checkpoint_file(frames))
 
 
 def given_or_held(run: PathLike, name: str, given: Any) -> Any:
@@ -58,6 +69,7 @@ class Folder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
         self.record_file = self.path / _RECORD
+        self.sources_file = self.path / "sources.json"
         self.metrics_file = self.path / "metrics.csv"
         self.events_folder = self.path / "tensorboard"
         self.last_agent_file = self.path / "agents" / "last.safetensors"
@@ -92,18 +104,30 @@ class Folder:
 
         return sorted(self.evaluated_agents().values(), key=score)[::-1]
 
+    def read_agent(self, checkpoint: str | int | None, read: Callable[[Path], Result]) -> Result:
+        """`read` of the chosen agent's file. Training may remove it meanwhile, for a better one."""
+        for _ in range(_ATTEMPTS):
+            with suppress(MissingFile):
+                return read(self._choose_agent(checkpoint))
+        return read(self._choose_agent(checkpoint))
+
     def choose_agent(self, checkpoint: str | int | None) -> Path:
         """`last`, `best`, the frames of an evaluation, or None for the run's own default."""
+        return self.read_agent(checkpoint, lambda file: file)
+
+    def _choose_agent(self, checkpoint: str | int | None) -> Path:
+        kept = self.evaluated_agents()
         if checkpoint is None:
-            checkpoint = self.read_record().settings.get("run.default_agent", "last")
-        kept, choice = self.evaluated_agents(), str(checkpoint)
+            default = self.read_record().settings.get("run.default_agent", "last")
+            checkpoint = default if kept else "last"
+        choice = str(checkpoint)
         if choice == "last" and self.last_agent_file.exists():
             return self.last_agent_file
         if not kept:
             raise UsageError(
                 f"{self.path} has no evaluated agent yet. Go on with: beliefrl resume {self.path}"
             )
-        if choice == "last":
+        if choice in ("last", LATEST):
             return kept[max(kept)]
         if choice == "best" and not self.read_record().has_simulator:
             raise UsageError(
@@ -126,6 +150,9 @@ class Folder:
             )
         return Record.read(self.record_file)
 
+    def read_sources(self) -> Sources:
+        return Sources.read(self.sources_file)
+
     def require_free(self) -> None:
         """Refuse a place where a new run would overwrite or mix with anything."""
         if self.record_file.exists():
@@ -140,12 +167,13 @@ class Folder:
             raise UsageError(f"{self.path} is not empty. Choose a new or empty folder.")
 
     @contextmanager
-    def created(self, record: Record) -> Iterator[None]:
+    def created(self, record: Record, sources: Sources) -> Iterator[None]:
         """Start a new run here, and be its only writer."""
         with self.locked():
             if not self._is_empty():
                 raise UsageError(f"Something else has just written to {self.path}. Choose another.")
             record.write(self.record_file)
+            sources.write(self.sources_file)
             yield
 
     @contextmanager

@@ -15,6 +15,7 @@ from beliefrl.data.trials import Trials, joined, trimmed
 from beliefrl.envs.classes import deal
 from beliefrl.methods.base import Branches, Imagines, Update
 from beliefrl.methods.virtual.base import real_trials
+from beliefrl.runs.memory import require_room_for_update
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.setup import Setup
 
@@ -36,6 +37,7 @@ class Iteration:
         source = "logs" if setup.offline else "train"
         self._updates = [_compiled(phase.update, source, seeds) for phase in self._phases]
         self._play = self._play_each
+        self._sized: set[int] = set()
         if seeds > 1 and isinstance(setup.collector, CompiledCollector) and not setup.teaching:
             self._play = setup.collector.for_seeds(seeds)  # type: ignore[assignment]
 
@@ -49,6 +51,10 @@ class Iteration:
     def update(self, phase: int, turns: list[Turn], batches: list[Trials]) -> list[Updated]:
         if self._phases[phase].trims and self._alone:
             batches = [trimmed(batches[0])]
+        if phase not in self._sized:
+            self._sized.add(phase)
+            update = self._phases[phase].update
+            require_room_for_update(self._setup, update, turns[0].state, batches[0])
         calls = [(x.state, trials, x.update_key) for x, trials in zip(turns, batches, strict=True)]
         return self._updates[phase](calls)
 

@@ -25,7 +25,7 @@ class Training:
 
     def __init__(self, setup: Setup, start: Restored, saver: Saver, display: Display) -> None:
         self.setup, self._saver, self._display = setup, saver, display
-        self.state, self.progress, self._shards = start
+        self.state, self.progress, self._shards, self._unevaluated = start
         self._monitor, self._started = Monitor(setup), time.monotonic() - self.progress.seconds
         self._phase_ends = [phase.until_frames for phase in setup.learner.phases]
 
@@ -56,21 +56,38 @@ class Training:
         progress.frames += frames
         progress.seconds = time.monotonic() - self._started
         row = {"iteration": progress.iteration, "frames": progress.frames} | metrics
-        evaluating = progress.frames * run.evaluations // run.frames > evaluations_done
-        if evaluating:
-            measured, evaluation, examples = self._monitor(state)
-            _require_finite(row := row | measured, progress)
-            self._saver.keep_agent(learner.policy(state), progress, evaluation, examples)
-            self._display.evaluated(
-                progress.frames, evaluation.trial_return if evaluation else None
-            )
-        self._saver.log(row, trials)
+        self._saver.log_steps(trials)
+        if progress.frames * run.evaluations // run.frames > evaluations_done:
+            self._unevaluated = row
+            self.evaluate_if_due()
+        else:
+            self._saver.log(row)
         self._display.advance(progress.frames)
-        if evaluating or self._saver.overdue:
+        if self._saver.overdue:
             self.save()
 
+    def evaluate_if_due(self) -> None:
+        """If it fails, all iterations are saved, and a resumed run begins with it."""
+        if self._unevaluated is None:
+            return
+        progress = self.progress
+        try:
+            measured, evaluation, examples = self._monitor(self.state)
+            _require_finite(row := self._unevaluated | measured, progress)
+        except BeliefRLError:
+            self.save()
+            raise
+        self._saver.keep_agent(
+            self.setup.learner.policy(self.state), progress, evaluation, examples
+        )
+        self._display.evaluated(progress.frames, evaluation.trial_return if evaluation else None)
+        self._saver.log(row)
+        self._unevaluated = None
+        self.save()
+
     def save(self) -> None:
-        self._saver.checkpoint(self.state, self.setup.learner.policy(self.state), self.progress)
+        policy = self.setup.learner.policy(self.state)
+        self._saver.checkpoint(self.state, policy, self.progress, self._unevaluated)
 
 
 def run_loop(runs: Sequence[Training], stopper: Stopper) -> str | None:
@@ -79,6 +96,8 @@ def run_loop(runs: Sequence[Training], stopper: Stopper) -> str | None:
     Several runs must differ only in their seed. They then share each compiled call.
     """
     iteration, reason = Iteration(runs[0].setup, len(runs)), None
+    for run in runs:
+        run.evaluate_if_due()
     while (live := [x for x in runs if not x.finished]) and not (reason := stopper.reason()):
         phase = min(run.phase for run in live)
         live = [run for run in live if run.phase == phase]

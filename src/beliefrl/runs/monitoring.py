@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Stream, draw_key, generator
 from beliefrl.data.trials import Trials
-from beliefrl.envs.spec import Split
+from beliefrl.envs.spec import References, Split
 from beliefrl.methods.base import LearnsFromLogs
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.results import Evaluation
@@ -42,6 +42,7 @@ class Monitor:
             )
 
         self._assess = compile_program(assess)
+        self._references: References | None = None
 
     def __call__(self, state: PyTree) -> Checkup:
         setup = self._setup
@@ -60,7 +61,9 @@ class Monitor:
             )
         policy = setup.learner.policy(state)
         schedule = self._schedule
-        scored = {schedule.split: score(setup.collector, policy, schedule, setup.record.references)}
+        if self._references is None:
+            self._references = setup.references(schedule.split)
+        scored = {schedule.split: score(setup.collector, policy, schedule, self._references)}
         evaluation = scored[schedule.split].evaluation
         examples = {"examples": scored[schedule.split].examples}
         row["eval/return"] = evaluation.trial_return

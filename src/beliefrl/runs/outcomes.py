@@ -120,7 +120,7 @@ def protocol_of(record: Record, split: str, protocol: str) -> dict[str, Any]:
 
 def protocol_differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     """A setting that only the newer one has is no difference while it is at its default."""
-    defaults = json.loads(json.dumps(default_env_settings(one["environment"])))
+    defaults = json.loads(json.dumps(default_env_settings(one.get("environment", ""))))
     return differences(defaults | one, defaults | other)
 
 

@@ -17,6 +17,7 @@ class _Box(TypedDict):
     shape: list[int]
     dtype: str
     shrunk: NotRequired[list[int]]
+    padded: NotRequired[bool]
     range: NotRequired[list[float]]
     low: NotRequired[list[float | None]]
     high: NotRequired[list[float | None]]
@@ -67,23 +68,24 @@ class _Adaptation(TypedDict):
 
 def check_record(record: Any) -> None:
     """Raises TypeError or ValueError."""
-    _check_fields(record)
+    check_fields(record)
     _check_spec(record.spec)
     parts = {"logs": _Logs, "distillation": _Distillation, "adaptation": _Adaptation}
     for name, kind in parts.items():
         if facts := getattr(record, name):
             _check(name, facts, kind)
     if record.distillation:
-        _check_fields(Labels(**record.distillation["labels"]))
+        check_fields(Labels(**record.distillation["labels"]))
     _check("run.frames", record.settings.get("run.frames"), int)
     for name, returns in record.references.items():
         _require(f"references.{name}", len(returns) == record.spec.episodes_per_trial)
 
 
 def _check_spec(spec: Spec) -> None:
-    _check_fields(spec)
+    check_fields(spec)
     # To Python, true is a whole number.
     plain = {k: x for k, x in vars(spec).items() if k not in ("holds_out_tasks", "task_is_goal")}
+    plain["observation_space"] = spec.observation_space | {"padded": None}
     _require("a number in spec", not any(isinstance(x, bool) for x in jax.tree.leaves(plain)))
     _check_space("observation_space", spec.observation_space)
     _check_space("action_space", action := spec.action_space)
@@ -104,7 +106,6 @@ def _check_space(name: str, space: Any) -> None:
     _check(name, space, dict[str, Any])
     if space.get("kind") in ("dict", "tuple"):
         _check(name, parts := space.get("parts"), list[list[Any]])
-        _require(name, bool(parts))
         for key, part in parts:
             _check(name, key, str | int)
             _check_space(f"{name}.{key}", part)
@@ -119,7 +120,7 @@ def _check_space(name: str, space: Any) -> None:
         _require(f"{name}.counts", fits and min(space["counts"], default=1) > 0)
 
 
-def _check_fields(value: Any) -> None:
+def check_fields(value: Any) -> None:
     for name, kind in typing.get_type_hints(type(value)).items():
         _check(name, getattr(value, name), kind)
 

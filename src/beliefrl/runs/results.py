@@ -61,6 +61,8 @@ class Evaluation:
     """The trial return of each reference policy."""
     classes: tuple[ClassScore, ...] | None = None
     adaptation: Adaptation | None = None
+    warnings: tuple[str, ...] | None = None
+    """What has changed since training, and why these trials may be unlike the user's own."""
 
     def __str__(self) -> str:
         def line(label: str, mean: float, interval: tuple[float, float]) -> str:

@@ -21,7 +21,7 @@ from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.methods.onpolicy.layered import LayeredPolicy
 from beliefrl.runs import metrics
 from beliefrl.runs.events import write_events
-from beliefrl.runs.folder import Folder
+from beliefrl.runs.folder import UNEVALUATED, Folder
 from beliefrl.runs.record import Record
 from beliefrl.runs.results import Evaluation, read_evaluation
 from beliefrl.runs.scoring import CLASS_EXAMPLES, EXAMPLES
@@ -46,6 +46,8 @@ class Restored(NamedTuple):
     state: PyTree
     progress: Progress
     shards: Shards | None
+    unevaluated: metrics.Row | None = None
+    """The metrics of the last iteration, if its evaluation is still to be made."""
 
 
 def restore(folder: Folder, learner: Learner, initial: PyTree) -> Restored:
@@ -61,12 +63,14 @@ def restore(folder: Folder, learner: Learner, initial: PyTree) -> Restored:
         raise DamagedFile(f"{error} Move it away to resume from {fallback}.") from error
     if shards is not None:
         shards.restore(facts.pop("replay"))
-    return Restored(state, Progress(**facts), shards)
+    unevaluated = facts.pop(UNEVALUATED, None)
+    return Restored(state, Progress(**facts), shards, unevaluated)
 
 
-def discard_after(folder: Folder, progress: Progress) -> None:
+def discard_after(folder: Folder, restored: Restored) -> None:
     """Remove what a killed run wrote after its last checkpoint; it is about to be made again."""
-    metrics.keep_rows(folder.metrics_file, progress.iteration)
+    progress = restored.progress
+    metrics.keep_rows(folder.metrics_file, progress.iteration - bool(restored.unevaluated))
     numbered = [*folder.evaluated_agents().items(), *folder.step_logs().items()]
     stale = [path for frames, path in numbered if frames > progress.frames]
     events = folder.events_folder.glob("events.out.tfevents.*")
@@ -92,8 +96,10 @@ class Saver:
     def overdue(self) -> bool:
         return time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
 
-    def log(self, row: metrics.Row, trials: Trials) -> None:
+    def log(self, row: metrics.Row) -> None:
         self._rows.append((time.time(), row))
+
+    def log_steps(self, trials: Trials) -> None:
         if self._config.keep_log:
             self._steps.append(unpadded(trials))
 
@@ -109,21 +115,28 @@ class Saver:
         tree = {"policy": policy, **examples}
         save_tree(self._folder.agent_file(progress.frames), tree, facts)
 
-    def checkpoint(self, state: PyTree, policy: Policy, progress: Progress) -> None:
+    def checkpoint(
+        self, state: PyTree, policy: Policy, progress: Progress, unevaluated: metrics.Row | None
+    ) -> None:
         """The checkpoint is written last, so that all it stands for is already on disk."""
-        if not self._rows:
+        folder, facts = self._folder, dataclasses.asdict(progress)
+        if not self._rows and progress.frames == self._saved_frames:
+            if not progress.frames:
+                save_tree(folder.last_agent_file, {"policy": policy}, facts)
             self._forget_agents()
             return
-        folder, facts = self._folder, dataclasses.asdict(progress)
-        metrics.append_rows(folder.metrics_file, [row for _, row in self._rows])
-        stride = max(1, len(self._rows) // _EVENTS_PER_CHECKPOINT)
-        write_events(folder.events_folder, self._saved_frames, self._rows[::-stride][::-1])
+        if self._rows:
+            metrics.append_rows(folder.metrics_file, [row for _, row in self._rows])
+            stride = max(1, len(self._rows) // _EVENTS_PER_CHECKPOINT)
+            write_events(folder.events_folder, self._saved_frames, self._rows[::-stride][::-1])
         if self._steps:
             save_pieces(folder.step_log_file(progress.frames), self._steps)
             self._steps = []
         save_tree(folder.last_agent_file, {"policy": policy}, facts)
         if self._shards is not None:
             facts["replay"] = self._shards.save()
+        if unevaluated is not None:
+            facts[UNEVALUATED] = unevaluated
         save_tree(folder.checkpoint_file(progress.frames), state, facts)
         with writing(folder.path):
             for path in list(folder.checkpoints().values())[: -self._config.keep_checkpoints]:
@@ -151,6 +164,13 @@ def policy_hash(policy: Policy) -> str:
     for leaf in map(np.asarray, jax.tree.leaves(policy)):
         digest.update(str(leaf.shape).encode() + leaf.tobytes())
     return digest.hexdigest()
+
+
+def load_agent(
+    folder: Folder, checkpoint: str | int | None, learner: Learner, branch: Branch | None = None
+) -> tuple[Policy, dict[str, Any]]:
+    """The chosen policy and its facts, even while the run trains."""
+    return folder.read_agent(checkpoint, lambda file: load_policy(file, learner, branch))
 
 
 def load_policy(

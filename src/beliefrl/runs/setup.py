@@ -1,9 +1,9 @@
 """From names and settings, or from a stored record, to the objects that train."""
 
-import dataclasses
 import json
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from beliefrl.data.acting import Collector, Stream, generator
@@ -13,20 +13,22 @@ from beliefrl.data.host import HostCollector, HostOptions
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.envs.classes import name_classes
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.host.checks import ONE_TASK, TASK_SHOWS
 from beliefrl.envs.host.family import Recipe, as_task_family
+from beliefrl.envs.host.findings import ONE_TASK, TASK_SHOWS
 from beliefrl.envs.registry import Env, find_env
-from beliefrl.envs.spec import Spec, Split
+from beliefrl.envs.spec import References, Split
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference, import_extra, import_object
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.base import Configurable, Learner, Method, MethodConfig, RunConfig
 from beliefrl.methods.context import ContextPolicy
 from beliefrl.methods.distillation.controller import Blueprint
 from beliefrl.methods.distillation.learner import Distiller
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.registry import BUILT_IN, find_method, preset_config, preset_settings
-from beliefrl.runs.offline import Offline, Reward, open_logs, prepare, prepare_again
+from beliefrl.runs.offline import Offline, Reward, open_logs, prepare
 from beliefrl.runs.record import Record
+from beliefrl.runs.sources import ENVIRONMENT, REWARD, Sources, files_behind
 from beliefrl.runs.storage import DamagedFile
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.verify.labels import Labels
@@ -45,7 +47,29 @@ class Setup:
     env: Env | None
     offline: Offline | None = None
     teaching: Teaching | None = None
-    """Of a distillation that is about to train."""
+    """Teacher and labels; set only while a distillation trains."""
+    sources: Sources = field(default_factory=Sources)
+    """The user's code as it is now."""
+    trained_with: Sources | None = None
+    """The user's code as a reopened run had it, without the environment's if that is another."""
+    env_changes: tuple[str, ...] = ()
+    """How the environment differs from that of training, other than in its files."""
+    is_other_env: bool = False
+    """Whether another family was asked for, so that nothing measured in training holds."""
+
+    @property
+    def changes(self) -> list[str]:
+        """All that is no longer as it was in training."""
+        edits = self.sources.edits_since(self.trained_with) if self.trained_with else []
+        return [*edits, *self.env_changes]
+
+    def references(self, split: Split) -> References:
+        """The stored ones, which are of the test tasks, only where they still hold."""
+        assert self.collector is not None
+        on_others = split == "train" and self.collector.spec.holds_out_tasks
+        if on_others or self.is_other_env or self.changes:
+            return self.collector.references(split)
+        return self.record.references
 
     @property
     def warnings(self) -> list[str]:
@@ -54,10 +78,9 @@ class Setup:
         if not any(x.startswith("encoder.") for x in settings) and not settings.get(
             "context.steps"
         ):
-            of_family = [message for message in of_family if message not in (ONE_TASK, TASK_SHOWS)]
-        return of_family + (self.offline.facts if self.offline else self.record.distillation).get(
-            "warnings", []
-        )
+            of_family = [x for x in of_family if not x.startswith((ONE_TASK, TASK_SHOWS))]
+        facts = self.offline.facts if self.offline else self.record.distillation
+        return [*self.changes, *of_family, *facts.get("warnings", [])]
 
     def close(self) -> None:
         if self.collector is not None:
@@ -90,10 +113,10 @@ def plan(
     if logs_to_come and isinstance(reward, str):
         import_object(reward)
     name = absolute_reference(env) if isinstance(env, str) else None
-    family = collector = opened = offline = None
+    found = family = collector = opened = offline = None
     if env is not None:
-        family, of_preset = find_env(env), preset_settings(definition, preset, name)
-        family = override(family, section(of_preset, "env.") | of_env, "env.")
+        found, of_preset = find_env(env), preset_settings(definition, preset, name)
+        family = override(found, section(of_preset, "env.") | of_env, "env.")
         if definition.check_early is not None:
             definition.check_early(of_preset | dict(settings), _class_count(family))
         run: Any = {"run.image_size": of_preset.get("run.image_size", definition.image_size)}
@@ -119,11 +142,10 @@ def plan(
         if collector:
             collector.close()
         raise
-    label = env if name else getattr(env, "__name__", type(env).__name__)
     record = Record(
         method=absolute_reference(method),
         env=name,
-        env_label=str(data) if env is None else label,
+        env_label=str(data) if env is None else env_label(env),
         preset=preset,
         seed=seed,
         settings=flatten(config),
@@ -132,9 +154,28 @@ def plan(
         references=references,
         logs=offline.facts if offline else {},
     )
-    return Setup(record, config, learner, collector, family, offline)
+    sources = env_sources(env, found, family, collector) if collector else Sources()
+    sources = sources.with_code(REWARD, reward)
+    return Setup(record, config, learner, collector, family, offline, sources=sources)
 
 
+def env_label(env: Any) -> str:
+    return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+
+
+def env_sources(env: Any, found: Env | None, family: Env | None, collector: Collector) -> Sources:
+    """`env` is what the user gave, `found` what that named, and `family` that with its settings."""
+    # Such as a tour's scene, or its scorer.
+    paths = [x for x in flatten(family).values() if isinstance(x, str) and x[:1] == os.sep]
+    return Sources(
+        files=list(files_behind(ENVIRONMENT, env if isinstance(env, str) else found, *paths)),
+        env_defaults=json.loads(json.dumps(flatten(found, "env."))),
+        signature=collector.signature,
+        caveats=collector.caveats,
+    )
+
+
+@with_our_options
 def default_sections(method: Configurable, env: str, preset: str, run: RunConfig) -> dict[str, Any]:
     """The dataclasses whose fields are the settings of `method` on `env`."""
     family = override(find_env(env), section(preset_settings(method, preset, env), "env."), "env.")
@@ -156,51 +197,6 @@ def rebuild_learner(record: Record, method: str | None) -> tuple[MethodConfig, L
     definition = find_method(method or record.method)
     config = override(definition.defaults(record.spec), record.settings)
     return config, definition.build(config, record.spec)
-
-
-def reopen(record: Record, env: Any, method: str | None, episodes: int | None = None) -> Setup:
-    """Without its logs. An environment for a run that never had one is taken unchecked.
-
-    `episodes` changes the length of the environment's trials, but not the agent.
-    """
-    config, learner = rebuild_learner(record, method)
-    if env is None and not record.has_simulator:
-        return Setup(record, config, learner, None, None)
-    if env is None and record.env is None:
-        raise UsageError(
-            f"This run's environment, {record.env_label}, was built in Python. "
-            "Hand it over again with env= or --env."
-        )
-    family = find_env(record.env if env is None else env)
-    if env is None or isinstance(env, str):
-        family = override(family, record.env_settings, "env.")
-    elif record.distillation and "episodes_per_trial" in flatten(family):
-        # A teacher without memory had cut the family's trials down to one episode.
-        family = override(family, {"episodes_per_trial": record.spec.episodes_per_trial})
-    expected = record.spec
-    if episodes is not None:
-        if "episodes_per_trial" not in flatten(family):
-            raise UsageError("A protocol needs a family with an env.episodes_per_trial setting.")
-        family = override(family, {"episodes_per_trial": episodes})
-        expected = dataclasses.replace(expected, episodes_per_trial=episodes)
-    collector = make_collector(family, config.run)
-    if record.has_simulator:
-        _require_same(expected, collector.spec)
-    return Setup(record, config, learner, collector, family)
-
-
-def with_logs(setup: Setup, data: Any, reward: Reward) -> Setup:
-    """A reopened run that can go on training."""
-    record = setup.record
-    if not record.logs:
-        if data is not None or reward is not None:
-            raise UsageError("This run learns online. Leave out --data and --reward.")
-        return setup
-    if setup.env is not None and not record.has_simulator:
-        raise UsageError("This run was started with no environment. Leave out --env.")
-    offline = prepare_again(record.logs, setup.env, record.spec, setup.config.mixing, data, reward)
-    record = dataclasses.replace(record, logs=offline.facts)
-    return dataclasses.replace(setup, record=record, offline=offline)
 
 
 def _rebuild_distiller(record: Record) -> tuple[MethodConfig, Learner]:
@@ -258,30 +254,20 @@ def with_settings(config: MethodConfig, settings: Mapping[str, Any]) -> MethodCo
     return override(changed, stretched)
 
 
-def _require_same(before: Spec, now: Spec) -> None:
-    now = dataclasses.replace(now, logged_tasks=before.logged_tasks)
-    found = json.loads(json.dumps(dataclasses.asdict(now)))
-    for name, value in dataclasses.asdict(before).items():
-        if found[name] != value:
-            if name == "task_classes":
-                raise UsageError("The environment's classes are not those that this run had.")
-            raise UsageError(
-                f"The environment is not the one that this run was trained on: its {name} was "
-                f"{value} and is now {found[name]}."
-            )
-
-
 def make_collector(env: Env, run: RunConfig) -> Collector:
-    counts: dict[Split, int | None] = {"train": run.train_tasks, "test": run.test_tasks}
+    options = host_options(run)
     if isinstance(env, CompiledEnv):
         if run.ray:
             raise UsageError("A compiled environment has no workers. Leave out run.ray.")
-        return CompiledCollector(env, counts)
-    options = HostOptions(
-        task_counts=counts,
+        return CompiledCollector(env, options.task_counts)
+    return HostCollector(as_task_family(env), options)
+
+
+def host_options(run: RunConfig) -> HostOptions:
+    return HostOptions(
+        task_counts={"train": run.train_tasks, "test": run.test_tasks},
         workers=run.workers,
         timeout=run.env_timeout,
         image_size=run.image_size,
         ray=run.ray,
     )
-    return HostCollector(as_task_family(env), options)

@@ -23,6 +23,10 @@ class DamagedFile(UsageError):
     """A stored file is truncated or corrupt."""
 
 
+class MissingFile(UsageError):
+    """A file of arrays is not there, or no longer."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failed write into a message."""
@@ -56,17 +60,17 @@ def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
             partial.unlink()
 
 
-def check_version(path: Path, version: Any) -> None:
+def check_version(path: Path, version: Any, newest: int = FORMAT_VERSION) -> None:
     if type(version) is not int or version < 1:
         raise DamagedFile(f"{path} is damaged: it has no format version.")
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise UsageError(
             f"{path} has format version {version}, but this beliefrl reads only up to "
-            f"{FORMAT_VERSION}. Upgrade beliefrl."
+            f"{newest}. Upgrade beliefrl."
         )
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content.pop("format_version", None)
@@ -74,12 +78,12 @@ def read_versioned(path: Path) -> dict[str, Any]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
-    check_version(path, version)
+    check_version(path, version, newest)
     return content
 
 
-def write_versioned(path: Path, content: dict[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=1)
+def write_versioned(path: Path, content: dict[str, Any], version: int = FORMAT_VERSION) -> None:
+    text = json.dumps({"format_version": version} | content, indent=1)
     write_atomically(path, f"{text}\n".encode())
 
 
@@ -164,7 +168,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise DamagedFile(f"{path} is truncated or damaged ({error}).") from error
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+        kind = UsageError if path.exists() else MissingFile
+        raise kind(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
 def _named(tree: PyTree) -> dict[str, Any]:

@@ -1,15 +1,19 @@
 """Setting up a distillation: its environment, its labels and its teacher."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from beliefrl.data.acting import Collector
-from beliefrl.data.guided import Called, Teaching
+import numpy as np
+
+from beliefrl.data.acting import Collector, Policy
+from beliefrl.data.guided import Called, CalledWithMemory, History, Teaching
 from beliefrl.envs.compiled.as_host import as_family
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.host.conventions import first_state
 from beliefrl.envs.host.family import as_task_family
+from beliefrl.envs.host.probe import sample_states
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.registry import Env, find_env
 from beliefrl.envs.spaces import observation_to_vector
@@ -21,8 +25,10 @@ from beliefrl.methods.distillation.controller import Blueprint
 from beliefrl.methods.distillation.learner import Distiller
 from beliefrl.methods.distillation.objectives import OBJECTIVES
 from beliefrl.methods.registry import preset_config
+from beliefrl.runs.model_files import as_observations
 from beliefrl.runs.record import Record
-from beliefrl.runs.setup import Setup, make_collector, with_settings
+from beliefrl.runs.setup import Setup, env_label, env_sources, make_collector, with_settings
+from beliefrl.runs.sources import LABEL_FILE, LABELS, TEACHER
 from beliefrl.runs.teachers import Teacher, find_teacher
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.verify.labels import (
@@ -32,6 +38,8 @@ from beliefrl.verify.labels import (
     read_labels,
     shipped_labels,
 )
+
+_TRAINING_ENV = "training environment"
 
 
 def plan_distillation(
@@ -61,13 +69,15 @@ def plan_distillation(
     training = collector = make_collector(family, run)
     spec, scored_in = training.spec, family
     if evaluation_env is not None:
-        scored_in = _as_taught(find_env(evaluation_env), _name(evaluation_env), teacher, {})
+        found = find_env(evaluation_env)
+        scored_in = _as_taught(found, _name(evaluation_env), teacher, {})
         collector = make_collector(scored_in, run)
         _require_alike(spec, collector.spec)
         spec = collector.spec
-    observation, info = _first_state(family)
-    labels, warnings = _checked(labels, function, spec, observation, info)
-    teaching = _teaching(training, teacher, labels, function, observation)
+    states = _sample_states(family, spec)
+    labels, warnings = _checked(labels, function, spec, *states[0])
+    teaching = _teaching(training, teacher, labels, function)
+    warnings += _try_teacher(teacher, teaching.teacher, spec, states)
     own = {key: value for key, value in settings.items() if key not in of_env}
     definition = OBJECTIVES[objective]
     config: Any = with_settings(preset_config(definition, preset, name, spec), own)
@@ -90,7 +100,7 @@ def plan_distillation(
     record = Record(
         method="distill",
         env=_name(shown),
-        env_label=shown if _name(shown) else getattr(shown, "__name__", type(shown).__name__),
+        env_label=env_label(shown),
         preset=preset,
         seed=seed,
         settings=flatten(config),
@@ -99,7 +109,14 @@ def plan_distillation(
         references=references,
         distillation=facts,
     )
-    return Setup(record, config, learner, collector, scored_in, teaching=teaching)
+    sources = env_sources(shown, found, scored_in, collector)
+    sources = sources.with_code(_TRAINING_ENV, None if evaluation_env is None else env)
+    sources = sources.with_code(TEACHER, teacher.code).with_code(
+        LABELS, labels.function or function
+    )
+    if isinstance(given_labels, str | os.PathLike) and Path(given_labels).expanduser().is_file():
+        sources = sources.with_code(LABEL_FILE, Path(given_labels).expanduser())
+    return Setup(record, config, learner, collector, scored_in, teaching=teaching, sources=sources)
 
 
 def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
@@ -124,10 +141,23 @@ def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
         collector = make_collector(family, setup.config.run)
     stored = learner.objective.blueprint.labels
     function = function_again(stored, labels)
-    teaching = _teaching(collector, found, stored, function, _first_state(family)[0])
+    teaching = _teaching(collector, found, stored, function)
+    setup = with_labels(setup, labels)
     return dataclasses.replace(
-        setup, teaching=teaching, learner=Distiller(learner.objective, found.tracker)
+        setup,
+        teaching=teaching,
+        learner=Distiller(learner.objective, found.tracker),
+        sources=setup.sources.with_code(TEACHER, found.code),
     )
+
+
+def with_labels(setup: Setup, given: Any) -> Setup:
+    """Notes where the label function is now, if it was given again."""
+    if given is None:
+        return setup
+    labels, function = read_labels(given)
+    sources = setup.sources.with_code(LABELS, labels.function or function)
+    return dataclasses.replace(setup, sources=sources)
 
 
 def function_again(labels: Labels, given: Any) -> Callable[..., Any] | None:
@@ -172,14 +202,25 @@ def _teaching(
     teacher: Teacher,
     labels: Labels,
     function: Callable[..., Any] | None,
-    observation: Any,
 ) -> Teaching:
-    policy, space = teacher.policy(collector.spec), collector.spec.observation_space
-    if isinstance(policy, Called):
-        policy.adviser.advise(observation_to_vector(space, observation)[None])
+    policy = teacher.policy(collector.spec)
     if function is not None:
         collector.label_with(Labeller(function, tuple(labels.function_names)))
     return Teaching(collector, policy)
+
+
+def _try_teacher(
+    teacher: Teacher, policy: Policy, spec: Spec, states: list[tuple[Any, Any]]
+) -> list[str]:
+    """Before anything is written. Returns warnings."""
+    vectors = np.stack([observation_to_vector(spec.observation_space, x) for x, _ in states])
+    if isinstance(policy, CalledWithMemory):
+        policy.adviser.advise(
+            vectors[:1], History(np.zeros(1, int), np.ones(1, bool), policy.start()[2])
+        )
+    elif isinstance(policy, Called):
+        policy.adviser.advise(vectors[:1])
+    return teacher.examine(as_observations(vectors, spec))
 
 
 def _name(env: Any) -> str | None:
@@ -196,8 +237,9 @@ def _as_taught(env: Env, name: str | None, teacher: Teacher, settings: Mapping[s
     return override(env, inherited | dict(settings), "env.")
 
 
-def _first_state(env: Env) -> tuple[Any, Any]:
-    return first_state(as_family(env) if isinstance(env, CompiledEnv) else as_task_family(env))
+def _sample_states(env: Env, spec: Spec) -> list[tuple[Any, Any]]:
+    family = as_family(env) if isinstance(env, CompiledEnv) else as_task_family(env)
+    return sample_states(family, spec.max_episode_steps)
 
 
 def _require_alike(training: Spec, scoring: Spec) -> None:

@@ -1,31 +1,28 @@
 """Starting and resuming runs."""
 
 import dataclasses
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import jax
-import psutil
-from jaxtyping import PyTree
-
-from beliefrl.data.acting import Stream, generator
-from beliefrl.errors import UsageError
-from beliefrl.methods.base import Replays
+from beliefrl.errors import UsageError, warn
+from beliefrl.jax_options import with_our_options
 from beliefrl.runs.display import Display
 from beliefrl.runs.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.runs.loop import Training, run_loop
+from beliefrl.runs.memory import initial_state, out_of_memory_explained
 from beliefrl.runs.offline import Reward
+from beliefrl.runs.reopening import noting_edits, reopen, with_logs
 from beliefrl.runs.saving import Restored, Saver, discard_after, restore
-from beliefrl.runs.setup import Setup, plan, reopen, with_logs
+from beliefrl.runs.setup import Setup, plan
 from beliefrl.runs.stopping import Stopper
 from beliefrl.runs.teaching import with_teacher
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.values import Count, Natural, read_value
 
 
+@with_our_options
 def train(
     method: str,
     env: Any = None,
@@ -71,6 +68,7 @@ def train(
     return Run(out, None if isinstance(env, str) else setup.env)
 
 
+@with_our_options
 def resume(
     run: PathLike,
     *,
@@ -120,12 +118,14 @@ def resume(
                     f"frames is the new total, so it must be above that, not {frames:,}."
                 )
             record = dataclasses.replace(record, settings=record.settings | {"run.frames": frames})
-        setup = with_logs(reopen(record, resumed.env, method), data, reward)
+        setup = with_logs(reopen(folder, record, resumed.env, method, to_train=True), data, reward)
         with closing(setup := with_teacher(setup, resumed.teacher, resumed.labels)):
+            setup = noting_edits(setup, done)
             _go_on(folder, setup, _restored(folder, setup), stopper, progress)
     return resumed
 
 
+@with_our_options
 def train_together(
     outs: Mapping[int, PathLike],
     method: str,
@@ -182,14 +182,15 @@ def start_or_continue(
 def _started(folder: Folder, setup: Setup) -> Iterator[Restored]:
     """The state comes first, so that settings which cannot fit leave no folder behind."""
     state = initial_state(setup)
-    with folder.created(setup.record):
+    with folder.created(setup.record, setup.sources):
         yield restore(folder, setup.learner, state)
 
 
 def _restored(folder: Folder, setup: Setup) -> Restored:
     restored = restore(folder, setup.learner, initial_state(setup))
-    discard_after(folder, restored.progress)
+    discard_after(folder, restored)
     setup.record.write(folder.record_file)
+    setup.sources.write(folder.sources_file)
     return restored
 
 
@@ -204,11 +205,11 @@ def _go_on(
 ) -> None:
     record, config, position = setup.record, setup.config.run, restored.progress
     title = title or f"{Path(record.method).name} on {Path(record.env_label).name}"
-    for message in setup.warnings:
-        print(f"Warning: {message}", file=sys.stderr)
+    warn(*setup.warnings)
     with (
         Display(title, position.frames, config.frames, shown) as display,
         closing(Saver(folder, record, config, restored)) as saver,
+        out_of_memory_explained(record.spec),
     ):
         reason = run_loop([Training(setup, restored, saver, display)], stopper)
     if reason:
@@ -216,28 +217,3 @@ def _go_on(
             f"Stopped by {reason} and saved at {position.frames:,} frames. "
             f"Go on with: {command or f'beliefrl resume {folder.path}'}"
         )
-
-
-def initial_state(setup: Setup) -> PyTree:
-    """Refuses settings that cannot fit in memory, before that memory is touched."""
-    spec, run = setup.record.spec, setup.config.run
-    step_bytes = 4 * (2 * len(spec.observation_categories) + len(spec.action_categories) + 64)
-    needed = run.trials_per_iteration * spec.trial_steps * step_bytes
-    remedy = "Lower run.trials_per_iteration, the size of the buffer or the length of a trial."
-    try:
-        state = setup.learner.init(generator(setup.record.seed, Stream.INIT))
-    except (MemoryError, OverflowError):
-        raise UsageError(f"These settings need more memory than there is. {remedy}") from None
-    # Saving holds a second copy of the state.
-    needed += 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(state))
-    total = psutil.virtual_memory().total
-    if isinstance(setup.learner, Replays) and needed <= total:
-        rows, size = setup.learner.replay_size
-        needed += rows * size
-        remedy = f"The replay has {rows:,} rows of {size:,} bytes. Lower replay.rows."
-    if needed > total:
-        raise UsageError(
-            f"These settings need at least {needed / 1e9:,.1f} GB of memory, and this machine "
-            f"has {total / 1e9:.1f} GB. {remedy}"
-        )
-    return state

@@ -23,6 +23,7 @@ from beliefrl.runs.outcomes import differences, protocol_of, result_settings
 from beliefrl.runs.setup import Setup, make_collector, plan
 from beliefrl.runs.teachers import teacher_from
 from beliefrl.runs.teaching import plan_distillation
+from beliefrl.runs.user_code import modules_behind, script_facts
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.studies import searching
 from beliefrl.studies.cells import Cell
@@ -37,7 +38,7 @@ from beliefrl.studies.definition import (
     OfflineEntry,
     Settings,
 )
-from beliefrl.studies.watching import file_facts, modules_behind, script_facts
+from beliefrl.studies.watching import file_facts
 from beliefrl.verify.labels import Labels
 from beliefrl.verify.properties import parse_property
 from beliefrl.workflows import collect
@@ -50,6 +51,8 @@ class _Described:
     spec: Spec
     warnings: list[str]
     behaviour: References
+    caveats: list[str] = dataclasses.field(default_factory=list)
+    signature: list[float] = dataclasses.field(default_factory=list)
 
     def references(self) -> References:
         return self.behaviour

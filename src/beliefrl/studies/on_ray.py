@@ -131,7 +131,8 @@ def _on_node(
 def _rewrite_records(folders: dict[int, Path], change: Any) -> None:
     """They name the environment, its files, logs and a teacher by their paths."""
     for path in folders.values():
-        for file in filter(Path.exists, (Folder(path).record_file, path / OUTCOME)):
+        folder = Folder(path)
+        for file in filter(Path.exists, (folder.record_file, folder.sources_file, path / OUTCOME)):
             write_versioned(file, _each(change, read_versioned(file)))
 
 

@@ -1,14 +1,15 @@
 """Running jobs in processes on this machine. This module is also their program."""
 
 import os
-import selectors
+import pickle
+import queue
 import signal
-import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 
@@ -22,24 +23,40 @@ _JOBS_IN_A_LIFE, _SAVING_SECONDS = 16, 120
 Done = tuple[list[Unit], Failures]
 
 
+# The answers take over standard output before any import can print to it.
+_PROGRAM = (
+    "import os, sys; answers = os.dup(1); os.dup2(2, 1); "
+    f"from {__name__} import serve; serve(int(sys.argv[1]), answers)"
+)
+
+
 class _Process:
+    """Takes jobs on standard input and answers on standard output, as every system allows."""
+
     def __init__(self, cores: int, log: Path) -> None:
-        self.channel, theirs = socket.socketpair()
         self.jobs = 0
         paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        with theirs, log.open("ab") as output:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(theirs.fileno())],
+        with log.open("ab") as output:
+            self.process: Any = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, str(os.getpid())],
                 env=os.environ | process_variables(cores) | paths,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
 
+    def perform(self, message: Any) -> Failures | None:
+        """None if the process has died."""
+        try:
+            _send(self.process.stdin, message)
+            return pickle.load(self.process.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            return None
+
     def close(self) -> int:
-        self.channel.close()
+        with suppress(OSError):
+            self.process.stdin.close()
         try:
             return self.process.wait(_SAVING_SECONDS)
         except BaseException:
@@ -51,20 +68,24 @@ class Processes:
     def __init__(self, slots: int, cores: int, log: Path) -> None:
         self.slots, self._cores, self._log = slots, cores, log
         self._processes: dict[int, _Process] = {}
-        self._selector = selectors.DefaultSelector()
+        self._busy: dict[int, list[Unit]] = {}
+        self._answers: queue.SimpleQueue[tuple[int, Failures | None]] = queue.SimpleQueue()
 
     def submit(self, units: list[Unit], job: Job) -> None:
-        busy = {key.data[0] for key in self._selector.get_map().values()}
-        slot, pickled = min(set(range(self.slots)) - busy), cloudpickle.dumps(job)
+        slot, pickled = min(set(range(self.slots)) - self._busy.keys()), cloudpickle.dumps(job)
         if slot not in self._processes:
             self._processes[slot] = _Process(self._cores, self._log)
-        channel = self._processes[slot].channel
-        with suppress(ConnectionError):
-            worker.send(channel, (files_named_in(pickled), pickled, slot))
-        self._selector.register(channel, selectors.EVENT_READ, (slot, units))
+        self._busy[slot], each = units, self._processes[slot]
+        message = (files_named_in(pickled), pickled, slot)
+        threading.Thread(
+            target=lambda: self._answers.put((slot, each.perform(message))), daemon=True
+        ).start()
 
     def finished(self, seconds: float) -> list[Done]:
-        return [self._take(*key.data) for key, _ in self._selector.select(seconds)]
+        with suppress(queue.Empty):
+            answer = self._answers.get(timeout=seconds)
+            return [self._take(*answer)]
+        return []
 
     def close(self) -> None:
         """Runs that are under way save themselves first."""
@@ -73,14 +94,10 @@ class Processes:
         while self._processes:
             with suppress(subprocess.TimeoutExpired):
                 self._processes.popitem()[1].close()
-        self._selector.close()
 
-    def _take(self, slot: int, units: list[Unit]) -> Done:
-        each = self._processes[slot]
-        self._selector.unregister(each.channel)
-        try:
-            failures = worker.receive(each.channel)
-        except (EOFError, ConnectionError):
+    def _take(self, slot: int, failures: Failures | None) -> Done:
+        each, units = self._processes[slot], self._busy.pop(slot)
+        if failures is None:
             code = self._processes.pop(slot).close()
             how = f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
             return units, {x.seed: f"Its process died {how}. See {self._log.name}." for x in units}
@@ -90,20 +107,20 @@ class Processes:
         return units, failures
 
 
-def _serve(parent: int, descriptor: int) -> None:
+def _send(pipe: IO[bytes], message: Any) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def serve(parent: int, descriptor: int) -> None:
     worker.end_with(parent)
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
+    jobs, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(descriptor, "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     while True:
         try:
-            message: Any = worker.receive(channel)
-        except (EOFError, ConnectionError):
+            files, pickled, slot = pickle.load(jobs)
+        except EOFError:
             return
-        files, pickled, slot = message
         for file in files:
             import_file(file)
-        worker.send(channel, perform(cloudpickle.loads(pickled), slot))
-
-
-if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+        _send(answers, perform(cloudpickle.loads(pickled), slot))

@@ -1,6 +1,7 @@
 """Which of a study's runs can start, and what has come of the others."""
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
@@ -146,7 +147,8 @@ class Schedule:
         elif cell.candidates:
             candidate = self.choices[cell]["chosen"]
         searched = {} if candidate is None else cell.candidates[candidate]
-        workers = {} if "run.ray" in arguments["config"] else {"run.workers": cores * (cores > 1)}
+        count = cores if cores > 1 and os.name == "posix" else 0
+        workers = {} if "run.ray" in arguments["config"] else {"run.workers": count}
         arguments["config"] = workers | arguments["config"] | searched
         names: dict[str, Any] = {"env": cell.env, "method": cell.method}
         names["inputs"] = cell.facts

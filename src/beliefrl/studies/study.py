@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,8 +12,10 @@ from typing import Any
 
 import jax
 
-from beliefrl.cluster import connected, usable_cores
+from beliefrl.cluster import connected
 from beliefrl.errors import UsageError
+from beliefrl.jax_options import with_our_options
+from beliefrl.machine import usable_cores
 from beliefrl.reporting.comparing.page import write_comparison
 from beliefrl.runs.display import Display
 from beliefrl.runs.folder import Folder, PathLike
@@ -49,6 +50,7 @@ class Study:
         return f"{self.summary}\n\nReport: {self.report}\nFigures and tables: {files}".lstrip()
 
 
+@with_our_options
 def study(
     file: PathLike | Mapping[str, Any],
     *,
@@ -78,8 +80,6 @@ def study(
     jobs, batch = read_value("jobs", jobs, Count | None), read_value("batch", batch, Count | None)
     cores, ray = read_value("cores", cores, Count), read_value("ray", ray, str | None)
     (folder := StudyFolder(out)).require_usable()
-    # The jobs need the GPU's memory, and this process does not.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     content, base, origin = file, Path.cwd(), ""
     if not isinstance(file, Mapping):
         path = Path(file).expanduser()

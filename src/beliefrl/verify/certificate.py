@@ -1,6 +1,6 @@
 """What a certificate says, as data and as text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
@@ -65,6 +65,10 @@ class Certificate:
     it lacks."""
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    played_on: dict[str, str] = field(default_factory=dict)
+    """The environment, its settings, and the SHA-256 of each of the user's files behind it."""
+    checks: tuple[str, ...] = ()
+    """What was done to see that the trials are independent draws from that environment."""
     folder: str = ""
     """Holds this certificate, and the model for Storm and PRISM."""
 
@@ -72,8 +76,9 @@ class Certificate:
         blocks = [f"Controller {self.controller}\n{heading(self)}"]
         blocks += map(aligned, tables(self))
         blocks.append(about_model(self))
-        blocks.append("\n".join(["Labels", *(f"- {k}: {v}" for k, v in self.labels.items())]))
-        blocks.append("\n".join(["Assumptions", *(f"- {x}" for x in self.assumptions)]))
+        labels = [f"{name}: {text}" for name, text in self.labels.items()]
+        for title, lines in ({"Labels": labels} | grounds(self)).items():
+            blocks.append("\n".join([title, *(f"- {line}" for line in lines)]))
         return "\n\n".join([*blocks, f"Files: {self.folder}"])
 
 
@@ -85,7 +90,19 @@ def certificate_of(content: dict[str, Any]) -> Certificate:
     }
     parts |= {name: Loss(**content[name]) for name in ("reward_loss", "transition_loss")}
     parts |= {name: tuple(content[name]) for name in ("assumptions", "warnings")}
+    # Version 1 has neither this nor `played_on`.
+    parts["checks"] = tuple(content.get("checks", ()))
     return Certificate(**content | parts)
+
+
+def grounds(certificate: Certificate) -> dict[str, list[str]]:
+    """What it rests on, by title."""
+    lists = {
+        "Played on": [f"{name}: {text}" for name, text in certificate.played_on.items()],
+        "Checked": [*certificate.checks],
+        "Assumptions": [*certificate.assumptions],
+    }
+    return {title: lines for title, lines in lists.items() if lines}
 
 
 def heading(certificate: Certificate) -> str:

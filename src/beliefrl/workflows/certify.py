@@ -1,9 +1,8 @@
 """Certifying a distilled controller: fit a model, freeze everything, then play fresh trials."""
 
 import importlib.util
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,19 +10,25 @@ import numpy as np
 
 from beliefrl.data.acting import Stream, generator
 from beliefrl.data.host import HostCollector
+from beliefrl.data.plain_loop import PlainLoopCheck
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spec import Split
-from beliefrl.errors import UsageError
+from beliefrl.errors import UsageError, warn
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.distillation.learner import Distiller, Student
 from beliefrl.methods.distillation.unrolling import network_model
 from beliefrl.runs import certificates
 from beliefrl.runs.display import Display
 from beliefrl.runs.folder import Folder, PathLike, given_or_held
+from beliefrl.runs.reopening import reopen
 from beliefrl.runs.sampling import Gallery, Played, Sampler, Shown, graph_of
-from beliefrl.runs.saving import load_policy, policy_hash
-from beliefrl.runs.setup import Setup, reopen
+from beliefrl.runs.saving import load_agent, policy_hash
+from beliefrl.runs.setup import Setup, env_label
+from beliefrl.runs.sources import ENVIRONMENT, LABELS
 from beliefrl.runs.storage import writing
-from beliefrl.runs.teaching import function_again
+from beliefrl.runs.teaching import function_again, with_labels
+from beliefrl.runs.user_code import WHOLE
+from beliefrl.settings.tree import flatten
 from beliefrl.settings.values import Natural, Range, read_range, read_value
 from beliefrl.verify import caveats, files, solving, storm
 from beliefrl.verify.audit import Audit, Terms
@@ -37,6 +42,7 @@ Kind = Literal["history", "counts", "network"]
 Solver = Literal["auto", "storm", "builtin"]
 _Trials = Annotated[int, Range(2, 10_000_000)]
 _MODEL_TRIALS, _LEAST_TRIALS, _MOST_TRIALS = 2048, 1024, 10_000_000
+_PURE = "The environment is compiled, so each trial is a pure function of a key of its own."
 _KINDS = {
     "history": "counts by code and history",
     "counts": "counts by code",
@@ -44,6 +50,7 @@ _KINDS = {
 }
 
 
+@with_our_options
 def certify(
     run: PathLike,
     properties: str | Sequence[str] = (),
@@ -85,7 +92,8 @@ def certify(
         split: `test` for held-out tasks where the family has them, or `train`.
         checkpoint: As for `load`, and with the same default.
         seed: Chooses the episodes. Change it if an earlier result led you to these properties.
-        env: The family again, if it was built in Python.
+        env: The family again, if it was built in Python or has moved; or another with the same
+            spaces, which is played with its own length of trial.
         labels: The label function again, likewise.
         progress: Show progress on standard error.
     """
@@ -109,28 +117,31 @@ def certify(
         "precision": read_value("precision", precision, Annotated[float, Range(1e-6, 1)]),
         "discount": read_value("discount", discount, Annotated[float, Range(0, 0.99999)]),
     }
-    ranges = Ranges.declared(
-        read_range("reward_range", reward_range)
-        or stored.reward_range
-        or record.spec.reward_values
-        or record.spec.reward_range,
-        read_range("return_range", return_range) or stored.return_range,
+    rewards, returns = (
+        read_range("reward_range", reward_range),
+        read_range("return_range", return_range),
     )
-    system = record.env_label if env is None else f"the environment given for {record.env_label}"
-    function = function_again(stored, given_or_held(run, "labels", labels))
-    file = folder.choose_agent(checkpoint)
-    setup = reopen(record, given_or_held(run, "env", env), None)
-    with closing(setup), certificates.draft(folder) as draft:
-        student, collector, spec = load_policy(file, setup.learner)[0], setup.collector, record.spec
+    labels = given_or_held(run, "labels", labels)
+    function = function_again(stored, labels)
+    folder.choose_agent(checkpoint)
+    setup = with_labels(reopen(folder, record, given_or_held(run, "env", env), None), labels)
+    system = record.env_label if env is None else env_label(env)
+    with closing(setup), ExitStack() as stack:
+        student, collector = load_agent(folder, checkpoint, setup.learner)[0], setup.collector
         assert isinstance(student, Student) and collector is not None
-        if isinstance(collector, HostCollector) and collector.ignores_seeds():
-            raise UsageError(
-                "The environment is random, but plays the same whatever seed reset is given, so "
-                "its episodes are not independent. Call super().reset(seed=seed) and draw from "
-                "self.np_random."
-            )
+        spec = collector.spec
+        ranges = Ranges.declared(
+            rewards or stored.reward_range or spec.reward_values or spec.reward_range,
+            # The stored range of returns is that of the run's own trials.
+            returns
+            or (stored.return_range if spec.trial_steps == record.spec.trial_steps else None),
+        )
         if function is not None:
             collector.label_with(Labeller(function, tuple(stored.function_names)))
+        plain_loop = None
+        if isinstance(collector, HostCollector):
+            plain_loop = stack.enter_context(closing(PlainLoopCheck(collector, split)))
+        draft = stack.enter_context(certificates.draft(folder))
         sampler = Sampler(collector, student, split, max(episodes or _LEAST_TRIALS, model_episodes))
         unit = "episodes" if spec.episodes_per_trial == 1 else "trials"
 
@@ -151,6 +162,8 @@ def certify(
         audit, gallery = Audit(latent, terms), Gallery(asked)
         playing = sampler.play(generator(seed, Stream.CERTIFY), episodes)
         for played in _followed(playing, episodes, f"{unit} for the certificate", progress):
+            if plain_loop is not None:
+                plain_loop.replay(played.request, played.trials, len(played.walks.lengths))
             gallery.add(played, audit.add(played.walks))
         found = audit.findings(values)
         about_model = {
@@ -168,6 +181,8 @@ def certify(
             model=about_model,
             assumptions=caveats.assumptions(terms, system, spec, split, seed),
             warnings=(*caveats.warnings(terms, audit), *setup.warnings),
+            played_on=_played_on(setup, system, split),
+            checks=plain_loop.checks(unit) if plain_loop else (_PURE,),
             **found,
             **fixed,
         )
@@ -176,9 +191,23 @@ def certify(
         examples = [x.example for x in shown.values()]
         evidence = certificates.Evidence(graph_of(latent, pilot), examples, [*shown])
         certificate = certificates.publish(folder, draft, certificate, evidence)
-    for message in certificate.warnings:
-        print(f"Warning: {message}", file=sys.stderr)
+    warn(*certificate.warnings)
     return certificate
+
+
+def _played_on(setup: Setup, system: str, split: Split) -> dict[str, str]:
+    assert setup.collector is not None
+    spec = setup.collector.spec
+    settings = flatten(setup.env, "env.") | {
+        "env.episodes_per_trial": spec.episodes_per_trial,
+        "env.max_episode_steps": spec.max_episode_steps,
+    }
+    files = [x for x in setup.sources.files if x.path and x.role in (ENVIRONMENT, LABELS)]
+    return (
+        {"environment": system, "split": split}
+        | {name: str(value) for name, value in settings.items() if value not in (None, ())}
+        | {file.name: file.hashes[WHOLE] for file in files}
+    )
 
 
 def _solver(given: str) -> str:

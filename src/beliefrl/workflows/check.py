@@ -4,17 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from beliefrl.data import host
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.as_host import as_family
 from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.checks import THOROUGH
 from beliefrl.envs.host.family import as_task_family
+from beliefrl.envs.host.findings import Finding
 from beliefrl.envs.host.pool import examine_family
 from beliefrl.envs.registry import find_env
-from beliefrl.errors import EnvironmentFailure
+from beliefrl.errors import BeliefRLError
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.base import RunConfig
+from beliefrl.methods.onpolicy.defaults import run_defaults
+from beliefrl.runs.memory import require_room_for_batch
+from beliefrl.runs.setup import host_options
 from beliefrl.settings.tree import dotted, override, section
-
-_TASKS, _STEPS = 16, 400
 
 
 @dataclass(frozen=True)
@@ -28,27 +33,31 @@ class EnvCheck:
         return "\n".join(lines if self.mistakes else [*lines, "No mistakes found."])
 
 
+@with_our_options
 def check_env(env: Any, *, config: Mapping[str, Any] | None = None) -> EnvCheck:
     """Play random actions on several of a family's tasks, and say what is wrong with it.
 
     Args:
         env: Anything that `train` takes as its environment.
-        config: Its `env.*` settings, and `run.env_timeout` and `run.workers`.
+        config: Its `env.*` settings, and the `run.*` settings that training will have.
     """
     settings = dotted(config or {})
-    run = override(RunConfig(), section(settings, "run."), "run.")
+    run = override(RunConfig(), of_run := section(settings, "run."), "run.")
     own = {name: value for name, value in settings.items() if not name.startswith("run.")}
     family: Any = override(find_env(env), own, "env.")
-    in_worker = run.workers != 0
-    if isinstance(family, CompiledEnv):
+    compiled = isinstance(family, CompiledEnv)
+    if compiled:
         describe.check(family)
-        family, in_worker = as_family(family), False
+    tasks = as_family(family) if compiled else as_task_family(family)
+    findings, in_worker = [], run.workers != 0 and not compiled
     try:
-        findings = examine_family(
-            as_task_family(family), _TASKS, _STEPS, run.env_timeout, in_worker
-        )[0].findings
-    except EnvironmentFailure as error:
-        return EnvCheck((str(error),), ())
+        examination, vectors = examine_family(tasks, THOROUGH, run.env_timeout, in_worker)
+        findings += examination.findings
+        if examination.max_episode_steps is not None:
+            spec = host.describe(tasks, host_options(run), examination, vectors)
+            require_room_for_batch(spec, override(run_defaults(spec), of_run, "run."))
+    except BeliefRLError as error:
+        findings.append(Finding("fatal", str(error)))
     return EnvCheck(
         tuple(finding.message for finding in findings if finding.severity != "warning"),
         tuple(finding.message for finding in findings if finding.severity == "warning"),

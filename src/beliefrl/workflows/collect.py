@@ -7,14 +7,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from beliefrl.data.logs.config import DataConfig
 from beliefrl.data.logs.writing import Destination, Format, write_logs
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.registry import find_env
 from beliefrl.errors import UsageError
+from beliefrl.jax_options import with_our_options
+from beliefrl.machine import total_memory
 from beliefrl.methods import controllers
 from beliefrl.methods.controllers import CONTROLLERS
 from beliefrl.runs.folder import Folder, PathLike
@@ -30,6 +30,7 @@ METHOD = controllers.NAME
 _COMPILED_TASKS, _HOST_TASKS = 80, 20
 
 
+@with_our_options
 def collect(
     env: Any,
     *,
@@ -116,7 +117,7 @@ def _require_memory(setup: Setup) -> None:
     needed = (
         2 * frames * (4 * (2 * len(spec.observation_categories) + len(spec.action_categories)) + 24)
     )
-    if needed > (total := psutil.virtual_memory().total):
+    if needed > (total := total_memory()):
         raise UsageError(
             f"Logs of {frames:,} frames need {needed / 1e9:,.1f} GB of memory, and this machine "
             f"has {total / 1e9:.1f} GB. Lower --frames."

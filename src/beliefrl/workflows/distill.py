@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from beliefrl.errors import UsageError
+from beliefrl.jax_options import with_our_options
 from beliefrl.runs.folder import Folder, PathLike, Run
 from beliefrl.runs.metrics import read_columns
 from beliefrl.runs.stopping import Stopper
@@ -17,6 +18,7 @@ from beliefrl.settings.values import Count, Natural, read_value
 from beliefrl.verify.labels import LabelSource
 
 
+@with_our_options
 def distill(
     env: Any,
     *,
@@ -39,8 +41,9 @@ def distill(
 
     Args:
         env: Anything that `train` takes as its environment.
-        teacher: A run, an `.onnx` file, a Stable-Baselines3 model or its `.zip` file, or a
-            function from an observation to an action, or `file.py:name` of one.
+        teacher: A run, an export, an `.onnx` file, or a Stable-Baselines3 model or its `.zip`
+            file; or a function from an observation to an action, or an object or class with
+            `new_task`, `act` and `observe`, or `file.py:name` of one.
         out: A new or empty folder.
         labels: `{name: expression}` or a TOML file of those; or a function from `(observation,
             reward, info)` to `{name: bool}`, or `file.py:name` of one. The gridworld and the five

@@ -11,6 +11,7 @@ from beliefrl.data.trials import Transition
 from beliefrl.envs.spaces import categories, observation_to_vector, vector_to_action
 from beliefrl.envs.spec import describe_actions, describe_observations
 from beliefrl.errors import UsageError
+from beliefrl.jax_options import with_our_options
 from beliefrl.methods.distillation.controller import Controller
 from beliefrl.runs.agent import load_stepwise
 from beliefrl.runs.folder import PathLike
@@ -29,6 +30,7 @@ class LatentEnv(gymnasium.Wrapper):
         checkpoint: As for `load`.
     """
 
+    @with_our_options
     def __init__(
         self, env: gymnasium.Env, run: PathLike, *, checkpoint: str | int | None = None
     ) -> None:
@@ -51,6 +53,7 @@ class LatentEnv(gymnasium.Wrapper):
         self._look, self._remember = compile_program(_look), compile_program(Controller.observe)
         self._episodes, self._ended = 0, False
 
+    @with_our_options
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -62,6 +65,7 @@ class LatentEnv(gymnasium.Wrapper):
         observation, info = self.env.reset(seed=seed, options=options or None)
         return self._seen(self._memory, observation, info)
 
+    @with_our_options
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if not self.action_space.contains(action):
             raise UsageError(f"{action!r} is not in the latent actions, {self.action_space}.")

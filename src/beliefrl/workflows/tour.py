@@ -21,6 +21,7 @@ from beliefrl.envs.tour.scene import EXTRA
 from beliefrl.envs.tour.scorers import ScorerSettings
 from beliefrl.errors import UsageError
 from beliefrl.importing import import_extra
+from beliefrl.jax_options import with_our_options
 from beliefrl.reporting.tours import write_tours
 from beliefrl.runs.agent import load
 from beliefrl.runs.folder import Folder, PathLike
@@ -56,6 +57,7 @@ class Tours:
         return "\n".join([*lines, f"Files: {self.path}"])
 
 
+@with_our_options
 def tour(
     run: PathLike | None = None,
     *,

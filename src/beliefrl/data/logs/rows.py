@@ -2,19 +2,18 @@
 
 import bisect
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from beliefrl.data.logs import cells
 from beliefrl.data.logs.columns import Roles
 from beliefrl.data.logs.csv_file import unescaped
 from beliefrl.data.logs.source import Source, check_logs_version
 from beliefrl.errors import UsageError
+from beliefrl.machine import free_memory
 
 _SHARED = ("obs", "action", "next_obs", "step", "task_param")
 # Sorting needs an order and a copy of one array, beside the keys.
@@ -128,7 +127,7 @@ class Rows:
                     )
         observation, action = len(roles["obs"]), len(roles["action"])
         needed = total * (4 * (3 * observation + action + 1) + 22 + _SORTING_BYTES)
-        if needed > (free := _free_memory()):
+        if needed > (free := free_memory()):
             raise UsageError(
                 f"{first.name}{' and the files beside it' * (len(self._tables) > 1)}: {total:,} "
                 f"rows need {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
@@ -147,11 +146,3 @@ class Rows:
         optional = {"next_obs": kinds["obs"], "step": np.dtype(float)}
         kinds |= {role: kind for role, kind in optional.items() if role in roles}
         return {role: np.empty(total, kind) for role, kind in kinds.items()}
-
-
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available
-    # A container's own limit.
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free

@@ -8,6 +8,7 @@ import numpy as np
 
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.host.family import TaskFamily
+from beliefrl.jax_options import with_our_options
 
 
 def as_family(env: CompiledEnv) -> TaskFamily:
@@ -22,11 +23,13 @@ def as_family(env: CompiledEnv) -> TaskFamily:
         def __init__(self, task: Any) -> None:
             self._hidden = task
 
+        @with_our_options
         def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
             super().reset(seed=seed)
             self._state, observation = reset(self._hidden, key(self.np_random))
             return jax.device_get(observation), {}
 
+        @with_our_options
         def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
             self._state, *outcome = step(self._hidden, self._state, action, key(self.np_random))
             observation, reward, terminated, info = jax.device_get(outcome)
@@ -35,7 +38,9 @@ def as_family(env: CompiledEnv) -> TaskFamily:
     listed = env.tasks("train")
     return TaskFamily(
         OneTask,
-        None if listed is not None else lambda rng: jax.device_get(sample(key(rng))),
+        None
+        if listed is not None
+        else with_our_options(lambda rng: jax.device_get(sample(key(rng)))),
         train_tasks=listed,
         episodes_per_trial=env.episodes_per_trial,
         max_episode_steps=env.max_episode_steps,

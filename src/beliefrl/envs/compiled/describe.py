@@ -1,5 +1,7 @@
 """Checking a compiled environment and describing it, without running it."""
 
+import copy
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -77,7 +79,6 @@ def describe(env: CompiledEnv, lists: TaskLists) -> Spec:
         lambda: (task_to_vector(env.sample_task(jax.random.key(0)), jnp), env.prior())
     )
     train, test = (jax.tree.leaves(lists[split]) for split in ("train", "test"))
-    same = len(train) == len(test) and all(map(np.array_equal, train, test))
     return Spec(
         observation_space=describe_observations(env.observation_space),
         action_space=describe_actions(env.action_space),
@@ -86,7 +87,7 @@ def describe(env: CompiledEnv, lists: TaskLists) -> Spec:
         task_size=task.size,
         train_tasks=len(train[0]) if train else None,
         test_tasks=len(test[0]) if test else None,
-        holds_out_tasks=not same,
+        holds_out_tasks=not _same_tasks(train, test),
         exact_belief_size=0 if prior is None else prior.size,
         reward_values=None if env.reward_values is None else sorted(map(float, env.reward_values)),
         reward_range=read_range("reward_range", env.reward_range),
@@ -95,8 +96,33 @@ def describe(env: CompiledEnv, lists: TaskLists) -> Spec:
     ).check_size()
 
 
-def references(env: CompiledEnv) -> References:
-    given = {name: np.ravel(row).astype(float).tolist() for name, row in env.references().items()}
+def references(env: CompiledEnv, lists: TaskLists, split: Split) -> References:
+    """Those that hold on the tasks of this split. The environment's own are of its test tasks."""
+    own, tasks = list_tasks(env, {"test": None})["test"], lists[split]
+    if _same_tasks(own, tasks):
+        return _with_random(env, env.references())
+    asked, moved = [], copy.copy(env)
+
+    def these_tasks(split: Split) -> list[PyTree] | None:
+        asked.append(split)
+        if tasks is None:
+            return None
+        count = len(jax.tree.leaves(tasks)[0])
+        return [jax.tree.map(itemgetter(row), tasks) for row in range(count)]
+
+    object.__setattr__(moved, "tasks", these_tasks)
+    found = moved.references()
+    # One that never asks for the tasks is a formula for other ones.
+    return _with_random(moved, found if asked else {})
+
+
+def _same_tasks(one: PyTree | None, other: PyTree | None) -> bool:
+    left, right = jax.tree.leaves(one), jax.tree.leaves(other)
+    return len(left) == len(right) and all(map(np.array_equal, left, right))
+
+
+def _with_random(env: CompiledEnv, known: References) -> References:
+    given = {name: np.ravel(row).astype(float).tolist() for name, row in known.items()}
     for name, returns in given.items():
         if len(returns) != env.episodes_per_trial or not np.isfinite(returns).all():
             raise UsageError(

@@ -1,37 +1,47 @@
 """What a family is, and what is wrong with it."""
 
+import copy
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from beliefrl.envs.host.carry_over import CarryOver, Effort
+from beliefrl.envs.host.contents import generators, named
 from beliefrl.envs.host.conventions import (
     OwnSampler,
     close_env,
     enforced_limit,
     global_generators,
     modern_space,
+    seed_globals,
     time_limit,
 )
 from beliefrl.envs.host.family import GridFamily, task_source
+from beliefrl.envs.host.findings import ONE_TASK, TASK_SHOWS, Finding
 from beliefrl.envs.host.probe import Recording, record
+from beliefrl.envs.host.seeding import Seeding, build, is_one_env
 from beliefrl.envs.host.simulator import Simulator
-from beliefrl.envs.spaces import Space
-from beliefrl.envs.spec import describe_actions, describe_observations
-
-ONE_TASK = "This family has one task, so there is nothing to adapt to."
-TASK_SHOWS = (
-    "The first observation depends on the task. If the task can be read off it, an agent needs no "
-    "memory."
-)
+from beliefrl.envs.host.time_limits import own_limit
+from beliefrl.envs.spaces import Space, shrink_images
+from beliefrl.envs.spec import check_spaces, describe_actions, describe_observations
 
 
-class Finding(NamedTuple):
-    severity: Literal["fatal", "mistake", "warning"]
-    """Training refuses a fatal mistake, and goes on after the others with a message."""
-    message: str
+class Depth(NamedTuple):
+    """How hard an examination looks."""
+
+    tasks: int
+    steps: int
+    """Played on each task."""
+    rounds: int
+    seconds: float
+    """Both as in `Effort`."""
+
+
+_SMALL_IMAGE = 16
+QUICK, THOROUGH = Depth(8, 60, 2, 0.3), Depth(16, 400, 16, 2.0)
 
 
 class Examination(NamedTuple):
@@ -39,58 +49,122 @@ class Examination(NamedTuple):
     action_space: Space
     max_episode_steps: int | None
     reports_success: bool
-    uses_global_generator: bool
+    seeding: Seeding
+    reseeded: str
+    """Names the generators that were used, and that only our reseeding governs."""
+    advances: bool
+    """Whether some attribute, harmless or not, changes from each trial to the next."""
+    signature: list[float]
+    """Sums of what each task gave under fixed actions; empty if they do not repeat."""
     step_seconds: float
     findings: list[Finding]
 
 
-def examine(simulator: Simulator, steps: int) -> Examination:
-    """Play about `steps` on each of the tasks that `simulator` has drawn, all with one seed."""
-    family, tasks = simulator.family, simulator.tasks
-    layouts, declared, enforced = [], None, []
-    for trial, task in enumerate(tasks):
+def examine(simulator: Simulator, depth: Depth) -> Examination:
+    """Play random actions on each of the tasks that `simulator` has drawn, all with one seed."""
+    family, tasks, warm_up = simulator.family, simulator.tasks, False
+
+    def new(trial: int, task: Any) -> Any:
         simulator.at(trial, 0)
-        env = family.make_env(task)
-        observations = describe_observations(modern_space(env.observation_space))
-        layouts.append((observations, describe_actions(modern_space(env.action_space))))
-        declared = max(declared or 0, time_limit(env) or 0) or None
-        enforced.append(enforced_limit(env) or math.inf)
-        close_env(env)
-    limit = family.max_episode_steps or declared
+        return build(family, task, simulator.tickets[trial].seed)
 
-    def play(trial: int, task: Any) -> Recording:
-        return record(simulator, trial, task, limit or steps, steps, simulator.tickets[trial].seed)
+    def play(trial: int, task: Any, env: Any = None) -> Recording:
+        env = new(trial, task) if env is None else env
+        limit = family.max_episode_steps or time_limit(env) or depth.steps
+        return record(simulator, trial, env, task, limit, depth.steps, warm_up)
 
-    played = [play(trial, task) for trial, task in enumerate(tasks)]
-    findings = list(_of_single_tasks(played))
+    twin, first = new(0, tasks[0]), new(0, tasks[0])
+    findings, shared = list(_of_twins(first, twin)), _shared_generators(first, twin)
+    built, played = [], []
+    for trial, task in enumerate(tasks):
+        built.append(_Built.of(env := new(trial, task) if trial else first))
+        played.append(play(trial, task, env))
+    limit = family.max_episode_steps or max(x.declared_limit for x in built) or None
+    findings += _of_new_envs(built, limit)
+    if warm_up := any(recording.late_generator for recording in played):
+        played = [play(*pair) for pair in enumerate(tasks)]
+    repeats = play(0, tasks[0], twin).behaviour == played[0].behaviour
+    findings += _of_single_tasks(played)
     if limit is None:
-        findings.append(Finding("fatal", "Episodes have no time limit. Set max_episode_steps."))
-    elif max(enforced) < limit:
-        message = (
-            f"max_episode_steps is {limit}, but the environment's own time limit ends episodes "
-            f"after {max(enforced)}. Give max_episode_steps to gym.make too."
-        )
-        findings.append(Finding("warning", message))
-    if any(layout != layouts[0] for layout in layouts):
-        findings.append(
-            Finding("fatal", "The spaces differ between tasks. Give all the same ones.")
-        )
-    if play(0, tasks[0]).behaviour != played[0].behaviour:
-        message = (
-            "The same task, seed and actions gave different results, so runs will not repeat or "
-            "resume exactly. Call super().reset(seed=seed) and draw from self.np_random."
-        )
-        findings.append(Finding("mistake", message))
-    elif all(finding.severity != "fatal" for finding in findings):
+        limit, about_limit = _found_limit(simulator)
+        findings += about_limit
+    drawn = set().union(*(recording.drawn_from for recording in played))
+    seeding = Seeding(
+        own=any(recording.own_generators for recording in played),
+        warm_up=warm_up,
+        each_step=bool(shared & drawn) or any(x.uses_global_generator for x in played),
+        shared=frozenset(shared & drawn),
+    )
+    step_seconds = float(np.median([recording.step_seconds for recording in played]))
+    steps = int(np.clip(depth.seconds / 4 / step_seconds, 2, depth.steps // 2))
+    carry_over = CarryOver(simulator, seeding, limit or 1, Effort(steps, *depth[2:]))
+    if all(finding.severity != "fatal" for finding in findings):
+        findings += carry_over.findings(repeats)
+        findings += _of_tasks(simulator, carry_over.drawn_at_reset)
+    if repeats and all(finding.severity != "fatal" for finding in findings):
         findings += _of_differences(simulator, played, play)
     return Examination(
-        *layouts[0],
+        *built[0].spaces,
         max_episode_steps=limit and int(limit),
         reports_success=any(recording.reports_success for recording in played),
-        uses_global_generator=any(recording.uses_global_generator for recording in played),
-        step_seconds=float(np.median([recording.step_seconds for recording in played])),
+        seeding=seeding,
+        reseeded=named(drawn),
+        advances=bool(carry_over.advancing),
+        signature=[x for recording in played for x in recording.sums] if repeats else [],
+        step_seconds=step_seconds,
         findings=findings,
     )
+
+
+class _Built(NamedTuple):
+    """What a new environment says of itself."""
+
+    spaces: tuple[Space, Space]
+    declared_limit: int
+    enforced_limit: float
+
+    @staticmethod
+    def of(env: Any) -> "_Built":
+        observations = describe_observations(modern_space(env.observation_space))
+        spaces = observations, describe_actions(modern_space(env.action_space))
+        check_spaces(shrink_images(observations, _SMALL_IMAGE), spaces[1])
+        return _Built(spaces, time_limit(env) or 0, enforced_limit(env) or math.inf)
+
+
+def _found_limit(simulator: Simulator) -> tuple[int | None, list[Finding]]:
+    if (limit := own_limit(simulator)) is None:
+        return None, [Finding("fatal", "Episodes have no time limit. Set max_episode_steps.")]
+    message = (
+        f"The environment declares no time limit, and {limit.steps} steps is taken from how it "
+        "behaves under random actions. If an episode can last longer, set max_episode_steps."
+    )
+    return limit.steps, [Finding("warning", message)] * limit.is_guess
+
+
+def _shared_generators(one: Any, other: Any) -> set[str]:
+    held = generators(other)
+    return {path for path, generator in generators(one).items() if held.get(path) is generator}
+
+
+def _of_new_envs(built: list[_Built], limit: int | None) -> Iterator[Finding]:
+    enforced = max(each.enforced_limit for each in built)
+    if limit is not None and enforced < limit:
+        yield Finding(
+            "warning",
+            f"max_episode_steps is {limit}, but the environment's own time limit ends episodes "
+            f"after {enforced}. Give max_episode_steps to gym.make too.",
+        )
+    if any(each.spaces != built[0].spaces for each in built):
+        yield Finding("fatal", "The spaces differ between tasks. Give all the same ones.")
+
+
+def _of_twins(one: Any, other: Any) -> Iterator[Finding]:
+    if getattr(one, "unwrapped", one) is getattr(other, "unwrapped", other):
+        yield Finding(
+            "fatal",
+            "The same environment object is returned each time, so parallel trials would step each "
+            "other's state. Build a new one in each call.",
+        )
 
 
 def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
@@ -101,7 +175,16 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
         yield Finding(
             "fatal",
             f"The task is redrawn on reset: {holder} changed. It must last for all the episodes "
-            "of a trial, so draw it outside reset.",
+            "of a trial, so draw it outside reset. If a task should last one episode, give the "
+            "environment without tasks, and set episodes_per_trial to 1.",
+        )
+    if path := first("running_statistics"):
+        yield Finding(
+            "fatal",
+            f"The environment normalises with running statistics ({named([path])}), which would "
+            "start afresh in each trial and be missing from the agent. Remove that wrapper, since "
+            "the agent standardises observations and rewards itself; or freeze it with "
+            "update_running_mean = False.",
         )
     if (step := first("not_finite")) is not None:
         yield Finding("fatal", f"An observation or reward is not finite at step {step}.")
@@ -117,7 +200,14 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
             f"The observation array is reused: step {step} changed the one that was returned "
             "before. Return a copy.",
         )
-    if any(recording.uses_global_generator for recording in played):
+    if any(recording.fixes_global_seed for recording in played):
+        yield Finding(
+            "mistake",
+            "reset gives a global random generator the same seed each time, which parallel trials "
+            "cannot honour. Remove that, and draw from self.np_random.",
+            skews=True,
+        )
+    elif any(recording.uses_global_generator for recording in played):
         yield Finding(
             "mistake",
             "The environment draws from a global random generator (random or np.random), which "
@@ -125,20 +215,68 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
         )
 
 
+def _of_tasks(simulator: Simulator, drawn_at_reset: set[str]) -> Iterator[Finding]:
+    family, tasks = simulator.family, simulator.tasks
+    source = task_source(family, simulator.tickets[0].split)
+    yield from (Finding("warning", text) for text in getattr(source, "warnings", ()))
+    if callable(source):
+        yield from _of_sampler(source)
+    elif len(source) == 1:
+        yield from _of_one_task(named(drawn_at_reset), family.episodes_per_trial)
+    elif not is_one_env(family):
+        seed_globals(0)
+        before = global_generators()
+        close_env(family.make_env(tasks[0]))
+        if global_generators() != before:
+            yield Finding(
+                "warning",
+                "make_env draws from a global random generator, so a listed task may be another "
+                "environment in each trial. Derive all that it draws from the task.",
+            )
+
+
+def _of_sampler(sample: Any) -> Iterator[Finding]:
+    def drawn() -> bytes:
+        seed_globals(0)
+        return cloudpickle.dumps(copy.deepcopy(sample(np.random.default_rng(0))))
+
+    seed_globals(0)
+    before, first = global_generators(), drawn()
+    if before != global_generators() and not isinstance(sample, OwnSampler):
+        message = "sample_task draws from a global random generator. Use the one it is given."
+        yield Finding("mistake", message)
+    if any(drawn() != first for _ in range(4)):
+        yield Finding(
+            "mistake",
+            "The same seed drew different tasks, so the sampler keeps state or has a generator of "
+            "its own, and each worker would go through the same series. Draw from the generator "
+            "that sample_task is given.",
+            skews=True,
+        )
+
+
+def _of_one_task(drawn_at_reset: str, episodes: int) -> Iterator[Finding]:
+    if drawn_at_reset and episodes > 1:
+        yield Finding(
+            "warning",
+            f"{ONE_TASK}, but each reset draws {drawn_at_reset}. If that is a hidden task, it "
+            f"lasts one episode and a trial has {episodes}: give --episodes-per-trial 1.",
+        )
+    elif not drawn_at_reset:
+        yield Finding(
+            "warning",
+            f"{ONE_TASK}, so there is nothing to adapt to, unless each reset draws a hidden one. "
+            "That would last one episode, and so should a trial (--episodes-per-trial 1).",
+        )
+
+
 def _of_differences(simulator: Simulator, played: list[Recording], play: Any) -> Iterator[Finding]:
-    tasks, source = simulator.tasks, task_source(simulator.family, "train")
+    tasks, source = simulator.tasks, task_source(simulator.family, simulator.tickets[0].split)
     if not callable(source) and len(source) == 1:
-        yield Finding("warning", ONE_TASK)
         return
     if len({cloudpickle.dumps(task) for task in tasks}) == 1:
         yield Finding("mistake", f"The tasks do not differ: {len(tasks)} draws were all the same.")
         return
-    if callable(source):
-        before = global_generators()
-        source(np.random.default_rng(0))
-        if before != global_generators() and not isinstance(source, OwnSampler):
-            message = "sample_task draws from a global random generator. Use the one it is given."
-            yield Finding("mistake", message)
     names = list(tasks[0]) if all(isinstance(task, dict) for task in tasks) else []
     if all(recording.behaviour == played[0].behaviour for recording in played):
         message = (
@@ -167,4 +305,5 @@ def _of_differences(simulator: Simulator, played: list[Recording], play: Any) ->
     # Tasks of different kinds, and different layouts, are expected to look different.
     alike = simulator.family.task_class is None and not isinstance(simulator.family, GridFamily)
     if alike and len({recording.observations[0] for recording in played}) > 1:
-        yield Finding("warning", TASK_SHOWS)
+        advice = "If the task can be read off it, an agent needs no memory."
+        yield Finding("warning", f"{TASK_SHOWS}. {advice}")

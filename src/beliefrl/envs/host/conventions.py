@@ -4,7 +4,9 @@ import copy
 import inspect
 import pickle
 import random
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,14 @@ from gymnasium import Wrapper, spaces
 from gymnasium.utils import EzPickle
 from gymnasium.wrappers import TimeLimit
 
-from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.host.contents import generators, reseed
+from beliefrl.envs.host.family import TaskFamily
 from beliefrl.errors import UsageError
+
+BUILD_SEED = 0
+"""Seeds the global generators while an environment that stands for one object is built."""
+NO_TASK: list[Any] = [()]
+"""The tasks of an environment that was given without any."""
 
 
 def attribute(env: Any, name: str) -> Any:
@@ -40,6 +48,13 @@ def enforced_limit(env: Any) -> int | None:
             limits.append(env._max_episode_steps)
         env = env.env
     return min(limits, default=None)
+
+
+def hinted_limit(env: Any) -> int | None:
+    """From attributes that often hold a limit, but may mean something else."""
+    names = ("max_episode_length", "max_path_length", "max_steps", "horizon")
+    found = (attribute(env, name) for name in names)
+    return next((int(x) for x in found if isinstance(x, int | np.integer) and x > 0), None)
 
 
 def modern_space(space: Any) -> Any:
@@ -69,16 +84,6 @@ def seeded_reset(env: Any, seed: int) -> tuple[Any, Any]:
     return two_values(env.reset())
 
 
-def first_state(family: TaskFamily) -> tuple[Any, Any]:
-    """An observation and its info, from the start of a training task."""
-    source = task_source(family, "train")
-    env = family.make_env(source(np.random.default_rng(0)) if callable(source) else source[0])
-    try:
-        return seeded_reset(env, 0)
-    finally:
-        close_env(env)
-
-
 def close_env(env: Any) -> None:
     if hasattr(env, "close"):
         env.close()
@@ -104,6 +109,16 @@ def five_values(stepped: Any, at_limit: bool) -> tuple[Any, Any, bool, bool, Any
     return observation, reward, bool(done) and not timed_out, bool(done) and timed_out, info
 
 
+def one_number(reward: Any) -> float:
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"The reward must be one number, and step gave {reprlib.repr(reward)}. Combine several "
+            "objectives into one, such as with gymnasium.wrappers.TransformReward."
+        ) from None
+
+
 def family_of(env: Any, make: Callable[[], Any] | None = None) -> TaskFamily:
     """The family that an environment holds, or a family of one task.
 
@@ -120,7 +135,7 @@ def family_of(env: Any, make: Callable[[], Any] | None = None) -> TaskFamily:
     sets = attribute(env, "set_task") and attribute(env, "sample_tasks")
     indexed = attribute(env, "reset_task") and attribute(env, "get_all_task_idx")
     if not (sets or indexed or (attribute(env, "reset_task") and attribute(env, "get_task"))):
-        return TaskFamily(lambda task: build(), train_tasks=[()])
+        return TaskFamily(lambda task: build(), train_tasks=NO_TASK)
 
     def set_task(env: Any, task: Any) -> None:
         attribute(env, "set_task" if sets else "reset_task")(task)
@@ -146,8 +161,11 @@ class OwnSampler:
 
     def __call__(self, rng: np.random.Generator) -> Any:
         if self._spare is None:
+            seed_globals(BUILD_SEED)
             self._spare = self._build()
+            self._generators = generators(self._spare)
         seed = int(rng.integers(2**31))
+        reseed(self._generators, seed)
         _seed(self._spare, seed)
         seed_globals(seed)
         if self._has_sample_tasks:
@@ -167,6 +185,17 @@ def seed_globals(seed: int) -> None:
 def global_generators() -> bytes:
     """Their states, which change if anything draws from them."""
     return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+@contextmanager
+def globals_restored() -> Iterator[None]:
+    """Gives the user's global generators back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _seed(env: Any, seed: int) -> None:

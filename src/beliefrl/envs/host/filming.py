@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from beliefrl.envs.host.pixels import render_without_screen
+from beliefrl.envs.host.seeding import Seeding
 from beliefrl.envs.host.simulator import Simulator, Stepped
 from beliefrl.envs.spec import Spec
 
@@ -15,13 +16,13 @@ _WIDTH = 320
 def film(
     simulator: Simulator,
     spec: Spec,
-    reseeds_globals: bool,
+    seeding: Seeding,
     steps: tuple[Float[np.ndarray, "time action"], Float[np.ndarray, "time observation"]],
     times: list[int],
 ) -> list[Any] | None:
     """RGB pictures after these numbers of steps; None if it cannot render or does not repeat."""
     render_without_screen()
-    simulator.begin(spec, reseeds_globals)
+    simulator.begin(spec, seeding)
     env = getattr(simulator.env_of(0), "unwrapped", None)
     if env is None or "rgb_array" not in env.metadata.get("render_modes", ()):
         return None

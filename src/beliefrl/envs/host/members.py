@@ -2,8 +2,6 @@
 
 import mmap
 import os
-import pickle
-import random
 import signal
 import socket
 import subprocess
@@ -22,10 +20,11 @@ import numpy as np
 from jaxtyping import Int
 
 from beliefrl.envs.host import worker
-from beliefrl.envs.host.conventions import global_generators
+from beliefrl.envs.host.conventions import globals_restored
 from beliefrl.envs.host.family import TaskFamily
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator
 from beliefrl.importing import files_named_in
+from beliefrl.jax_options import callers_options
 
 _START_SECONDS, _LOOKS = 120, 8
 Call = Callable[..., Any]
@@ -59,7 +58,8 @@ class InProcess:
     def submit(self, function: Call, *arguments: Any) -> None:
         self._watch.restart()
         self._busy = True
-        self._outcome = worker.attempt(function, self._simulator, *arguments)
+        with callers_options():
+            self._outcome = worker.attempt(function, self._simulator, *arguments)
         self._busy = False
 
     def result(self) -> tuple[str, Any]:
@@ -71,7 +71,7 @@ class InProcess:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Watch for a hang, and give the user's global generators back as they were."""
-        states, interval = global_generators(), self._timeout / _LOOKS
+        interval = self._timeout / _LOOKS
         # Another owner of the alarm, or another thread, means going without the watch.
         watched = (
             hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
@@ -87,14 +87,12 @@ class InProcess:
             handler = signal.signal(signal.SIGALRM, look)
             signal.setitimer(signal.ITIMER_REAL, interval, interval)
         try:
-            yield
+            with globals_restored():
+                yield
         finally:
             if watched:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 signal.signal(signal.SIGALRM, handler)
-            python_state, numpy_state = pickle.loads(states)
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 class InWorker:

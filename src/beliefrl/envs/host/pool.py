@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from beliefrl.cluster import connected, usable_cores
+from beliefrl.cluster import connected
 from beliefrl.envs.host.actors import InActor
-from beliefrl.envs.host.checks import Examination, examine
+from beliefrl.envs.host.checks import Depth, Examination, examine
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.members import Call, InProcess, InWorker, pack
 from beliefrl.envs.host.shares import Dealer, Share
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket
+from beliefrl.envs.spec import Split
 from beliefrl.errors import EnvironmentFailure, UsageError
+from beliefrl.machine import usable_cores
 from beliefrl.shipping import Parcel, modules_named_in
 
 
@@ -25,7 +27,7 @@ class Pool:
     def __init__(self, members: Sequence[InProcess | InWorker | InActor]) -> None:
         self.members, self.connection = list(members), ExitStack()
         self._dealer = Dealer(len(members))
-        self._shares: list[Share] = []
+        self._shares: list[Share] = [np.zeros(0, int)] * len(members)
         self._tickets: Sequence[Ticket] = ()
         self._tasks: list[str] = []
 
@@ -78,7 +80,9 @@ class Pool:
             if outcome == "failed":
                 trial, step = member.whereabouts.tolist()
                 place = "while drawing a task"
-                if trial != NO_TRIAL:
+                if trial != NO_TRIAL and not len(share):
+                    place = f"at step {step} of a trial that was played again"
+                elif trial != NO_TRIAL:
                     task, ticket = self._tasks[share[trial]], self._tickets[share[trial]]
                     place = f"on task {task}, with seed {ticket.seed}, at step {step} of the trial"
                 raise EnvironmentFailure(f"The environment failed {place}:\n{value}")
@@ -128,16 +132,16 @@ def start_actors(
 
 
 def examine_family(
-    family: TaskFamily, tasks: int, steps: int, timeout: float, in_worker: bool
+    family: TaskFamily, depth: Depth, timeout: float, in_worker: bool, split: Split = "train"
 ) -> tuple[Examination, list[Any]]:
     """Also returns the vectors of the tasks tried. In a worker, even a crash is reported."""
-    source = task_source(family, "train")
+    source = task_source(family, split)
     picks = (
-        range(tasks)
+        range(depth.tasks)
         if callable(source)
-        else np.unique(np.linspace(0, len(source) - 1, tasks).astype(int))
+        else np.unique(np.linspace(0, len(source) - 1, depth.tasks).astype(int))
     )
     pool = start_pool(family, int(in_worker), timeout)
     with closing(pool), pool.in_use():
-        vectors = pool.draw([Ticket("train", int(pick), 0) for pick in picks])
-        return pool.broadcast(examine, steps)[0], vectors
+        vectors = pool.draw([Ticket(split, int(pick), 0) for pick in picks])
+        return pool.broadcast(examine, depth)[0], vectors

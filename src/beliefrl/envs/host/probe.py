@@ -1,24 +1,33 @@
 """Short trials with random actions, recorded in enough detail to find mistakes in a family."""
 
 import copy
+import itertools
 import pickle
+import random
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from jaxtyping import Float
 
+from beliefrl.envs.host.contents import generators, state_of, walk
 from beliefrl.envs.host.conventions import (
     attribute,
     close_env,
     five_values,
     global_generators,
+    globals_restored,
     modern_space,
+    one_number,
     seed_globals,
     seeded_reset,
     two_values,
 )
+from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.host.simulator import Simulator
 from beliefrl.envs.spaces import (
     categories,
@@ -28,6 +37,8 @@ from beliefrl.envs.spaces import (
     vector_to_action,
 )
 from beliefrl.envs.spec import describe_actions, describe_observations
+
+_SAMPLED_EPISODES, _SAMPLED_STEPS, _MOST_KEPT = 4, 15, 4096
 
 
 @dataclass
@@ -41,6 +52,16 @@ class Recording:
     not_finite: int | None = None
     reused_array: int | None = None
     uses_global_generator: bool = False
+    fixes_global_seed: bool = False
+    """Whether reset gives a global generator the same seed, whatever it is given."""
+    own_generators: set[str] = field(default_factory=set)
+    """The paths of those that outlast a seeded reset."""
+    drawn_from: set[str] = field(default_factory=set)
+    """Those among them that this trial used."""
+    late_generator: bool = False
+    """Whether one of them was made only by the first reset."""
+    running_statistics: str | None = None
+    """The path of a running mean and variance that this trial changed."""
     redrawn: str | None = None
     """What held the task, and changed at a reset."""
     reward_follows_state: bool = False
@@ -52,20 +73,60 @@ class Recording:
     def behaviour(self) -> Any:
         return self.observations, repr(self.rewards), self.ends
 
+    @property
+    def sums(self) -> list[float]:
+        seen = np.frombuffer(b"".join(self.observations), np.float32)
+        return [float(np.abs(seen).sum(dtype=float)), float(np.abs(self.rewards).sum())]
+
+
+def condensed(vector: Float[np.ndarray, " value"]) -> Float[np.ndarray, " kept"]:
+    """A copy that is small enough to keep for each step: of an image, sums of its parts."""
+    return np.add.reduceat(vector, np.arange(0, len(vector), 1 + len(vector) // _MOST_KEPT))
+
+
+def random_actions(env: Any, seed: int) -> Iterator[tuple[Any, bool]]:
+    """Each with whether it repeats the last. Held for a few steps, it gets further than noise."""
+    space, rng = describe_actions(modern_space(env.action_space)), np.random.default_rng(seed)
+    size, held = len(categories(space)), False
+    while True:
+        if not held:
+            uniform = rng.random(size)
+        yield vector_to_action(space, random_action(space, uniform)), held
+        held = rng.random() < 0.6
+
+
+def sample_states(family: TaskFamily, limit: int) -> list[tuple[Any, Any]]:
+    """Observations with their infos, from a training task. The first begins an episode."""
+    source = task_source(family, "train")
+    task = source(np.random.default_rng(0)) if callable(source) else source[0]
+    states: list[tuple[Any, Any]] = []
+    with globals_restored():
+        env = build(family, task, 0)
+        for seed in range(_SAMPLED_EPISODES):
+            observation, info = start_trial(family, env, task, seed, Seeding())
+            states.append((copy.deepcopy(observation), info))
+            for action, _ in itertools.islice(
+                random_actions(env, seed), min(limit, _SAMPLED_STEPS)
+            ):
+                observation, _, *ends, info = five_values(env.step(action), False)
+                if any(ends):
+                    break
+                states.append((copy.deepcopy(observation), info))
+        close_env(env)
+    return states
+
 
 def record(
-    simulator: Simulator, trial: int, task: Any, limit: int, steps: int, seed: int
+    simulator: Simulator, trial: int, env: Any, task: Any, limit: int, steps: int, warm_up: bool
 ) -> Recording:
-    """Two episodes or more, of `steps` in all. The same `seed` gives the same actions."""
+    """Two episodes or more on a new `env`, of `steps` in all, with the same actions each time."""
     simulator.at(trial, 0)
-    seed_globals(seed)
-    env = simulator.family.make_env(task)
-    seed_globals(seed)
-    generators = global_generators()
+    family, seed = simulator.family, simulator.tickets[trial].seed
     space = modern_space(env.observation_space)
-    layout, actions = describe_observations(space), describe_actions(modern_space(env.action_space))
-    rng = np.random.default_rng(seed)
+    layout, actions = describe_observations(space), random_actions(env, seed)
     holders, recording = _task_holders(env, task), Recording()
+    at_first, counts = generators(env), _counts_of_statistics(env)
+    made = {path for path, generator in at_first.items() if state_of(generator)}
     kept: Any = None
 
     def note(observation: Any, step: int) -> None:
@@ -74,26 +135,24 @@ def record(
         if kept and observation_to_vector(layout, kept[0]).tobytes() != kept[1]:
             recording.reused_array = recording.reused_array or step
         kept = (observation, vector.tobytes())
-        recording.observations.append(kept[1])
+        recording.observations.append(condensed(vector).tobytes())
         if not np.isfinite(vector).all():
             recording.not_finite = step if recording.not_finite is None else recording.not_finite
         elif recording.outside_space is None and not _within(space, observation):
             recording.outside_space = step
 
-    note(seeded_reset(env, seed)[0], 0)
+    note(start_trial(family, env, task, seed, Seeding(own=True, warm_up=warm_up))[0], 0)
     recording.redrawn = _changed(env, holders)
+    after_reset, states = _global_states(), {id(x): state_of(x) for x in generators(env).values()}
     in_episode = 0
     for step in range(1, steps + 1):
         simulator.at(trial, step)
-        # Held for a few steps, an action gets further than white noise does.
-        if not (held := step > 1 and rng.random() < 0.6):
-            uniform = rng.random(len(categories(actions)))
-        action = vector_to_action(actions, random_action(actions, uniform))
+        action, held = next(actions)
         in_episode, started = in_episode + 1, time.perf_counter()
         observation, reward, terminated, truncated, info = five_values(env.step(action), False)
         recording.step_seconds += (time.perf_counter() - started) / steps
         note(observation, step)
-        recording.rewards.append(np.asarray(reward, float).item())
+        recording.rewards.append(one_number(reward))
         recording.reward_follows_state |= held and recording.rewards[-1] != recording.rewards[-2]
         recording.ends.append(bool(terminated or truncated))
         recording.reports_success |= bool(info) and ("success" in info or "is_success" in info)
@@ -103,9 +162,35 @@ def record(
             in_episode = 0
             note(two_values(env.reset())[0], step)
             recording.redrawn = recording.redrawn or _changed(env, holders)
-    recording.uses_global_generator = generators != global_generators()
+    at_end, now = generators(env), global_generators()
+    used = {path for path, x in at_end.items() if state_of(x) != states.get(id(x))}
+    changed = (path for path, x in _counts_of_statistics(env).items() if x != counts.get(path))
+    recording.running_statistics = next(changed, None)
+    seed_globals(seed)
+    recording.uses_global_generator = now != global_generators()
+    seed_globals(seed + 1)
+    seeded_reset(env, seed + 1)
+    recording.fixes_global_seed = any(map(bytes.__eq__, after_reset, _global_states()))
+    lasting = {path for path, x in generators(env).items() if x is at_end.get(path)}
+    recording.own_generators, recording.drawn_from = lasting & (made | used), lasting & used
+    recording.late_generator = bool(recording.drawn_from - at_first.keys())
     close_env(env)
     return recording
+
+
+def _global_states() -> tuple[bytes, bytes]:
+    return pickle.dumps(random.getstate()), pickle.dumps(np.random.get_state())
+
+
+def _counts_of_statistics(env: Any) -> dict[str, float]:
+    """Gymnasium's RunningMeanStd and its many relatives have these three attributes."""
+    leaves = dict(walk(env))
+    owners = [path.removesuffix(".count") for path in leaves if path.endswith(".count")]
+    return {
+        path: float(np.sum(leaves[f"{path}.count"]))
+        for path in owners
+        if f"{path}.mean" in leaves and {f"{path}.var", f"{path}.std"} & leaves.keys()
+    }
 
 
 def _within(space: Any, value: Any) -> bool:
@@ -123,6 +208,8 @@ def _within(space: Any, value: Any) -> bool:
 
 def _task_holders(env: Any, task: Any) -> dict[str, Any]:
     """Where the environment keeps its task, and what is there now."""
+    if isinstance(task, tuple) and not task:
+        return {}
     if getter := attribute(env, "get_task"):
         return {"get_task()": copy.deepcopy(getter())}
     named = task if isinstance(task, dict) else {}

@@ -1,49 +1,50 @@
-"""Whether an environment's chance comes from the seeds that it is given."""
+"""Starting a trial so that its seed decides all its chance, as far as that can be reached."""
 
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from beliefrl.envs.host.conventions import (
-    close_env,
-    five_values,
-    seed_globals,
-    seeded_reset,
-    two_values,
-)
-from beliefrl.envs.host.simulator import Simulator
-from beliefrl.envs.spaces import observation_to_vector, random_action, vector_to_action
-from beliefrl.envs.spec import Spec
-
-_SEEDS, _EPISODES, _STEPS = 4, 12, 50
+from beliefrl.envs.host.contents import generators, reseed
+from beliefrl.envs.host.conventions import BUILD_SEED, NO_TASK, seed_globals, seeded_reset
+from beliefrl.envs.host.family import TaskFamily
 
 
-def ignores_seeds(simulator: Simulator, spec: Spec) -> bool:
-    """True if the same actions give different episodes, yet every seed the same series of them.
+class Seeding(NamedTuple):
+    """What a family needs besides `reset(seed=...)`. The examination finds it."""
 
-    Each trial builds its environment anew, so all trials would then be copies of one.
-    """
-    shape = (min(_STEPS, spec.max_episode_steps), len(spec.action_categories))
-    vectors = random_action(spec.action_space, np.random.default_rng(0).random(shape))
-    actions = vector_to_action(spec.action_space, vectors)
+    own: bool = False
+    """Reseed the generators that the environment holds, before each trial."""
+    warm_up: bool = False
+    """Reset once before that, because the first reset makes a generator."""
+    each_step: bool = False
+    """Reseed the global generators before each step, because parallel trials share them."""
+    shared: frozenset[str] = frozenset()
+    """The paths of other generators that they share, which are reseeded likewise."""
 
-    def episode(env: Any, observation: Any, number: int) -> str:
-        seen = [observation_to_vector(spec.observation_space, observation).tobytes()]
-        for step, action in enumerate(actions):
-            simulator.at(0, number * len(actions) + step)
-            observation, reward, terminated, truncated, _ = five_values(env.step(action), False)
-            seen += [observation_to_vector(spec.observation_space, observation).tobytes(), reward]
-            if terminated or truncated:
-                break
-        return repr(seen)
+    def joined(self, other: "Seeding") -> "Seeding":
+        return Seeding(*map(operator.or_, self, other))
 
-    def series(seed: int) -> list[str]:
-        seed_globals(seed)
-        env = simulator.family.make_env(simulator.tasks[0])
-        played = [episode(env, seeded_reset(env, seed)[0], 0)]
-        played += [episode(env, two_values(env.reset())[0], x) for x in range(1, _EPISODES)]
-        close_env(env)
-        return played
 
-    first = series(0)
-    return len(set(first)) > 1 and all(series(seed) == first for seed in range(1, _SEEDS))
+def is_one_env(family: TaskFamily) -> bool:
+    """Whether the user's own loop would play all trials on one object."""
+    return family.set_task is not None or family.train_tasks == NO_TASK
+
+
+def build(family: TaskFamily, task: Any, seed: int) -> Any:
+    """Copies that stand for one object must agree on all that its constructor draws."""
+    seed_globals(BUILD_SEED if is_one_env(family) else seed)
+    return family.make_env(task)
+
+
+def start_trial(
+    family: TaskFamily, env: Any, task: Any, seed: int, seeding: Seeding
+) -> tuple[Any, Any]:
+    """The first observation and its info, the same from a new environment as from a used one."""
+    if seeding.warm_up:
+        seeded_reset(env, seed)
+    if seeding.own:
+        reseed(generators(env), seed)
+    if family.set_task is not None:
+        seed_globals(seed + 1)
+        family.set_task(env, task)
+    seed_globals(seed)
+    return seeded_reset(env, seed)

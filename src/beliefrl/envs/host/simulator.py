@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from beliefrl.envs.host.contents import Generators, generators, reseed
 from beliefrl.envs.host.conventions import (
     close_env,
     five_values,
+    one_number,
     seed_globals,
-    seeded_reset,
     two_values,
 )
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
+from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.labelling import LabelLog
 from beliefrl.envs.spaces import (
     action_scaling,
@@ -75,6 +77,7 @@ class Simulator:
         self.tickets: Sequence[Ticket] = ()
         self.tasks: list[Any] = []
         self._envs: dict[int, Any] = {}
+        self._shared: dict[int, Generators] = {}
 
     def draw(self, tickets: Sequence[Ticket]) -> list[tuple[str, Any]]:
         """Choose the tasks. Returns each as text, and as a vector if it is made of numbers."""
@@ -89,9 +92,9 @@ class Simulator:
                 self.tasks.append(source[ticket.task % len(source)])
         return [(_BRIEF.repr(task), _numbers(task)) for task in self.tasks]
 
-    def begin(self, spec: Spec, reseeds_globals: bool) -> Packed:
-        """The first observations. `reseeds_globals` is for steps that use a global generator."""
-        self._spec, self._reseeds_globals = spec, reseeds_globals
+    def begin(self, spec: Spec, seeding: Seeding, same_tasks: bool = False) -> Packed:
+        """The first observations. With `same_tasks`, the last batch's environments play again."""
+        self._spec, self._seeding = spec, seeding
         count, space = len(self.tasks), spec.observation_space
         self._playing, self._time = list(range(count)), 0
         self._steps, self._episodes = [0] * count, [0] * count
@@ -107,11 +110,13 @@ class Simulator:
         _, observations, *_, going_on = Stepped.view(packed)
         for trial, (ticket, task) in enumerate(zip(self.tickets, self.tasks, strict=True)):
             self.at(trial, 0)
-            seed_globals(ticket.seed)
-            env = self._open(trial, task)
-            # Again, because building an environment and reusing one draw different amounts.
-            seed_globals(ticket.seed)
-            observations[trial] = self._started(trial, *seeded_reset(env, ticket.seed))
+            if trial not in self._envs or not (same_tasks or self.family.set_task):
+                close_env(self._envs.pop(trial, None))
+                self._envs[trial] = build(self.family, task, ticket.seed)
+            first = start_trial(self.family, self._envs[trial], task, ticket.seed, seeding)
+            observations[trial] = self._started(trial, *first)
+            held = generators(self._envs[trial]) if seeding.shared else {}
+            self._shared[trial] = {path: held[path] for path in seeding.shared & held.keys()}
         self._check(observations, np.zeros(count))
         going_on[:] = 1
         return packed
@@ -126,8 +131,9 @@ class Simulator:
         resets = {}
         for trial in self._playing:
             whereabouts[0], env = trial, self._envs[trial]
-            if self._reseeds_globals:
-                seed_globals(self.tickets[trial].seed * 1_000_003 + self._time)
+            if self._seeding.each_step:
+                seed_globals(seed := self.tickets[trial].seed * 1_000_003 + self._time)
+                reseed(self._shared[trial], seed)
             self._steps[trial] += 1
             at_limit = self._steps[trial] >= spec.max_episode_steps
             started = perf_counter()
@@ -136,7 +142,7 @@ class Simulator:
             )
             self._seconds[trial] += perf_counter() - started
             following[trial] = self._vector(observation)
-            rewards[trial] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            rewards[trial] = reward if isinstance(reward, float) else one_number(reward)
             if self._labels:
                 self._labels.stepped(
                     trial, self._time - 1, observation, float(rewards[trial]), info
@@ -179,14 +185,6 @@ class Simulator:
 
     def at(self, trial: int, step: int) -> None:
         self.whereabouts[0], self.whereabouts[1] = trial, step
-
-    def _open(self, trial: int, task: Any) -> Any:
-        if trial in self._envs and self.family.set_task is not None:
-            self.family.set_task(self._envs[trial], task)
-        else:
-            close_env(self._envs.pop(trial, None))
-            self._envs[trial] = self.family.make_env(task)
-        return self._envs[trial]
 
     def _started(self, trial: int, observation: Any, info: Any) -> Any:
         if self._labels:

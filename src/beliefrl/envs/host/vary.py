@@ -13,10 +13,11 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from beliefrl.envs.host.conventions import family_of
+from beliefrl.envs.host.derived import derived_from
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.pixels import Rendered, render_without_screen
 from beliefrl.errors import UsageError, unknown_name
-from beliefrl.importing import describe_failure
+from beliefrl.importing import describe_failure, import_module
 from beliefrl.settings.tree import NOT_A_SETTING
 from beliefrl.settings.values import Count
 
@@ -45,6 +46,8 @@ class Ranges:
     """Draws tasks."""
 
     values: dict[str, Values]
+    warnings: tuple[str, ...] = ()
+    """About the names, for the examination to report."""
 
     def __call__(self, rng: np.random.Generator) -> dict[str, Any]:
         return {name: self.values[name].draw(rng) for name in sorted(self.values)}
@@ -76,6 +79,8 @@ class Varied(Recipe):
             "max_episode_steps": self.max_episode_steps,
         }
         try:
+            if module := self.env_id.rpartition(":")[0]:
+                import_module(module)
             env = self._make({}, frozenset())
         except Exception as error:
             raise UsageError(f"Cannot make gym:{self.env_id}: {describe_failure(error)}") from error
@@ -89,7 +94,14 @@ class Varied(Recipe):
         if not train:
             return dataclasses.replace(own, **sizes)
         held_out = Ranges(train | test) if test else None
-        return TaskFamily(make, Ranges(train), sample_test_task=held_out, **sizes)
+        warnings = tuple(
+            f"The constructor derives {', '.join(stale)} from {name}, and --vary sets {name} only "
+            f"after it has run, so {'they stay' if stale[1:] else 'that stays'} the same in every "
+            f"task. Make {name} an argument of the constructor, or set both in a TaskFamily."
+            for name in sorted(train.keys() - arguments)
+            if (stale := sorted(derived_from(type(env.unwrapped), name) - train.keys()))
+        )
+        return TaskFamily(make, Ranges(train, warnings), sample_test_task=held_out, **sizes)
 
     def _make(self, task: dict[str, Any], arguments: frozenset[str]) -> gymnasium.Env:
         given = {name: value for name, value in task.items() if name in arguments}

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import importlib
 import mmap
 import os
 import pickle
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,8 @@ def load_simulator(files: list[Path], pickled: bytes, whereabouts: Any) -> Simul
 
 
 def register(registered: dict[str, bytes]) -> None:
+    # Their packages make the same registrations again once they are imported.
+    warnings.filterwarnings("ignore", ".*Overriding environment")
     for name, entry in registered.items():
         if name not in gymnasium.registry and attempt(pickle.loads, entry)[0] == "done":
             gymnasium.registry[name] = pickle.loads(entry)
@@ -83,8 +87,12 @@ def end_with(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        if os.name == "posix":
+            while os.getppid() == parent:
+                time.sleep(0.5)
+        else:
+            # Windows keeps a dead parent's number, and may put a launcher between us.
+            importlib.import_module("psutil").Process(parent).wait()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from beliefrl.errors import UsageError
-from beliefrl.runs.folder import Folder
+from beliefrl.runs.folder import LATEST, Folder
 from beliefrl.runs.outcomes import RESULTS, Outcome, Results, protocol_of, result_settings
 from beliefrl.runs.record import Record
 from beliefrl.runs.storage import load_facts
@@ -49,9 +48,7 @@ def _of_runs(folders: list[Folder]) -> list[Outcome]:
             seen.setdefault(name, set()).add(str(value))
     outcomes = []
     for folder, record in zip(folders, records, strict=True):
-        evaluation: Any = load_facts(
-            folder.choose_agent(max(folder.evaluated_agents(), default="best"))
-        )["evaluation"]
+        evaluation = folder.read_agent(LATEST, load_facts)["evaluation"]
         if evaluation is None:
             raise UsageError(f"{folder.path} has no measured return to compare. Leave it out.")
         varied = [

@@ -1,16 +1,20 @@
 """The part of an export's `agent.py` that runs the ONNX files."""
 
+import importlib
 import json
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from beliefrl.errors import UsageError
 from beliefrl.runs.calls import AgentCalls
 
+# ONNX Runtime reads this as it loads, and otherwise reports on its use over the network.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+onnxruntime = importlib.import_module("onnxruntime")
 EXPORT_VERSION = 1
 
 

@@ -1,0 +1,40 @@
+"""Standard output holds only results. What an environment or a teacher prints goes to stderr."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import TextIO
+
+_results: list[TextIO] = []
+
+
+def print_result(result: object) -> None:
+    print(result, file=_results[-1] if _results else sys.stdout, flush=True)
+
+
+@contextmanager
+def prints_diverted() -> Iterator[None]:
+    _results.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _results.pop()
+
+
+@contextmanager
+def own_standard_output() -> Iterator[None]:
+    """For the rest of the process: compiled code prints to descriptor 1, and may do so at exit."""
+    if (first := sys.__stdout__) is None or sys.stdout is not first or sys.stderr is None:
+        yield
+        return
+    # A name in another script must not stop a result from being printed.
+    sys.stdout = os.fdopen(os.dup(1), "w", 1, first.encoding, "backslashreplace")
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        with suppress(BrokenPipeError):
+            sys.stdout.close()
+        sys.stdout = sys.stderr

@@ -1,0 +1,57 @@
+"""Playing recorded trials again, one after another on one environment, as a user's loop would."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from beliefrl.envs.host.carry_over import alike
+from beliefrl.envs.host.seeding import Seeding, is_one_env
+from beliefrl.envs.host.simulator import Simulator, Stepped, Ticket
+from beliefrl.envs.spec import Spec
+
+
+class Recorded(NamedTuple):
+    """One trial, without its padding."""
+
+    ticket: Ticket
+    actions: Float[np.ndarray, "time action"]
+    next_observations: Float[np.ndarray, "time observation"]
+    rewards: Float[np.ndarray, " time"]
+    labels: Float[np.ndarray, "time 2 label"] | None
+
+
+def first_difference(
+    simulator: Simulator, spec: Spec, seeding: Seeding, trials: Sequence[Recorded]
+) -> str | None:
+    """Says where a trial came out otherwise. The environment lives on while its task can."""
+    if not is_one_env(simulator.family):
+        # Another task needs another environment, so one trial is repeated to age one.
+        half = sorted(trials[: (len(trials) + 1) // 2], key=lambda trial: trial.ticket.task)
+        trials = [*half, *half[-1:] * (len(trials) // 2)]
+    for trial in trials:
+        same_task = [x.task for x in simulator.tickets] == [trial.ticket.task]
+        simulator.draw([trial.ticket])
+        simulator.begin(spec, seeding, same_task)
+        if part := _differing_part(simulator, trial):
+            return f"{part} of the trial with seed {trial.ticket.seed}"
+    return None
+
+
+def _differing_part(simulator: Simulator, trial: Recorded) -> str | None:
+    outcomes = []
+    for action in trial.actions:
+        outcomes.append(simulator.step(action[None])[0])
+        if not outcomes[-1][-1]:
+            break
+    again = Stepped.view(np.array(outcomes))
+    if len(outcomes) < len(trial.actions) or again.going_on[-1]:
+        return "the length"
+    if not alike(again.next_observation, trial.next_observations):
+        return "the observations"
+    if not alike(again.reward, trial.rewards):
+        return "the rewards"
+    if trial.labels is not None and not alike(simulator.labels()[0, : len(outcomes)], trial.labels):
+        return "the labels"
+    return None

@@ -1,0 +1,59 @@
+"""Finding the time limit of an environment that declares none, by playing until it truncates."""
+
+import time
+from typing import NamedTuple
+
+from beliefrl.envs.host.conventions import close_env, five_values, hinted_limit
+from beliefrl.envs.host.probe import random_actions
+from beliefrl.envs.host.seeding import Seeding, build, start_trial
+from beliefrl.envs.host.simulator import Simulator
+from beliefrl.envs.spec import MOST_TRIAL_STEPS
+
+_EPISODES, _SECONDS = 6, 5.0
+
+
+class Limit(NamedTuple):
+    steps: int
+    is_guess: bool
+    """Whether no episode was seen to be truncated there."""
+
+
+def own_limit(simulator: Simulator) -> Limit | None:
+    """The latest, if tasks differ. Slow tasks may leave the later ones untried."""
+    deadline, limits = time.monotonic() + _SECONDS, []
+    for trial in range(len(simulator.tasks)):
+        limit = _of_task(simulator, trial, deadline)
+        limits += [limit] if limit else []
+        if time.monotonic() > deadline:
+            break
+        if limit is None:
+            return None
+    return max(limits, default=None)
+
+
+def _of_task(simulator: Simulator, trial: int, deadline: float) -> Limit | None:
+    family, task = simulator.family, simulator.tasks[trial]
+    simulator.at(trial, 0)
+    env, cuts, lengths = build(family, task, 0), set(), []
+    for episode in range(_EPISODES):
+        start_trial(family, env, task, episode, Seeding(own=True))
+        for step, (action, _) in enumerate(random_actions(env, episode), 1):
+            simulator.at(trial, step)
+            _, _, terminated, truncated, _ = five_values(env.step(action), False)
+            if terminated or truncated or time.monotonic() > deadline or step > MOST_TRIAL_STEPS:
+                break
+        if not (terminated or truncated):
+            break
+        lengths.append(step)
+        cuts |= {step} if truncated else set()
+        if len(lengths) > 1 and cuts:
+            break
+    hint = hinted_limit(env)
+    close_env(env)
+    if cuts:
+        return Limit(max(cuts), False) if cuts == {max(lengths)} else None
+    if len(lengths) < _EPISODES:
+        return None
+    if hint is not None and hint >= max(lengths):
+        return Limit(hint, True)
+    return Limit(lengths[0], True) if len(set(lengths)) == 1 else None
