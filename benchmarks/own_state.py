@@ -19,10 +19,13 @@ from beliefrl.envs.host.checks import QUICK
 from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.host.pool import examine_family
 from beliefrl.envs.registry import find_env
+from beliefrl.runs.folder import Folder
+from beliefrl.runs.setup import rebuild_learner
 from benchmarks import common, stateful
 from benchmarks.stateful import GUSTY
 
-REPEATS, CONFIDENCE, EPISODES = 1000, 0.9, 256
+REPEATS, CONFIDENCE, EPISODES = 1000, 0.9, 128
+_SHARE = REPEATS // 2
 FAMILIES = ["cheetah-vel", "ant-goal", "tour", "cartpole", "acrobot", "lunar-lander"]
 FAMILIES += ["gym:Pendulum-v1", "gym:MountainCarContinuous-v0", "metaworld:ML10"]
 FAMILIES += ["minigrid:MiniGrid-MultiRoom-N6-v0", "minigrid:MiniGrid-Dynamic-Obstacles-6x6-v0"]
@@ -51,10 +54,15 @@ def kinds() -> dict[str, tuple[Any, float]]:
 def repeat(run: Path, seeds: range) -> dict[str, Counter[str]]:
     counts = {name: Counter[str]() for name in kinds()}
     sizes: Any = {"episodes": EPISODES, "model_episodes": 2, "confidence": CONFIDENCE}
-    # The video takes most of a call, and has no part in the interval.
-    with mock.patch("beliefrl.workflows.certify._film"), contextlib.redirect_stderr(io.StringIO()):
-        for name, (env, rate) in kinds().items():
-            for seed in seeds:
+    learner = rebuild_learner(Folder(run).read_record(), None)
+    # The video and compiling anew would take most of a call, and have no part in the interval.
+    with (
+        mock.patch("beliefrl.workflows.certify._film"),
+        mock.patch("beliefrl.runs.reopening.rebuild_learner", lambda *arguments: learner),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        for kind, (name, (env, rate)) in enumerate(kinds().items()):
+            for seed in (kind * REPEATS + each for each in seeds):
                 try:
                     (claim,) = beliefrl.certify(
                         run, 'P=? [F "unsafe"]', env=env, seed=seed, solver="builtin", **sizes
@@ -87,10 +95,6 @@ def coverage(scratch: Path) -> dict[str, Counter[str]]:
 
     shares = common.side_by_side(share, range(0, REPEATS, _SHARE))
     return {name: sum((Counter(x[name]) for x in shares), Counter()) for name in kinds()}
-
-
-# Compiled programs pile up in a process, so each does only this many repeats.
-_SHARE = 25
 
 
 def print_share(run: str, first: str) -> None:

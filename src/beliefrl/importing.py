@@ -7,6 +7,7 @@ import json
 import sys
 import sysconfig
 import traceback
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.metadata import distribution
 from pathlib import Path
@@ -110,8 +111,11 @@ def import_file(path: Path, name: str | None = None) -> ModuleType:
 
 def is_users_file(file: Any) -> bool:
     """Whether it is Python source that is neither installed nor ours."""
-    if not isinstance(file, str) or not file.endswith(".py"):
-        return False
+    return isinstance(file, str) and file.endswith(".py") and _is_users_place(file)
+
+
+@cache
+def _is_users_place(file: str) -> bool:
     places = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent]
     installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
     return not installed and not any(Path(file).is_relative_to(place) for place in places)

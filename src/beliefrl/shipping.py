@@ -4,7 +4,8 @@ import ast
 import io
 import sys
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -70,10 +71,13 @@ def source_files(module: ModuleType) -> list[Path]:
     """Its file, and all beside it that it imports, even inside a function. Packages go whole."""
     root, package = _import_root(module), (module.__package__ or "").partition(".")[0]
     waiting, found = [_file(module), *(_sources(root, package) if package else ())], set()
+    names = {package}
     while waiting:
         if (file := waiting.pop()) not in found:
             found.add(file)
-            waiting += [source for name in _imports(file) for source in _sources(root, name)]
+            new = set(_imports(file.read_bytes())) - names
+            waiting += [source for name in new for source in _sources(root, name)]
+            names |= new
     return sorted(found)
 
 
@@ -84,16 +88,15 @@ def _sources(root: Path, name: str) -> list[Path]:
     return [single] if single.is_file() else list((root / name).rglob("*.py"))
 
 
-def _imports(file: Path) -> Iterator[str]:
+@lru_cache(1024)
+def _imports(source: bytes) -> list[str]:
     try:
-        tree = ast.parse(file.read_bytes())
+        nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+        return []
+    names = [alias.name for x in nodes if isinstance(x, ast.Import) for alias in x.names]
+    names += [x.module for x in nodes if isinstance(x, ast.ImportFrom) and x.module and not x.level]
+    return list({name.partition(".")[0] for name in names})
 
 
 def _file(module: ModuleType) -> Path:

@@ -39,7 +39,7 @@ class BatchedPolicy:
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._start = compile_program(self._first_carry, static_argnums=3)
+        self._start = compile_program(_first_carry, static_argnums=3)
         self._step = compile_program(_observe_and_act, static_argnums=0, donate_argnums=2)
         self._finish = compile_program(_finished, static_argnums=0)
 
@@ -47,8 +47,9 @@ class BatchedPolicy:
         shown = privileged(policy, tasks, np.asarray(request.task_ids, np.int32))
         players = (policy, request.imagination)
         self._layout = _Layout.of(players)
+        sizes = (len(tasks), self._spec.trial_steps, len(self._spec.observation_categories))
         self._fixed, self._carry = self._start(
-            players, request.key, request.deterministic, len(tasks), shown
+            players, request.key, request.deterministic, sizes, shown
         )
 
     def choose(self, last: Packed) -> Float[np.ndarray, "trial action"]:
@@ -59,28 +60,29 @@ class BatchedPolicy:
         """The policy's extras, and the imagination's info."""
         return self._finish(self._layout, self._fixed, self._carry, last, valid)
 
-    def _first_carry(
-        self, players: Any, key_data: Array, deterministic: Array, count: int, shown: Any
-    ) -> tuple[_Fixed, _Carry]:
-        spec, (policy, imagination) = self._spec, players
-        shape = (count, spec.trial_steps)
-        key = jax.random.split(jax.random.wrap_key_data(key_data), 1)[0]
-        noise = jnp.where(deterministic, 0, policy.noise(key, shape))
-        memory = jax.vmap(policy.start, axis_size=count)()
-        observation = jnp.zeros((count, len(spec.observation_categories)))
-        action, noted = jax.eval_shape(
-            jax.vmap(policy.act), memory, Percept(observation, **shown), noise[:, 0]
-        )
-        extras = jax.tree.map(lambda x: jnp.zeros((*shape, *x.shape[1:]), x.dtype), noted)
-        imagined = {}
-        if imagination is not None:
-            imagined = {"imagined": jnp.zeros(shape), "virtual": jnp.zeros(shape, bool)}
-        draws = imagine(imagination, policy, key_data, *shape)
-        nothing_done = (jnp.zeros(action.shape), jnp.zeros(count, bool))
-        return (
-            _Fixed(ravel_pytree(players)[0], noise, shown, draws),
-            _Carry(jnp.int32(0), memory, observation, *nothing_done, extras, imagined),
-        )
+
+def _first_carry(
+    players: Any, key_data: Array, deterministic: Array, sizes: tuple[int, int, int], shown: Any
+) -> tuple[_Fixed, _Carry]:
+    (policy, imagination), (count, steps, observation_size) = players, sizes
+    shape = (count, steps)
+    key = jax.random.split(jax.random.wrap_key_data(key_data), 1)[0]
+    noise = jnp.where(deterministic, 0, policy.noise(key, shape))
+    memory = jax.vmap(policy.start, axis_size=count)()
+    observation = jnp.zeros((count, observation_size))
+    action, noted = jax.eval_shape(
+        jax.vmap(policy.act), memory, Percept(observation, **shown), noise[:, 0]
+    )
+    extras = jax.tree.map(lambda x: jnp.zeros((*shape, *x.shape[1:]), x.dtype), noted)
+    imagined = {}
+    if imagination is not None:
+        imagined = {"imagined": jnp.zeros(shape), "virtual": jnp.zeros(shape, bool)}
+    draws = imagine(imagination, policy, key_data, *shape)
+    nothing_done = (jnp.zeros(action.shape), jnp.zeros(count, bool))
+    return (
+        _Fixed(ravel_pytree(players)[0], noise, shown, draws),
+        _Carry(jnp.int32(0), memory, observation, *nothing_done, extras, imagined),
+    )
 
 
 class _Layout(NamedTuple):

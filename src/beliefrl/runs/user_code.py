@@ -5,7 +5,7 @@ import hashlib
 import io
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -59,14 +59,19 @@ def hash_file(file: Path, by_name: bool = True) -> dict[str, str]:
     """Of its bytes; and in Python, of what defines each name, without comments and layout."""
     with file.open("rb") as content:
         hashes = {WHOLE: hashlib.file_digest(content, "sha256").hexdigest()}
-    texts: dict[str, str] = {}
-    if file.suffix == ".py" and by_name:
-        with suppress(SyntaxError, ValueError):
-            texts[_LOOSE] = ""
-            for node in ast.parse(file.read_bytes()).body:
-                for name in _names_defined(node):
-                    texts[name] = texts.get(name, "") + ast.unparse(node)
-    return hashes | {name: hashlib.sha256(x.encode()).hexdigest()[:8] for name, x in texts.items()}
+    return hashes | (_definitions(file.read_bytes()) if file.suffix == ".py" and by_name else {})
+
+
+@lru_cache(256)
+def _definitions(source: bytes) -> dict[str, str]:
+    texts = {_LOOSE: ""}
+    try:
+        for node in ast.parse(source).body:
+            for name in _names_defined(node):
+                texts[name] = texts.get(name, "") + ast.unparse(node)
+    except (SyntaxError, ValueError):
+        return {}
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:8] for name, text in texts.items()}
 
 
 def _names_defined(node: ast.stmt) -> list[str]:
