@@ -31,7 +31,8 @@ def main(arguments: list[str]) -> None:
 
         Args:
             env: A name from `beliefrl list`, file.py:name, module:name or gym:ID.
-            teacher: A run, an .onnx file, a Stable-Baselines3 .zip file, or file.py:function.
+            teacher: A run, an export, an .onnx file, a Stable-Baselines3 .zip file, or file.py:name
+                of a function, or of an object or class with new_task, act and observe.
             out: A new or empty folder for the run.
             labels: A TOML file with lines such as unsafe = "abs(obs[0]) > 1.5", or
                 file.py:function from (observation, reward, info) to {name: bool}. The gridworld

@@ -67,6 +67,8 @@ class Setup:
         """The stored ones, which are of the test tasks, only where they still hold."""
         assert self.collector is not None
         on_others = split == "train" and self.collector.spec.holds_out_tasks
+        # Where `run.test_tasks` fixes a sample, 0.1.0 stored those of the whole distribution.
+        on_others |= bool(self.config.run.test_tasks and self.trained_with == Sources())
         if on_others or self.is_other_env or self.changes:
             return self.collector.references(split)
         return self.record.references
