@@ -23,7 +23,7 @@ quick-tests: $(VENV)/.dev
 # The slow tests that guard compatibility: conformance, released files and the docs' examples.
 promises: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow \
-		tests/test_conformance.py tests/test_released.py tests/test_docs.py
+		tests/test_conformance.py tests/test_released.py tests/test_docs.py tests/test_export.py
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow

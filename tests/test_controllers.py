@@ -78,6 +78,17 @@ def test_an_export_and_a_loaded_agent_teach_as_they_act(tmp_path, tiny_run):
         np.testing.assert_array_equal(trials.extras[trials.valid][:, 0], expected)
 
 
+def test_a_run_that_cannot_pass_its_memory_on_teaches_as_a_controller(tmp_path):
+    settings = {"run.frames": 100, "run.evaluations": 1, "steps.updates": 1, "run.workers": 0}
+    given = {"teacher": ledge.teacher, "labels": LABELS, "config": settings}
+    run = beliefrl.distill(ledge.family, out=tmp_path, progress=False, **given)
+    trials, setup = taught(ledge.family, run)
+    assert setup.record.distillation["teacher_fingerprint"]
+    agent, first = beliefrl.load(run), trials.extras[:, 0, 0] + 1
+    agent.new_task()
+    assert set(first) == {agent.act([0.0])}
+
+
 TOTAL = 0.0
 
 

@@ -17,6 +17,7 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference, describe_failure, import_extra, import_object
 from beliefrl.jax_options import callers_options
 from beliefrl.methods.context import ContextPolicy
+from beliefrl.runs.agent import Agent
 from beliefrl.runs.controllers import (
     CALLS,
     ControllerPerTrial,
@@ -36,9 +37,9 @@ from beliefrl.runs.model_files import (
 from beliefrl.runs.record import Record
 from beliefrl.runs.saving import load_agent, policy_hash
 from beliefrl.runs.setup import rebuild_learner
+from beliefrl.runs.stepwise import Stepwise
 from beliefrl.runs.storage import DamagedFile, read_versioned
 
-_AS_AN_EXPORT = "Its export can teach a student that has no memory."
 _NO_MEMORY = (
     "The student does not get this teacher's memory. It can follow the teacher only as far as "
     "recent observations decide the action."
@@ -87,30 +88,44 @@ def find_teacher(teacher: Any) -> Teacher:
 def _of_run(path: Path) -> Teacher:
     folder = Folder(path)
     record = folder.read_record()
-    _require_built_in(str(path), record)
+    if ":" in record.method:
+        raise UsageError(f"{path} cannot teach as a run, as its method is not built in. Export it.")
     # The best was ranked on the held-out classes, which must not choose the teacher.
-    checkpoint, learner = (
-        "last" if record.spec.task_classes else "best",
-        rebuild_learner(record, None)[1],
-    )
-    return teacher_from(str(path), record, load_agent(folder, checkpoint, learner)[0])
+    checkpoint = "last" if record.spec.task_classes or not record.has_simulator else "best"
+    policy = load_agent(folder, checkpoint, rebuild_learner(record, None)[1])[0]
+    if record.reads_images or _passes_memory_on(record, policy):
+        return teacher_from(str(path), record, policy)
+    agent = Agent(Stepwise(policy, record.spec), None)
+    own = record.spec.observation_space, record.spec.action_space
+    return _of_stored(path, maker_of(agent), policy_hash(policy), *own)._replace(record=record)
+
+
+def _passes_memory_on(record: Record, policy: Policy) -> bool:
+    built_in = not record.distillation and ":" not in record.method
+    return built_in and record.has_simulator and isinstance(policy, ContextPolicy)
 
 
 def _of_export(path: Path) -> Teacher:
     """Played by our own runner, so none of the folder's code is executed."""
     import_extra("onnxruntime", "onnx")
-    from beliefrl.runs.export_runner import EXPORT_VERSION, Agent
+    from beliefrl.runs import export_runner
 
-    facts = read_versioned(path / "agent.json", EXPORT_VERSION)
-    if not facts.keys() >= {"controller", "observation_space", "action_space"}:
+    facts = read_versioned(path / "agent.json", export_runner.EXPORT_VERSION)
+    names = ("controller", "observation_space", "action_space")
+    if not facts.keys() >= set(names):
         raise DamagedFile(f"{path / 'agent.json'} is damaged. Export the run again.")
-    teacher = _of_controller(str(path), lambda: Agent(path))
+    return _of_stored(path, lambda: export_runner.Agent(path), *(facts[name] for name in names))
+
+
+def _of_stored(path: Path, make: Make, fingerprint: str, *own: spaces.Space) -> Teacher:
+    """`own` are the observation and action spaces that it was made for."""
+    teacher = _of_controller(str(path), make)
 
     def fitted(spec: Spec) -> Policy:
-        require_spaces(facts["observation_space"], facts["action_space"], spec)
+        require_spaces(own[0], own[1], spec)
         return teacher.policy(spec)
 
-    return teacher._replace(fingerprint=facts["controller"], policy=fitted)
+    return teacher._replace(fingerprint=fingerprint, policy=fitted)
 
 
 def _of_controller(name: str | None, make: Make) -> Teacher:
@@ -122,21 +137,14 @@ def _of_controller(name: str | None, make: Make) -> Teacher:
     )
 
 
-def _require_built_in(name: str, record: Record) -> None:
-    if record.distillation or ":" in record.method or not record.has_simulator:
-        raise UsageError(
-            f"{name} cannot teach as a run: that needs a built-in method trained with an "
-            f"environment. {_AS_AN_EXPORT}"
-        )
-
-
 def teacher_from(name: str, record: Record, policy: Policy) -> Teacher:
-    _require_built_in(name, record)
-    if not isinstance(policy, ContextPolicy):
+    """A run whose memory the student shares."""
+    if not _passes_memory_on(record, policy):
         raise UsageError(
-            f"A run of {record.method} cannot teach, as its memory is a window of raw steps. "
-            f"Train the teacher with varibad, rl2 or sac. {_AS_AN_EXPORT}"
+            f"{name} cannot teach here: a student cannot share the memory of this run of "
+            f"{record.method}. Train the teacher in an environment, with varibad, rl2 or sac."
         )
+    assert isinstance(policy, ContextPolicy)
     if policy.privileges:
         raise UsageError(
             f"The teacher reads the {policy.privileges[0].replace('_', ' ')}, which a controller "
