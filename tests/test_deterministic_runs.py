@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from beliefrl.runs.metrics import read_columns
 from beliefrl.runs.reopening import reopen
 from beliefrl.runs.saving import policy_hash
 from beliefrl.runs.setup import plan
+from beliefrl.runs.teaching import plan_distillation
 
 WRAPPING = PIXELS | {"replay.rows": 50, "run.evaluations": 6}
 QUICK = {"adapt.new_updates": 2, "adapt.old_updates": 2, "adapt.old_batch_steps": 8}
@@ -220,10 +222,10 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, capsys, arguments
     assert not (tmp_path / "run").exists()
 
 
-def test_such_a_run_cannot_teach(tmp_path, signs):
-    labels = {"right": "obs[0] > 0"}
-    with pytest.raises(beliefrl.UsageError, match="cannot teach"):
-        beliefrl.distill(dots(), teacher=signs[0], labels=labels, out=tmp_path / "run")
+def test_such_a_run_teaches_without_passing_its_memory_on(signs):
+    given = (dots(), signs[0], {"right": "obs['place'][0] > 0"}, "imitation", "default", 0, {})
+    with closing(setup := plan_distillation(*given)):
+        assert "does not get this teacher's memory" in setup.warnings[-1]
 
 
 def test_only_these_methods_adapt(tiny_run, capsys):

@@ -93,7 +93,8 @@ def _of_run(path: Path) -> Teacher:
     # The best was ranked on the held-out classes, which must not choose the teacher.
     checkpoint = "last" if record.spec.task_classes or not record.has_simulator else "best"
     policy = load_agent(folder, checkpoint, rebuild_learner(record, None)[1])[0]
-    if record.reads_images or _passes_memory_on(record, policy):
+    # An agent in use takes whole images, and a teacher is shown the shrunk ones.
+    if "shrunk" in str(record.spec.observation_space) or _passes_memory_on(record, policy):
         return teacher_from(str(path), record, policy)
     agent = Agent(Stepwise(policy, record.spec), None)
     own = record.spec.observation_space, record.spec.action_space
