@@ -47,6 +47,7 @@ def kinds() -> dict[str, tuple[Any, float]]:
         "A record of days": (stateful.Days, 0.4),
         "A record that Python cannot see into": (stateful.OpaqueRecord, 0.4),
         "Wear that is never repaired": (stateful.Wear, 1.0),
+        "Wear that only a seed repairs": (stateful.WornFromASeed, 1.0),
         "A wrapper's running statistics": (stateful.normalised, GUSTY),
     }
 

@@ -120,5 +120,14 @@ class Wear(Sound):
         return self.wear > 20
 
 
+class WornFromASeed(Wear):
+    """A seed repairs it, but a plain loop gives only one."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        result = super().reset(seed=seed)
+        self.wear = self.wear if seed is None else 14 + self.np_random.random()
+        return result
+
+
 def normalised() -> gym.Env:
     return gym.wrappers.NormalizeReward(Sound())

@@ -3,6 +3,7 @@
 import copy
 from contextlib import closing
 from types import SimpleNamespace
+from typing import ClassVar
 
 import jax
 import ledge
@@ -103,6 +104,22 @@ def with_a_default(observation, last=[0.0]):  # noqa: B006
     return 1 + int(before < observation[0])
 
 
+def slowly(observation, total=[0.0]):  # noqa: B006
+    total[0] += 1
+    return 1 + int(total[0] > 500)
+
+
+class InTheClass(Integrator):
+    steps: ClassVar = {"count": 0}
+
+    def new_task(self):
+        self.total = self.steps["count"] = 0
+
+    def act(self, observation):
+        self.steps["count"] += 1
+        return 1 + int(self.steps["count"] > 200)
+
+
 class Called(Integrator):
     total = 0.0
 
@@ -126,6 +143,8 @@ def in_a_closure():
         (with_a_global, r"keeps state between calls \(TOTAL\)"),
         (with_a_default, "keeps state"),
         (Called().action, r"keeps state between calls \(self.total\)"),
+        (slowly, "keeps state"),
+        (InTheClass, "share their state"),
         (in_a_closure(), "share their state"),
         (SimpleNamespace(act=lambda observation: 1), "lacks new_task and observe"),
         (type("Needy", (Integrator,), {"__init__": lambda self, gain: None}), "needs no arguments"),
@@ -136,11 +155,39 @@ def test_state_that_trials_would_share_is_refused(teacher, cause):
         taught(ledge.family, teacher)
 
 
-def test_chance_and_counting_are_no_state():
+def test_chance_is_no_state_and_a_log_gets_only_a_warning():
     rng, calls = np.random.default_rng(0), []
 
     def teacher(observation):
-        calls.append(1)
         return 1 + int(rng.random() + np.random.random() < 1)
 
     assert not taught(ledge.family, teacher)[1].warnings
+    assert "writes to calls" in taught(ledge.family, lambda x: calls.append(1) or 1)[1].warnings[0]
+
+
+def test_copies_of_a_noisy_controller_draw_apart_and_repeat():
+    class Noisy(Integrator):
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def act(self, observation):
+            return self.rng.integers(1, 3)
+
+        def observe(self, next_observation, reward, episode_end, action):
+            assert action in (1, 2)
+
+    one, again = (taught(ledge.family, Noisy())[0].extras[:, :2] for _ in range(2))
+    assert len(np.unique(one, axis=0)) == 4 and (one == again).all()
+
+
+def test_state_that_new_task_leaves_is_named():
+    class Forgetful(Integrator):
+        total = 0.0
+
+        def new_task(self):
+            pass
+
+        def act(self, observation):
+            return 1 + int(abs(self.total) > 1e4)
+
+    assert "does not reset total" in taught(ledge.family, Forgetful)[1].warnings[0]

@@ -1,6 +1,9 @@
 """An answer is about the environment that was asked for, as its files are now."""
 
+import dataclasses
+import importlib
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -198,3 +201,47 @@ def test_a_worker_gets_it_too_after_another_was_imported(tmp_path):
     family, _ = (import_object(f"{file}:family") for file in (cheap, dear))
     given = {"config": SHORT | {"run.workers": 1}, "progress": False}
     assert returns(beliefrl.train("memoryless", family, out=tmp_path / "run", **given))[0] == 15
+
+
+@pytest.mark.parametrize(
+    ("place", "statement"),
+    [
+        ("lib/params.py", "from lib import params"),
+        ("../params.py", "import sys; sys.path.append(f'{__file__[:-9]}/..'); import params"),
+        (
+            "params.py",
+            "params = type('Late', (), {'__getattr__': lambda *x: __import__('params').PRICE})()",
+        ),
+    ],
+    ids=["no __init__", "above", "late"],
+)
+def test_two_projects_at_once_keep_their_own_modules(tmp_path, place, statement):
+    families = []
+    for name, price in (("a", 1.0), ("b", 100.0)):
+        (tmp_path / name).mkdir()
+        plant = project(tmp_path / name / "src", price)
+        (target := plant.parent / place).parent.mkdir(exist_ok=True)
+        plant.with_name("params.py").rename(target)
+        edit(plant, "import params", statement)
+        families.append(import_object(f"{plant}:family"))
+    assert [family.make_env(1).pay for family in families] == [1, 100]
+    run = trained(plant)
+    edit(target, "100.0", "200.0")
+    value, reference, (warning,) = returns(run)
+    assert value == reference == 3000 and ("params.py" in warning or "otherwise" in warning)
+
+
+def test_the_callers_module_of_the_same_name_stays(plant, tmp_path, monkeypatch):
+    (tmp_path / "params.py").write_text("PRICE = -1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "params", raising=False)
+    own = importlib.import_module("params")
+    assert import_object(f"{plant}:family").make_env(1).pay == 1
+    assert importlib.import_module("params") is own and own.PRICE == -1
+
+
+def test_other_test_tasks_get_references_of_their_own(plant):
+    family = import_object(f"{plant}:family")
+    run = beliefrl.train("memoryless", family, out=plant.with_name("run"), config=SHORT)
+    value, reference, (warning,) = returns(run, env=dataclasses.replace(family, test_tasks=[9]))
+    assert value == reference == 45 and "otherwise than in training" in warning

@@ -95,23 +95,32 @@ def falls(self):
 
 
 @pytest.mark.parametrize(
-    ("attributes", "limit", "guessed"),
+    ("attributes", "limit"),
     [
-        ({"ends_at": 777}, 777, False),
-        ({"ends": lambda self: (self.time == 9, False)}, 9, True),
-        ({"ends": falls, "max_episode_length": 200}, 200, True),
-        ({"ends": falls}, None, None),
-        ({"ends": lambda self: falls(self)[::-1]}, None, None),
-        ({"ends_at": np.inf, "horizon": 24}, None, None),
+        ({"ends_at": 777}, 777),
+        ({"ends": lambda self: (self.time == 9, False)}, 9),
+        ({"ends": falls, "max_episode_length": 200}, 200),
+        ({"ends": falls}, None),
+        ({"ends": lambda self: falls(self)[::-1]}, None),
+        ({"ends_at": np.inf, "horizon": 24}, None),
     ],
 )
-def test_an_undeclared_time_limit_is_found_where_there_is_one(attributes, limit, guessed):
+def test_an_undeclared_time_limit_is_found_where_there_is_one(attributes, limit):
     env = variant(**attributes)
     if limit is None:
         assert "no time limit" in beliefrl.check_env(env, config=HERE).mistakes[0]
     else:
         setup = plan("memoryless", env, "default", 0, HERE)
-        assert setup.record.spec.max_episode_steps == limit and bool(setup.warnings) == guessed
+        assert setup.record.spec.max_episode_steps == limit
+
+
+@pytest.mark.parametrize("name", ["ends_at", "max_episode_steps"])
+def test_a_limit_from_other_tasks_cuts_no_episode_short(tmp_path, name):
+    family = beliefrl.TaskFamily(
+        lambda steps: variant(**{"ends_at": 99, name: steps})(), train_tasks=[5, 7], test_tasks=[25]
+    )
+    with pytest.raises(beliefrl.UsageError, match="went on after 7 steps"):
+        beliefrl.train("memoryless", family, out=tmp_path / "run", config=SHORT)
 
 
 @pytest.mark.parametrize("reward", [np.ones(2), None, {"cost": 1}])

@@ -71,10 +71,56 @@ class Rewound(Days):
         return super().reset(seed=seed)
 
 
-class StartedAnywhere(Days):
+class RewoundWithTasks(Rewound):
+    def sample_tasks(self, count):
+        return [random.random()]
+
+    def set_task(self, task):
+        self.load = task
+
+
+class RewoundLate(Rewound):
+    year, calm = 1000, 600
+
+
+class ReseededAtEachReset(Sound):
     def reset(self, *, seed=None, options=None):
-        self.day = self.day if seed is None else random.Random(seed).randrange(5)
-        return super().reset(seed=seed)
+        self.np_random = np.random.default_rng(seed)
+        return super().reset()
+
+
+class WithALayout(Sound):
+    """Its first reset draws the layout, from a generator that the task seeds."""
+
+    def __init__(self, task):
+        self.rng, self.layout = np.random.default_rng(task), None
+
+    def begin(self):
+        self.layout = self.layout or self.rng.random()
+
+    def step(self, action):
+        return np.float32([self.rng.random(), 0]), self.layout, False, False, {}
+
+
+class Slotted:
+    __slots__ = ("rng",)
+
+
+class InSlots(stateful.OwnGenerator):
+    def __init__(self):
+        self.part = Slotted()
+        self.part.rng = np.random.default_rng(0)
+
+    def harm(self):
+        return self.part.rng.random() < stateful.GUST
+
+
+class LogsStatistics(Sound):
+    def __init__(self):
+        self.log = gym.wrappers.utils.RunningMeanStd()
+
+    def begin(self):
+        self.log.update(np.ones(2))
 
 
 class DayOfTheClass(Days):
@@ -119,7 +165,7 @@ def played(env, workers=0, count=512):
         return collector.collect(Scripted(jnp.zeros((STEPS, 1))), request(count))
 
 
-@pytest.mark.parametrize("env", RESEEDED)
+@pytest.mark.parametrize("env", [*RESEEDED, InSlots])
 def test_a_generator_of_its_own_gives_the_plain_loops_rate(env):
     harm = played(env).steps.next_observation[..., 0]
     assert harm.any(axis=1).mean() == pytest.approx(GUSTY, abs=0.07)
@@ -150,6 +196,26 @@ def test_goals_drawn_in_the_constructor_last_for_the_whole_run():
     assert "The constructor draws goal, goals" in collector.caveats[0]
 
 
+def test_a_layout_that_the_task_seeds_stays_that_of_the_task():
+    trials = played(beliefrl.TaskFamily(WithALayout, train_tasks=[3, 4]), count=16)
+    np.testing.assert_allclose(trials.steps.reward, np.random.default_rng(3).random(), rtol=1e-6)
+    assert len(np.unique(trials.steps.next_observation[:, 0, 0])) == 16
+
+
+def test_the_users_own_generator_is_given_back():
+    before = stateful._MODULES_OWN.bit_generator.state
+    played(stateful.ModuleGenerator, count=4)
+    assert stateful._MODULES_OWN.bit_generator.state == before
+
+
+def test_fresh_chance_at_each_reset_only_keeps_a_run_from_repeating(small):
+    setup = plan("memoryless", ReseededAtEachReset, "default", 0, HERE)
+    assert "after the first episode" in setup.warnings[0] and not setup.sources.caveats
+    sizes = {"episodes": 300, "model_episodes": 32, "progress": False}
+    (claim,) = beliefrl.certify(small, UNSAFE, env=ReseededAtEachReset, **sizes).properties
+    assert claim.low < GUSTY < claim.high
+
+
 def test_an_environments_own_task_sampler_is_reseeded():
     class OwnTasks(host_envs.WithSetTask):
         def __init__(self):
@@ -178,7 +244,9 @@ CONTEXTS = itertools.cycle([0.1, 0.2, 0.3])
         (beliefrl.TaskFamily(lambda task: Days(), train_tasks=[1, 2]), "state in day", True),
         (Shuffled, "depends on the one before it, through state in cards", True),
         (Leftover, "depends on the one before it, through state in last", True),
-        (Rewound, "Each reset advances day", True),
+        (Rewound, "without a seed advance day", True),
+        (RewoundWithTasks, "without a seed advance day", True),
+        (stateful.WornFromASeed, "without a seed advance wear", True),
         (DayOfTheClass, "keep no state in the class", True),
         (Unseeded, "built with another gust", True),
         (FixedGlobalSeed, "the same seed each time", True),
@@ -208,7 +276,7 @@ def frozen():
     [
         Sound,
         Counting,
-        StartedAnywhere,
+        LogsStatistics,
         frozen,
         lambda: gym.wrappers.RecordEpisodeStatistics(Sound()),
     ],
@@ -257,6 +325,8 @@ def test_replaying_finds_what_a_short_probe_cannot(small, tmp_path):
     assert not beliefrl.check_env(stateful.LateStorms, config=HERE).mistakes
     with pytest.raises(beliefrl.UsageError, match="the observations of the trial with seed"):
         beliefrl.certify(small, UNSAFE, env=stateful.LateStorms, **sizes)
+    with pytest.raises(beliefrl.UsageError, match="a later episode without a seed"):
+        beliefrl.certify(small, UNSAFE, env=RewoundLate, **sizes)
     with pytest.raises(beliefrl.UsageError, match="constructor draws gust"):
         beliefrl.certify(small, UNSAFE, env=stateful.DrawnInConstructor, **sizes)
     run = distilled(tmp_path, lambda observation, reward, info: {"unsafe": info.get("harm", False)})
@@ -264,7 +334,7 @@ def test_replaying_finds_what_a_short_probe_cannot(small, tmp_path):
         HarmOnlyInInfo,
         beliefrl.TaskFamily(lambda x: HarmOnlyInInfo(), lambda rng: rng.random()),
     ):
-        with pytest.raises(beliefrl.UsageError, match="the labels of the trial with seed"):
+        with pytest.raises(beliefrl.UsageError, match="state in day"):
             beliefrl.certify(run, UNSAFE, env=env, **sizes)
     assert not [*tmp_path.glob("certificates/*")]
 

@@ -1,23 +1,18 @@
 """Finding the user's own objects from `file.py:name` and `module:name`."""
 
-import hashlib
 import importlib
 import importlib.util
 import json
 import sys
-import sysconfig
 import traceback
-from functools import cache
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.metadata import distribution
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.jax_options import callers_options
-
-USER_MODULE = "_beliefrl_user_"
+from beliefrl.projects import USER_MODULE, Project, unique_name
 
 
 def absolute_reference(reference: str) -> str:
@@ -86,104 +81,9 @@ def import_module(name: str) -> ModuleType:
 
 def module_of(file: str) -> ModuleType | None:
     """Of a file that has been imported by its absolute path."""
-    return sys.modules.get(_module_name(Path(file)))
-
-
-def _module_name(path: Path) -> str:
-    return f"{USER_MODULE}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    return sys.modules.get(unique_name(Path(file)))
 
 
 def import_file(path: Path, name: str | None = None) -> ModuleType:
-    """Runs the file as it is now. Modules beside it win over the user's others of that name."""
-    name = name or _module_name(path)
-    spec = importlib.util.spec_from_file_location(name, path, loader=_Uncached(name, str(path)))
-    assert spec is not None and spec.loader is not None
-    sys.modules.pop(name, None)
-    _SIBLINGS.move_to(path.parent)
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
-
-
-def is_users_file(file: Any) -> bool:
-    """Whether it is Python source that is neither installed nor ours."""
-    return isinstance(file, str) and file.endswith(".py") and _is_users_place(file)
-
-
-@cache
-def _is_users_place(file: str) -> bool:
-    places = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent]
-    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return not installed and not any(Path(file).is_relative_to(place) for place in places)
-
-
-class _Uncached(SourceFileLoader):
-    """Python's cache of bytecode misses an edit that keeps a file's size and second."""
-
-    source = b""
-
-    def get_code(self, fullname: str) -> CodeType:
-        self.source = self.get_data(self.path)
-        return compile(self.source, self.path, "exec", dont_inherit=True)
-
-
-class _Siblings:
-    """Finds `import params` beside the file that was imported last, as for a script."""
-
-    def __init__(self) -> None:
-        self._folder = Path()
-
-    def move_to(self, folder: Path) -> None:
-        self._folder = folder
-        if self not in sys.meta_path:
-            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
-        PathFinder.invalidate_caches()
-        loaded = {name: x for name, x in sys.modules.copy().items() if name != "__main__"}
-        beside = {entry.name.removesuffix(".py") for entry in folder.iterdir()}
-        own = {name: x for name, x in loaded.items() if name.partition(".")[0] in beside}
-        own = {name: x for name, x in own.items() if is_users_file(getattr(x, "__file__", None))}
-        # A module that stays would keep what it took from one that goes.
-        if any(self._is_stale(name, module) for name, module in own.items()):
-            for name, module in own.items():
-                if self._is_stale(name, module) or isinstance(module.__loader__, _Uncached):
-                    _set_aside(name, module)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        places = [x for x in path or [str(self._folder)] if Path(x).is_relative_to(self._folder)]
-        beside = PathFinder.find_spec(name, places)
-        if beside is None or not is_users_file(beside.origin):
-            return None
-        # A file named like an installed package must not hide that from us.
-        usual = PathFinder.find_spec(name, path)
-        if usual is not None and usual.origin and not is_users_file(usual.origin):
-            return None
-        beside.loader = _Uncached(name, str(beside.origin))
-        return beside
-
-    def _is_stale(self, name: str, module: ModuleType) -> bool:
-        file, loader = Path(str(module.__file__)).resolve(), module.__loader__
-        if isinstance(loader, _Uncached) and file.is_file() and file.read_bytes() != loader.source:
-            return True
-        beside = PathFinder.find_spec(name.partition(".")[0], [str(self._folder)])
-        if beside is None or beside.origin is None:
-            return False
-        return not file.is_relative_to(Path(beside.origin).resolve().parent) or (
-            "." not in name and file != Path(beside.origin).resolve()
-        )
-
-
-def _set_aside(name: str, module: ModuleType) -> None:
-    """Under a name of its own, by which a pickle of what uses it still finds this very file."""
-    del sys.modules[name]
-    if not module.__package__:
-        module.__name__ = _module_name(Path(str(module.__file__)).resolve())
-        sys.modules[module.__name__] = module
-
-
-_SIBLINGS = _Siblings()
+    """Runs the file as it is now, with the modules of its own folder."""
+    return Project.of(path.parent).run(path, name or unique_name(path))

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from beliefrl.importing import USER_MODULE, import_file, is_users_file
+from beliefrl.importing import import_file
+from beliefrl.projects import USER_MODULE, is_users_file
 
 
 class Parcel(NamedTuple):

@@ -6,11 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
+from beliefrl.errors import TrainingError
+
 _results: list[TextIO] = []
 
 
 def print_result(result: object) -> None:
-    print(result, file=_results[-1] if _results else sys.stdout, flush=True)
+    try:
+        print(result, file=_results[-1] if _results else sys.stdout, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise TrainingError(f"Cannot write the result: {error.strerror}.") from error
 
 
 @contextmanager
@@ -35,6 +42,6 @@ def own_standard_output() -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             sys.stdout.close()
         sys.stdout = sys.stderr

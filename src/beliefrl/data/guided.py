@@ -25,6 +25,8 @@ class History(NamedTuple):
     begins: Bool[np.ndarray, " row"]
     last: Transition
     """The step before, unless the trial begins."""
+    seed: int = 0
+    """Of the batch."""
 
 
 class Guided(Policy):
@@ -58,6 +60,7 @@ class Adviser:
 
     def __init__(self, advise: Advise, spec: Spec) -> None:
         self.advise, self.spec = advise, spec
+        self.seed = 0
         self.failure: BaseException | None = None
 
     def __call__(
@@ -68,7 +71,9 @@ class Adviser:
         try:
             if self.failure is None and playing.any():
                 rows = jax.tree.map(lambda leaf: np.asarray(leaf)[playing], past)
-                history = [History(np.flatnonzero(playing), *rows)] if past else []
+                history = (
+                    [History(np.flatnonzero(playing), rows[0], rows[1], self.seed)] if past else []
+                )
                 actions[playing] = self.advise(observations[playing], *history)
         except BaseException as error:
             self.failure = error
@@ -123,6 +128,8 @@ class Teaching(NamedTuple):
     teacher: Policy
 
     def collect(self, student: Any, request: Request) -> Trials:
+        if isinstance(self.teacher, Called):
+            self.teacher.adviser.seed = int(request.key[0])
         trials = self.collector.collect(Guided(student, self.teacher, student.own_share), request)
         if isinstance(self.teacher, Called):
             jax.block_until_ready(trials)

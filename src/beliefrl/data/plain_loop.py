@@ -7,7 +7,7 @@ from beliefrl.data.host import HostCollector
 from beliefrl.data.trials import Trials
 from beliefrl.envs.host.checks import THOROUGH
 from beliefrl.envs.host.pool import examine_family, start_pool
-from beliefrl.envs.host.replaying import Recorded, first_difference
+from beliefrl.envs.host.replaying import Recorded, differs_with_age, first_difference
 from beliefrl.envs.host.seeding import is_one_env
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
@@ -47,12 +47,14 @@ class PlainLoopCheck:
         with self._pool.in_use():
             given = (self._collector.spec, self._collector.seeding, recorded)
             (where,) = self._pool.broadcast(first_difference, *given)
+            if where is None and self._found.ages:
+                (where,) = self._pool.broadcast(differs_with_age, *given)
         if where is not None:
             raise UsageError(
                 f"{_REFUSAL} Played again on an environment that was used before, {where} came out "
-                "otherwise. So the environment or the label function keeps state across "
-                "reset(seed), or has a generator that no seed governs. Set all state afresh when "
-                "reset is given a seed, and draw from self.np_random."
+                "otherwise. So the environment or the label function keeps state across resets, or "
+                "has a generator that no seed governs. Set all state afresh at every reset, and "
+                "draw from self.np_random."
             )
 
     def checks(self, unit: str) -> tuple[str, ...]:
@@ -60,7 +62,8 @@ class PlainLoopCheck:
         reseeded, one_env = self._found.reseeded, is_one_env(self._collector.family)
         return (
             "Under random actions, a seed repeats its episode on a new and on a used environment.",
-            "No running statistics change, and no record advances from one reset to the next.",
+            "Under random actions, no running statistics or record made an episode depend on "
+            + ("those before it." if one_env else "earlier trials."),
             "Copies of the environment are built alike."
             if one_env
             else "The same seed draws the same task.",

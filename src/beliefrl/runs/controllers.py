@@ -2,14 +2,16 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from beliefrl.data.guided import History
-from beliefrl.envs.host.contents import changed, generators, named, reseed, snapshot
+from beliefrl.envs.host.contents import changed, generators, named, reseed, restored, snapshot
 from beliefrl.envs.host.conventions import globals_restored, seed_globals
 from beliefrl.envs.spaces import vector_to_action, vector_to_observation
 from beliefrl.envs.spec import Spec
@@ -17,6 +19,8 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure
 
 CALLS = ("new_task", "act", "observe")
+_HOLDS, _HELD_STEPS = 6, 300
+_IF_IT_MATTERS = "If its actions depend on that, parallel trials disturb each other."
 Make = Callable[[], Any]
 Observations = Float[np.ndarray, "row observation"]
 _AS_A_CLASS = (
@@ -51,7 +55,9 @@ class ControllerPerTrial:
     def __init__(self, make: Make, spec: Spec) -> None:
         self._make, self._spec = make, spec
         self._controllers = {0: make()}
-        self._takes_action = "action" in inspect.signature(self._controllers[0].observe).parameters
+        self._takes_action = _takes_action(self._controllers[0])
+        # Copies of one object would otherwise all draw the same.
+        self._reseeds = bool(generators(self._controllers[0]))
 
     def __call__(self, observations: Observations, history: History) -> list[Any]:
         space, last, actions = self._spec.observation_space, history.last, []
@@ -60,6 +66,7 @@ class ControllerPerTrial:
                 self._controllers[trial] = self._make()
             controller = self._controllers[trial]
             if history.begins[row]:
+                reseed(generators(controller) if self._reseeds else {}, history.seed + trial)
                 controller.new_task()
             else:
                 # The student may have acted in its place.
@@ -78,62 +85,112 @@ class ControllerPerTrial:
 
 def require_no_state(function: Callable[[Any], Any], observations: Sequence[Any]) -> list[str]:
     """Refuses a function whose action depends on earlier calls. Returns warnings."""
-    before = snapshot(function)
-    forwards = [_without_chance(function, function, x) for x in observations]
-    kept = changed(before, after := snapshot(function)) | after.keys() - before.keys()
-    backwards = [_without_chance(function, function, x) for x in observations[::-1]]
-    if _same(forwards, backwards[::-1]):
-        return []
-    if kept:
+
+    def actions(seen: Sequence[Any]) -> list[Any]:
+        with _without_chance(function) as call:
+            return [call(function, observation) for observation in seen]
+
+    before, first = snapshot(function), actions(observations)
+    kept = _written(before, snapshot(function))
+    same = _same(first, actions(observations[::-1])[::-1])
+    if kept and same:
+        count = len(observations)
+        same = all(
+            _same(first, actions([*x, *observations])[-count:]) for x in _holds(observations)
+        )
+    if kept and not same:
         raise UsageError(
             f"The teacher keeps state between calls ({named(kept)}), which parallel trials would "
             f"share, and nothing would reset. {_AS_A_CLASS}"
         )
+    if kept:
+        return [f"The teacher writes to {named(kept)}. {_IF_IT_MATTERS} {_AS_A_CLASS}"]
     return [
         "The teacher gave different actions for the same observation. If it draws them at random, "
         f"that is fine. If it keeps state, parallel trials share that. {_AS_A_CLASS}"
-    ]
+    ] * (not same)
 
 
 def require_separate_state(make: Make, observations: Sequence[Any]) -> list[str]:
     """Refuses controllers that disturb each other. Returns warnings."""
 
-    def trial(controller: Any, other: Any = None) -> list[Any]:
-        players, actions = [x for x in (controller, other) if x is not None], []
-        for player in players:
-            _without_chance(player, player.new_task)
-        for step, observation in enumerate(observations[:-1]):
-            actions.append(_without_chance(controller, controller.act, observation))
-            if other is not None:
-                _without_chance(other, other.act, observations[-1 - step])
-            for player in players:
-                _without_chance(player, player.observe, observations[step + 1], 0.0, False)
+    def play(controller: Any, seen: Sequence[Any], begins: bool = True) -> list[Any]:
+        actions, takes_action = [], _takes_action(controller)
+        with _without_chance(controller) as call:
+            if begins:
+                call(controller.new_task)
+            for observation, following in itertools.pairwise(seen):
+                actions.append(action := call(controller.act, observation))
+                call(
+                    controller.observe,
+                    following,
+                    0.0,
+                    False,
+                    **{"action": action} if takes_action else {},
+                )
         return actions
 
-    alone = trial(controller := make())
-    if not _same(alone, trial(controller)):
+    def disturbed_by(seen: Sequence[Any]) -> tuple[list[Any], set[str]]:
+        """One's actions, if another plays between its new_task and its steps."""
+        play(one := make(), [])
+        play(other := make(), [])
+        before = snapshot(one)
+        play(other, seen, begins=False)
+        shared = _written(before, snapshot(one))
+        return play(one, observations, begins=False), shared
+
+    alone = play(controller := make(), observations)
+    if not _same(alone, play(controller, observations)):
         return [
             "After new_task, the teacher acted otherwise on the same observations. Unless it draws "
             "its actions at random, make new_task reset all its state."
         ]
-    if not _same(alone, trial(controller, make())):
+    actions, shared = disturbed_by(observations[::-1])
+    others = [disturbed_by(held)[0] for held in _holds(observations) if shared]
+    if not all(_same(alone, x) for x in (actions, *others)):
         raise UsageError(
             "Copies of the teacher share their state, so parallel trials would disturb each other. "
             "Keep it in attributes of the object, not in its class, its module or a closure."
         )
-    return []
+    play(controller, [])
+    play(new := make(), [])
+    stale = changed(snapshot(new), snapshot(controller))
+    return [f"Copies of the teacher share {named(shared)}. {_IF_IT_MATTERS}"] * bool(shared) + [
+        f"The teacher's new_task does not reset {named(stale)}. If its actions depend on that, "
+        "each trial depends on the one before."
+    ] * bool(stale)
 
 
-def _without_chance(owner: Any, call: Callable[..., Any], *arguments: Any) -> Any:
-    with globals_restored():
+def _takes_action(controller: Any) -> bool:
+    return "action" in inspect.signature(controller.observe).parameters
+
+
+def _written(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
+    return changed(before, after) | after.keys() - before.keys()
+
+
+def _holds(observations: Sequence[Any]) -> list[list[Any]]:
+    """Some observations, each for so long that an integrator would wind up."""
+    return [[x] * _HELD_STEPS for x in observations[:: max(1, len(observations) // _HOLDS)]]
+
+
+@contextmanager
+def _without_chance(owner: Any) -> Iterator[Callable[..., Any]]:
+    """Gives a way to call the owner's code with the same random draws each time."""
+    held = generators(owner)
+
+    def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         seed_globals(0)
-        reseed(generators(owner), 0)
+        reseed(held, 0)
         try:
-            return copy.copy(call(*copy.deepcopy(arguments)))
+            return copy.copy(function(*copy.deepcopy(arguments), **options))
         except UsageError:
             raise
         except Exception as error:
             raise UsageError(f"The teacher failed: {describe_failure(error)}") from error
+
+    with globals_restored(), restored(held):
+        yield call
 
 
 def _same(one: list[Any], other: list[Any]) -> bool:

@@ -74,7 +74,7 @@ class Training:
         try:
             measured, evaluation, examples = self._monitor(self.state)
             _require_finite(row := self._unevaluated | measured, progress)
-        except BeliefRLError:
+        except Exception:
             self.save()
             raise
         self._saver.keep_agent(

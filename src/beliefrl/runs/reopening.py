@@ -11,7 +11,7 @@ import numpy as np
 from beliefrl.data.acting import Policy
 from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.registry import Env, default_env_settings, find_env, is_built_in
-from beliefrl.envs.spec import Spec
+from beliefrl.envs.spec import References, Spec
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference
 from beliefrl.runs.folder import Folder
@@ -66,9 +66,19 @@ def reopen(
         unlike = _differences(expected, collector.spec)
         require_same(expected, collector.spec, tuple(unlike) if to_train else _SPACES)
         changes += _about_sizes(expected, collector.spec, [] if is_other else list(unlike))
+    # Only our own families cannot have changed. With fixed test tasks, 0.1.0 stored other ones.
+    ours = isinstance(env, str) and is_built_in(env) and not isinstance(found, Varied)
+    stale = is_other or changes or not ours or config.run.test_tasks
+    try:
+        measured = collector.references() if stale and episodes is None else None
+    except BaseException:
+        collector.close()
+        raise
     if is_other:
         before = before.with_code(ENVIRONMENT)
-    elif not (changes or now.edits_since(before)) and _behaves_otherwise(record, before, now):
+    elif not (changes or now.edits_since(before)) and _behaves_otherwise(
+        record, before, now, measured
+    ):
         changes.append(
             "The environment plays the same seeds and actions otherwise than in training."
         )
@@ -84,6 +94,7 @@ def reopen(
         trained_with=before,
         env_changes=tuple(changes),
         is_other_env=is_other,
+        measured=measured,
     )
 
 
@@ -111,7 +122,7 @@ def noting_edits(setup: Setup, frames: int) -> Setup:
     record = setup.record
     if edits and setup.collector is not None:
         record = dataclasses.replace(
-            record, references=setup.collector.references(), env_settings=flatten(setup.env, "env.")
+            record, references=setup.references("test"), env_settings=flatten(setup.env, "env.")
         )
     sources = dataclasses.replace(setup.sources, caveats=list(caveats))
     return dataclasses.replace(setup, record=record, sources=sources)
@@ -149,7 +160,9 @@ def _differences(before: Spec, now: Spec) -> dict[str, str]:
 
 def _about_sizes(before: Spec, now: Spec, edited: list[str]) -> list[str]:
     lengths, unlike = ("episodes_per_trial", "max_episode_steps"), _differences(before, now)
-    notes = [f"The environment has changed: {unlike[x]}." for x in edited if x not in lengths]
+    notes = [
+        f"The environment is not as in training: {unlike[x]}." for x in edited if x not in lengths
+    ]
     if unlike.keys() & set(lengths):
         notes.append(
             f"Trials now have {now.episodes_per_trial} × {now.max_episode_steps:,} steps at most. "
@@ -212,10 +225,18 @@ def _settings_for(
     return kept | settings, notes
 
 
-def _behaves_otherwise(record: Record, before: Sources, now: Sources) -> bool:
-    """Another version may examine an environment with other actions."""
-    old, new = before.signature, now.signature
+def _behaves_otherwise(
+    record: Record, before: Sources, now: Sources, measured: References | None
+) -> bool:
+    """Only if its seeds repeat. Another version may examine it with other actions."""
     comparable = record.versions.get("beliefrl") == importlib.metadata.version("beliefrl")
-    if not (old and new and comparable):
+    if not (before.signature and now.signature and comparable):
         return False
+    old, new = (
+        [*sources.signature, *references["random"]]
+        for sources, references in (
+            (before, record.references),
+            (now, measured or record.references),
+        )
+    )
     return len(old) != len(new) or not np.allclose(old, new, rtol=1e-4)

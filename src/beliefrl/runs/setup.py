@@ -56,6 +56,8 @@ class Setup:
     """How the environment differs from that of training, other than in its files."""
     is_other_env: bool = False
     """Whether another family was asked for, so that nothing measured in training holds."""
+    measured: References | None = None
+    """The references on the test tasks, if they were measured again."""
 
     @property
     def changes(self) -> list[str]:
@@ -64,14 +66,11 @@ class Setup:
         return [*edits, *self.env_changes]
 
     def references(self, split: Split) -> References:
-        """The stored ones, which are of the test tasks, only where they still hold."""
+        """The stored ones, which are of the test tasks, only where they are sure to hold."""
         assert self.collector is not None
-        on_others = split == "train" and self.collector.spec.holds_out_tasks
-        # Where `run.test_tasks` fixes a sample, 0.1.0 stored those of the whole distribution.
-        on_others |= bool(self.config.run.test_tasks and self.trained_with == Sources())
-        if on_others or self.is_other_env or self.changes:
+        if split == "train" and self.collector.spec.holds_out_tasks:
             return self.collector.references(split)
-        return self.record.references
+        return self.record.references if self.measured is None else self.measured
 
     @property
     def warnings(self) -> list[str]:

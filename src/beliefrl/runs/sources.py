@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from beliefrl.projects import Project
 from beliefrl.runs.record_checks import check_fields
 from beliefrl.runs.storage import DamagedFile, read_versioned, write_versioned
 from beliefrl.runs.user_code import WHOLE, hash_file, modules_behind, script_facts
@@ -105,7 +106,11 @@ def files_behind(role: str, *given: Any) -> Iterator[SourceFile]:
             continue
         # An object that cannot be pickled does not show where its code is.
         with suppress(Exception):
-            paths += [file for module in modules_behind(each) for file in source_files(module)]
+            for module in modules_behind(each):
+                paths += source_files(module)
+                # Such as those from other folders, which the file puts on the path itself.
+                folder = Path(str(module.__file__)).parent
+                paths += [x for x in Project.of(folder).files if not x.is_relative_to(folder)]
             for digest in script_facts([each]).values():
                 version = ".".join(platform.python_version_tuple()[:2])
                 yield SourceFile(role, _SCRIPT, None, {f"Python {version}": digest})

@@ -172,7 +172,8 @@ def _of_object(name: str | None, teacher: Any) -> Teacher:
             name, None, lambda spec: _called(sb3_actions(teacher, spec), spec), code=name
         )
     is_function = callable(teacher) and not isinstance(teacher, type)
-    if (all if is_function else any)(hasattr(teacher, call) for call in CALLS):
+    has_calls = (all if is_function else any)(hasattr(teacher, call) for call in CALLS)
+    if has_calls or isinstance(teacher, type):
         return _of_controller(name, maker_of(teacher))._replace(code=code)
     if not callable(teacher):
         raise UsageError(

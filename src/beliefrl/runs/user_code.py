@@ -66,7 +66,10 @@ def hash_file(file: Path, by_name: bool = True) -> dict[str, str]:
 def _definitions(source: bytes) -> dict[str, str]:
     texts = {_LOOSE: ""}
     try:
-        for node in ast.parse(source).body:
+        for each in ast.walk(tree := ast.parse(source)):
+            if isinstance(each, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(each):
+                each.body = each.body[1:] or [ast.Pass()]
+        for node in tree.body:
             for name in _names_defined(node):
                 texts[name] = texts.get(name, "") + ast.unparse(node)
     except (SyntaxError, ValueError):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from beliefrl.envs.host.carry_over import CarryOver, Effort
+from beliefrl.envs.host.carry_over import CarryOver, Effort, first_reset_draws
 from beliefrl.envs.host.contents import generators, named
 from beliefrl.envs.host.conventions import (
     OwnSampler,
@@ -40,7 +40,7 @@ class Depth(NamedTuple):
     """Both as in `Effort`."""
 
 
-_SMALL_IMAGE = 16
+_SMALL_IMAGE, _OF_WRAPPERS = 16, ("obs_rms", "return_rms", "ret_rms")
 QUICK, THOROUGH = Depth(8, 60, 2, 0.3), Depth(16, 400, 16, 2.0)
 
 
@@ -54,6 +54,8 @@ class Examination(NamedTuple):
     """Names the generators that were used, and that only our reseeding governs."""
     advances: bool
     """Whether some attribute, harmless or not, changes from each trial to the next."""
+    ages: bool
+    """Whether one does so through resets without a seed."""
     signature: list[float]
     """Sums of what each task gave under fixed actions; empty if they do not repeat."""
     step_seconds: float
@@ -81,14 +83,15 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
         played.append(play(trial, task, env))
     limit = family.max_episode_steps or max(x.declared_limit for x in built) or None
     findings += _of_new_envs(built, limit)
-    if warm_up := any(recording.late_generator for recording in played):
+    drawn = set().union(*(recording.drawn_from for recording in played))
+    late = any(recording.late_generator for recording in played)
+    if warm_up := late or (any(x.own_generators for x in played) and first_reset_draws(simulator)):
         played = [play(*pair) for pair in enumerate(tasks)]
     repeats = play(0, tasks[0], twin).behaviour == played[0].behaviour
     findings += _of_single_tasks(played)
-    if limit is None:
-        limit, about_limit = _found_limit(simulator)
-        findings += about_limit
-    drawn = set().union(*(recording.drawn_from for recording in played))
+    if (limit := limit or own_limit(simulator)) is None:
+        message = "Episodes have no time limit, or none that stays the same. Set max_episode_steps."
+        findings.append(Finding("fatal", message))
     seeding = Seeding(
         own=any(recording.own_generators for recording in played),
         warm_up=warm_up,
@@ -99,7 +102,8 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
     steps = int(np.clip(depth.seconds / 4 / step_seconds, 2, depth.steps // 2))
     carry_over = CarryOver(simulator, seeding, limit or 1, Effort(steps, *depth[2:]))
     if all(finding.severity != "fatal" for finding in findings):
-        findings += carry_over.findings(repeats)
+        carried = carry_over.findings(repeats)
+        findings += _of_statistics(played, any(x.skews for x in carried)) or carried
         findings += _of_tasks(simulator, carry_over.drawn_at_reset)
     if repeats and all(finding.severity != "fatal" for finding in findings):
         findings += _of_differences(simulator, played, play)
@@ -110,6 +114,7 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
         seeding=seeding,
         reseeded=named(drawn),
         advances=bool(carry_over.advancing),
+        ages=carry_over.ages,
         signature=[x for recording in played for x in recording.sums] if repeats else [],
         step_seconds=step_seconds,
         findings=findings,
@@ -129,16 +134,6 @@ class _Built(NamedTuple):
         spaces = observations, describe_actions(modern_space(env.action_space))
         check_spaces(shrink_images(observations, _SMALL_IMAGE), spaces[1])
         return _Built(spaces, time_limit(env) or 0, enforced_limit(env) or math.inf)
-
-
-def _found_limit(simulator: Simulator) -> tuple[int | None, list[Finding]]:
-    if (limit := own_limit(simulator)) is None:
-        return None, [Finding("fatal", "Episodes have no time limit. Set max_episode_steps.")]
-    message = (
-        f"The environment declares no time limit, and {limit.steps} steps is taken from how it "
-        "behaves under random actions. If an episode can last longer, set max_episode_steps."
-    )
-    return limit.steps, [Finding("warning", message)] * limit.is_guess
 
 
 def _shared_generators(one: Any, other: Any) -> set[str]:
@@ -178,14 +173,6 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
             "of a trial, so draw it outside reset. If a task should last one episode, give the "
             "environment without tasks, and set episodes_per_trial to 1.",
         )
-    if path := first("running_statistics"):
-        yield Finding(
-            "fatal",
-            f"The environment normalises with running statistics ({named([path])}), which would "
-            "start afresh in each trial and be missing from the agent. Remove that wrapper, since "
-            "the agent standardises observations and rewards itself; or freeze it with "
-            "update_running_mean = False.",
-        )
     if (step := first("not_finite")) is not None:
         yield Finding("fatal", f"An observation or reward is not finite at step {step}.")
     if (step := first("outside_space")) is not None:
@@ -213,6 +200,20 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
             "The environment draws from a global random generator (random or np.random), which "
             "training must then reseed at every step. Use self.np_random.",
         )
+
+
+def _of_statistics(played: list[Recording], have_effect: bool) -> list[Finding]:
+    """A wrapper's have one even if random actions find no reward. Others may be only for a log."""
+    paths = {x.running_statistics for x in played if x.running_statistics}
+    if not (paths := {x for x in paths if have_effect or x.endswith(_OF_WRAPPERS)}):
+        return []
+    message = (
+        f"The environment normalises with running statistics ({named(paths)}), which would start "
+        "afresh in each trial and be missing from the agent. Remove that wrapper, since the agent "
+        "standardises observations and rewards itself; or freeze it with "
+        "update_running_mean = False."
+    )
+    return [Finding("fatal", message)]
 
 
 def _of_tasks(simulator: Simulator, drawn_at_reset: set[str]) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """What an environment or a function holds: its random generators, and its numbers."""
 
+import copy
 import functools
 import itertools
 import numbers
@@ -7,10 +8,18 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from logging import Logger
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
-from typing import Any
+from types import (
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -63,6 +72,22 @@ def reseed(found: Generators, seed: int) -> None:
             generator.seed(entropy)
         else:
             generator.seed(entropy[0] << 31 ^ entropy[1])
+
+
+@contextmanager
+def restored(found: Generators) -> Iterator[None]:
+    """Gives the user's generators back as they were."""
+    before = [(x, copy.deepcopy(x)) for x in found.values() if not isinstance(x, Space)]
+    try:
+        yield
+    finally:
+        for generator, old in before:
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = old.bit_generator.state
+            elif isinstance(generator, np.random.RandomState):
+                generator.set_state(old.get_state())
+            else:
+                generator.setstate(old.getstate())
 
 
 def state_of(generator: Any) -> str | None:
@@ -155,12 +180,20 @@ def _names(code: CodeType) -> list[str]:
 
 
 def _attributes(value: Any) -> list[tuple[Any, Any]]:
-    try:
-        # Not `getattr`, which a proxy would answer with work of its own.
-        attributes: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return []
-    return [(name, x) for name, x in attributes.items() if not str(name).startswith("__")]
+    found: dict[str, Any] = {}
+    # Not `getattr`, which a proxy would answer with work of its own.
+    with suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    for name, slot in _slots(cast(Any, type(value))):
+        with suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    return [(name, x) for name, x in found.items() if not str(name).startswith("__")]
+
+
+@functools.cache
+def _slots(kind: Any) -> list[tuple[str, Any]]:
+    own = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [pair for each in own for pair in each.items() if type(pair[1]) is MemberDescriptorType]
 
 
 @functools.cache

@@ -20,6 +20,7 @@ import numpy as np
 from jaxtyping import Int
 
 from beliefrl.envs.host import worker
+from beliefrl.envs.host.contents import generators, restored
 from beliefrl.envs.host.conventions import globals_restored
 from beliefrl.envs.host.family import TaskFamily
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator
@@ -53,7 +54,7 @@ class InProcess:
         self.whereabouts = np.array([NO_TRIAL, 0], np.int64)
         self._simulator, self._timeout = Simulator(family, self.whereabouts), timeout
         self._watch = _Watch(self.whereabouts, timeout)
-        self._busy = False
+        self._busy, self._users_generators = False, generators(family)
 
     def submit(self, function: Call, *arguments: Any) -> None:
         self._watch.restart()
@@ -87,7 +88,7 @@ class InProcess:
             handler = signal.signal(signal.SIGALRM, look)
             signal.setitimer(signal.ITIMER_REAL, interval, interval)
         try:
-            with globals_restored():
+            with globals_restored(), restored(self._users_generators):
                 yield
         finally:
             if watched:

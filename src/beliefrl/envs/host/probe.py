@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Float
 
-from beliefrl.envs.host.contents import generators, state_of, walk
+from beliefrl.envs.host.contents import generators, restored, state_of, walk
 from beliefrl.envs.host.conventions import (
     attribute,
     close_env,
@@ -100,7 +100,7 @@ def sample_states(family: TaskFamily, limit: int) -> list[tuple[Any, Any]]:
     source = task_source(family, "train")
     task = source(np.random.default_rng(0)) if callable(source) else source[0]
     states: list[tuple[Any, Any]] = []
-    with globals_restored():
+    with globals_restored(), restored(generators(family)):
         env = build(family, task, 0)
         for seed in range(_SAMPLED_EPISODES):
             observation, info = start_trial(family, env, task, seed, Seeding())

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from beliefrl.envs.host.carry_over import alike
+from beliefrl.envs.host.episodes import Player, alike
 from beliefrl.envs.host.seeding import Seeding, is_one_env
 from beliefrl.envs.host.simulator import Simulator, Stepped, Ticket
+from beliefrl.envs.spaces import vector_to_action
 from beliefrl.envs.spec import Spec
 
 
@@ -36,6 +37,23 @@ def first_difference(
         simulator.begin(spec, seeding, same_task)
         if part := _differing_part(simulator, trial):
             return f"{part} of the trial with seed {trial.ticket.seed}"
+    return None
+
+
+def differs_with_age(
+    simulator: Simulator, spec: Spec, seeding: Seeding, trials: Sequence[Recorded]
+) -> str | None:
+    """The same actions on an environment that is never seeded again, and on one that just was."""
+    if not simulator.spares:
+        player = Player(simulator, seeding, simulator.tasks[0])
+        simulator.spares = [player.build(), player.build(), player]
+        player.play(simulator.spares[0], 0, ())
+    old, young, player = simulator.spares
+    for trial in trials:
+        actions = vector_to_action(spec.action_space, trial.actions[: spec.max_episode_steps])
+        player.play(young, 0, ())
+        if not player.play(old, None, actions.copy()).like(player.play(young, None, actions)):
+            return "a later episode without a seed"
     return None
 
 

@@ -14,7 +14,7 @@ class Seeding(NamedTuple):
     own: bool = False
     """Reseed the generators that the environment holds, before each trial."""
     warm_up: bool = False
-    """Reset once before that, because the first reset makes a generator."""
+    """Reset once before that, because the first reset makes a generator, or keeps a draw of one."""
     each_step: bool = False
     """Reseed the global generators before each step, because parallel trials share them."""
     shared: frozenset[str] = frozenset()
@@ -39,12 +39,14 @@ def start_trial(
     family: TaskFamily, env: Any, task: Any, seed: int, seeding: Seeding
 ) -> tuple[Any, Any]:
     """The first observation and its info, the same from a new environment as from a used one."""
+    if family.set_task is not None:
+        reseed(generators(env) if seeding.own else {}, seed + 1)
+        seed_globals(seed + 1)
+        family.set_task(env, task)
     if seeding.warm_up:
+        seed_globals(seed)
         seeded_reset(env, seed)
     if seeding.own:
         reseed(generators(env), seed)
-    if family.set_task is not None:
-        seed_globals(seed + 1)
-        family.set_task(env, task)
     seed_globals(seed)
     return seeded_reset(env, seed)

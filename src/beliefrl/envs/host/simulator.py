@@ -1,5 +1,6 @@
 """Playing several trials in step with each other. Each worker has one of these."""
 
+import math
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from beliefrl.envs.host.conventions import (
     five_values,
     one_number,
     seed_globals,
+    time_limit,
     two_values,
 )
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
@@ -29,6 +31,7 @@ from beliefrl.envs.spaces import (
     vector_to_action,
 )
 from beliefrl.envs.spec import Spec, Split
+from beliefrl.errors import UsageError
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxdict = _BRIEF.maxlist = _BRIEF.maxtuple = 12
@@ -77,6 +80,8 @@ class Simulator:
         self.tickets: Sequence[Ticket] = ()
         self.tasks: list[Any] = []
         self._envs: dict[int, Any] = {}
+        self.spares: list[Any] = []
+        """Environments that others keep between calls, to be closed with these."""
         self._shared: dict[int, Generators] = {}
 
     def draw(self, tickets: Sequence[Ticket]) -> list[tuple[str, Any]]:
@@ -151,6 +156,8 @@ class Simulator:
                 self._poses[trial, self._time - 1] = info[POSES]
             if info:
                 successes[trial] = bool(info.get("success", info.get("is_success", False)))
+            if at_limit and not (terminated or truncated):
+                self._require_limit(env)
             if terminated or truncated or at_limit:
                 terminations[trial], truncations[trial] = bool(terminated), not terminated
                 self._steps[trial] = 0
@@ -180,11 +187,20 @@ class Simulator:
         return self._poses
 
     def close(self) -> None:
-        for env in self._envs.values():
+        for env in (*self._envs.values(), *self.spares):
             close_env(env)
 
     def at(self, trial: int, step: int) -> None:
         self.whereabouts[0], self.whereabouts[1] = trial, step
+
+    def _require_limit(self, env: Any) -> None:
+        """One that was only seen on other tasks or episodes must not cut this one short."""
+        limit = self._spec.max_episode_steps
+        if self.family.max_episode_steps is None and (time_limit(env) or math.inf) > limit:
+            raise UsageError(
+                f"An episode went on after {limit} steps, which the first ones had shown as the "
+                "time limit. Set max_episode_steps to the longest that an episode can be."
+            )
 
     def _started(self, trial: int, observation: Any, info: Any) -> Any:
         if self._labels:

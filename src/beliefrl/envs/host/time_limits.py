@@ -1,7 +1,6 @@
 """Finding the time limit of an environment that declares none, by playing until it truncates."""
 
 import time
-from typing import NamedTuple
 
 from beliefrl.envs.host.conventions import close_env, five_values, hinted_limit
 from beliefrl.envs.host.probe import random_actions
@@ -12,14 +11,8 @@ from beliefrl.envs.spec import MOST_TRIAL_STEPS
 _EPISODES, _SECONDS = 6, 5.0
 
 
-class Limit(NamedTuple):
-    steps: int
-    is_guess: bool
-    """Whether no episode was seen to be truncated there."""
-
-
-def own_limit(simulator: Simulator) -> Limit | None:
-    """The latest, if tasks differ. Slow tasks may leave the later ones untried."""
+def own_limit(simulator: Simulator) -> int | None:
+    """The latest, if tasks differ. If it is too low, playing says so, and cuts nothing."""
     deadline, limits = time.monotonic() + _SECONDS, []
     for trial in range(len(simulator.tasks)):
         limit = _of_task(simulator, trial, deadline)
@@ -31,7 +24,7 @@ def own_limit(simulator: Simulator) -> Limit | None:
     return max(limits, default=None)
 
 
-def _of_task(simulator: Simulator, trial: int, deadline: float) -> Limit | None:
+def _of_task(simulator: Simulator, trial: int, deadline: float) -> int | None:
     family, task = simulator.family, simulator.tasks[trial]
     simulator.at(trial, 0)
     env, cuts, lengths = build(family, task, 0), set(), []
@@ -46,14 +39,12 @@ def _of_task(simulator: Simulator, trial: int, deadline: float) -> Limit | None:
             break
         lengths.append(step)
         cuts |= {step} if truncated else set()
-        if len(lengths) > 1 and cuts:
-            break
     hint = hinted_limit(env)
     close_env(env)
     if cuts:
-        return Limit(max(cuts), False) if cuts == {max(lengths)} else None
+        return max(cuts) if cuts == {max(lengths)} else None
     if len(lengths) < _EPISODES:
         return None
     if hint is not None and hint >= max(lengths):
-        return Limit(hint, True)
-    return Limit(lengths[0], True) if len(set(lengths)) == 1 else None
+        return hint
+    return lengths[0] if len(set(lengths)) == 1 else None
