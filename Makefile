@@ -20,10 +20,12 @@ lint: $(VENV)/.dev
 quick-tests: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# The slow tests that guard compatibility: conformance, released files and the docs' examples.
+# The slow tests that guard our promises: conformance, released files, the docs' examples, and no
+# false alarm on well-known environments.
 promises: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow \
-		tests/test_conformance.py tests/test_released.py tests/test_docs.py tests/test_export.py
+		tests/test_conformance.py tests/test_released.py tests/test_docs.py tests/test_export.py \
+		tests/test_own_state.py
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow

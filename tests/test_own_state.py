@@ -290,7 +290,7 @@ def test_state_without_effect_raises_no_alarm(env):
 @pytest.mark.parametrize(
     "env",
     [
-        *("cheetah-vel", "walker", "lunar-lander", "acrobot", "mountain-car", "metaworld:ML10"),
+        *("tour", "cheetah-vel", "lunar-lander", "acrobot", "mountain-car", "metaworld:ML10"),
         *("gym:CartPole-v1", "gym:Pendulum-v1", "minigrid:MiniGrid-Dynamic-Obstacles-6x6-v0"),
     ],
 )

@@ -115,7 +115,7 @@ class Studio:
 
 
 class TourEnv(gymnasium.Env):
-    """A seed starts a new set of tours. `reset` takes the options `start` and `radius`."""
+    """A seed or `set_task` starts a new set of tours. `reset` has the options `start`, `radius`."""
 
     action_space = spaces.Box(-1, 1, (5,))
 
@@ -124,7 +124,7 @@ class TourEnv(gymnasium.Env):
         self._side = max(self.rules.view_size, studio.scorer.side)
         self.camera = Camera(studio.scene_of(task), studio.backend, self._side)
         self._ends: list[np.ndarray] = []
-        self._start = np.zeros(5)
+        self._start, self._new_task = np.zeros(5), False
         self.flight = Flight(np.zeros(5), np.zeros((1, 5)), np.zeros((0, 5)), np.ones(SLOTS))
         shown = self._observation(np.zeros((self._side, self._side, 3), np.uint8))
         parts: Any = {name: spaces.Box(-np.inf, np.inf, x.shape) for name, x in shown.items()}
@@ -132,6 +132,7 @@ class TourEnv(gymnasium.Env):
         self.observation_space = spaces.Dict(parts)
 
     def set_task(self, task: Task) -> None:
+        self._new_task = True
         if task != self._task:
             self.close()
             self._task = task
@@ -140,14 +141,13 @@ class TourEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict]:
         super().reset(seed=seed)
         rng, options = self.np_random, options or {}
-        self._ends = (
-            [] if seed is not None or len(self._ends) == SLOTS else [*self._ends, self.flight.pose]
-        )
+        begins, self._new_task = seed is not None or self._new_task, False
+        self._ends = [] if begins or len(self._ends) == SLOTS else [*self._ends, self.flight.pose]
         start, radii = (
             rng.uniform(-1, 1, 5),
             rng.uniform(min(self.rules.radii), max(self.rules.radii), SLOTS),
         )
-        if seed is not None or self.rules.starts == "separate":
+        if begins or self.rules.starts == "separate":
             self._start = start
         excluded = np.reshape(self._ends, (-1, 5))
         if self.rules.exclusions == "uniform":
