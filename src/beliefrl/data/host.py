@@ -1,6 +1,5 @@
-"""Collecting trials from Python environments, around one compiled, batched policy step."""
+"""Collecting trials from Python environments, with the policy acting in their workers."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,15 @@ import numpy as np
 from jaxtyping import Float
 
 from beliefrl.data.acting import Policy, Request
-from beliefrl.data.batched import BatchedPolicy
+from beliefrl.data.actors import Actors
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.classes import deal, name_classes
 from beliefrl.envs.host.checks import QUICK, Examination
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
+from beliefrl.envs.host.playing import VALID, Actor, ScriptedActor
 from beliefrl.envs.host.pool import Pool, examine_family, start_actors, start_pool
-from beliefrl.envs.host.simulator import Packed, Simulator, Stepped, Ticket
+from beliefrl.envs.host.simulator import Simulator, Ticket
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spaces import random_action, shrink_images
 from beliefrl.envs.spec import References, Spec, Split
@@ -25,11 +25,9 @@ from beliefrl.errors import BeliefRLError, EnvironmentFailure, UsageError
 from beliefrl.machine import usable_cores
 from beliefrl.settings.values import read_range
 
-# Below this much work in a batched step, talking to workers costs more than they save.
-_WORTH_WORKERS_SECONDS = 250e-6
-_OWN_SECONDS_PER_STEP = 2e-6
+# Below this much work in a batch, starting and feeding a worker costs more than it saves.
+_WORTH_A_WORKER_SECONDS, _OWN_SECONDS_PER_STEP = 5e-3, 5e-6
 _RANDOM_TRIALS, _RANDOM_FRAMES = 64, 8000
-Choose = Callable[[Packed], Float[np.ndarray, "trial action"]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,15 +55,15 @@ class HostCollector:
         self.signature, self.seeding = self.examination.signature, self.examination.seeding
         self.spec = describe(family, options, self.examination, tasks)
         self._pool: Pool | None = None
-        self._batched = BatchedPolicy(self.spec)
+        self._actors = Actors(self.spec)
+        self.acting_share = 0.0
+        """Of the last batch's time, the share that went into choosing actions."""
 
     def collect(self, policy: Policy, request: Request) -> Trials:
-        def start(tasks: np.ndarray) -> Choose:
-            self._batched.begin(policy, request, tasks)
-            return self._batched.choose
-
-        trials, last = self._play(request, start)
-        extras, imagined = self._batched.finish(last, trials.valid)
+        tasks = self._draw(request)
+        actor, translation = self._actors.of(policy, request, tasks)
+        trials, notes = self._play(request, tasks, actor, translation.by_trial)
+        extras, imagined = jax.tree.unflatten(translation.notes, notes)
         return trials._replace(extras=extras, info=trials.info | imagined)
 
     def label_with(self, labeller: Labeller) -> None:
@@ -83,10 +81,9 @@ class HostCollector:
         else:
             ids = rng.permutation(np.arange(listed * -(-_RANDOM_TRIALS // listed)) % listed)
         request = Request(np.zeros(2, np.uint32), split, ids, deterministic=False)
-        shape = (len(ids), len(self.spec.action_categories))
-        trials, _ = self._play(
-            request, lambda tasks: lambda last: random_action(space, rng.random(shape))
-        )
+        shape = (self.spec.trial_steps, len(ids), len(self.spec.action_categories))
+        actions = random_action(space, rng.random(shape)).astype(np.float32).swapaxes(0, 1)
+        trials, _ = self._play(request, self._draw(request), ScriptedActor(actions), True)
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
 
@@ -105,50 +102,44 @@ class HostCollector:
             self._pool.close()
             self._pool = None
 
-    def _play(
-        self, request: Request, start: Callable[[np.ndarray], Choose]
-    ) -> tuple[Trials, Packed]:
-        """Also returns the last outcome, which no choice has seen."""
-        spec, count = self.spec, len(request.task_ids)
+    def _draw(self, request: Request) -> Float[np.ndarray, "trial task"]:
         if self._pool is None:
-            self._pool = self._start_pool(count)
-        pool, width = self._pool, Stepped.width(len(spec.observation_categories))
-        outcomes = np.zeros((spec.trial_steps + 1, count, width), np.float32)
-        actions = np.zeros((spec.trial_steps, count, len(spec.action_categories)), np.float32)
-        going_on = Stepped.view(outcomes).going_on
-        names = spec.classes_of(request.split)
-        classes = [names[task % len(names)] for task in request.task_ids] if names else None
+            self._pool = self._start_pool(len(request.task_ids))
+        with self._pool.in_use():
+            return self._task_vectors(
+                self._pool.draw(self.tickets(request), self._classes(request))
+            )
+
+    def _classes(self, request: Request) -> list[str] | None:
+        names = self.spec.classes_of(request.split)
+        return [names[task % len(names)] for task in request.task_ids] if names else None
+
+    def _play(
+        self, request: Request, tasks: Any, actor: Actor, by_trial: bool
+    ) -> tuple[Trials, list[Any]]:
+        """The batch that was drawn last. Also returns the actor's notes."""
+        pool, spec = self._pool, self.spec
+        assert pool is not None
+        info: Any = {}
         with pool.in_use():
-            tasks = self._task_vectors(pool.draw(self.tickets(request), classes))
-            outcomes[0] = pool.joined(pool.broadcast(Simulator.begin, spec, self.seeding))
-            choose, last = start(tasks), outcomes[0]
-            for time in range(spec.trial_steps):
-                if not np.count_nonzero(going_on[time]):
-                    break
-                actions[time] = choose(outcomes[time])
-                last = outcomes[time + 1] = pool.scatter(Simulator.step, actions[time])
-            if classes:
+            parts = pool.play(spec, self.seeding, actor, by_trial, self.options.timeout)
+            if classes := self._classes(request):
                 pool.note_costs(classes)
-            info: Any = {}
             if isinstance(self.family, LabelledFamily):
                 info["labels"] = pool.joined(pool.broadcast(Simulator.labels))
             if isinstance(self.family, GridFamily):
                 info[POSES] = pool.joined(pool.broadcast(Simulator.poses))
-        before, after = (Stepped.view(x.swapaxes(0, 1)) for x in (outcomes[:-1], outcomes[1:]))
-        valid: Any = before.going_on > 0
-        steps: Any = [
-            np.where(valid[..., None], before.observation, 0),
-            np.where(valid[..., None], actions.swapaxes(0, 1), 0),
-            after.reward,
-            after.next_observation,
-            after.terminated > 0,
-            after.truncated > 0,
-        ]
+        size = (len(tasks), spec.trial_steps)
+        columns: Any = [np.zeros((*size, *x.shape[2:]), x.dtype) for x in parts[0][1].columns]
+        for rows, played in parts:
+            for column, part in zip(columns, played.columns, strict=True):
+                column[rows, : part.shape[1]] = part
+        self.acting_share = float(np.mean([x.acting_seconds / x.seconds for _, x in parts]))
+        steps, (valid, success, *notes) = Transition(*columns[:VALID]), columns[VALID:]
         if self.examination.reports_success:
-            info["success"] = after.success
+            info["success"] = success
         ids: Any = np.asarray(request.task_ids, np.int32)
-        trials = Trials(Transition(*steps), valid, tasks, ids, info, None)
-        return jax.tree.map(np.ascontiguousarray, trials), last
+        return Trials(steps, valid, tasks, ids, info, None), notes
 
     def _task_vectors(self, tasks: list[Any]) -> Any:
         size = self.spec.task_size
@@ -179,8 +170,9 @@ class HostCollector:
     def _worker_count(self, batch: int) -> int:
         if self.options.workers is not None:
             return self.options.workers
-        work = batch * (self.examination.step_seconds + _OWN_SECONDS_PER_STEP)
-        workers = min(usable_cores(), batch, int(2 * work / _WORTH_WORKERS_SECONDS))
+        steps = batch * self.spec.trial_steps
+        work = steps * (self.examination.step_seconds + _OWN_SECONDS_PER_STEP)
+        workers = min(usable_cores(), batch, int(work / _WORTH_A_WORKER_SECONDS))
         return workers if workers > 1 else 0
 
 

@@ -15,6 +15,7 @@ import onnxruntime
 from jax.extend.core import Literal
 from onnx import helper
 
+from beliefrl.data.translating import needed_equations
 from beliefrl.errors import UsageError
 from beliefrl.exporting.nodes import Nodes, Value
 from beliefrl.importing import describe_failure
@@ -95,12 +96,7 @@ class _Builder:
             dtype = atom.aval.dtype
             return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
-        needed, equations = {id(atom) for atom in jaxpr.outvars}, []
-        for equation in reversed(jaxpr.eqns):
-            if any(id(atom) in needed for atom in equation.outvars):
-                needed |= {id(atom) for atom in equation.invars}
-                equations.append(equation)
-        for equation in reversed(equations):
+        for equation in needed_equations(jaxpr):
             inputs, primitive, params = (
                 [*map(read, equation.invars)],
                 equation.primitive,

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 from jaxtyping import Int
+from threadpoolctl import ThreadpoolController
 
 from beliefrl.envs.host import worker
 from beliefrl.envs.host.contents import generators, restored
@@ -88,12 +90,19 @@ class InProcess:
             handler = signal.signal(signal.SIGALRM, look)
             signal.setitimer(signal.ITIMER_REAL, interval, interval)
         try:
-            with globals_restored(), restored(self._users_generators):
+            # One thread, as in a worker: BLAS may round otherwise with more.
+            one_thread = _thread_pools().limit(limits=1, user_api="blas")
+            with one_thread, globals_restored(), restored(self._users_generators):
                 yield
         finally:
             if watched:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 signal.signal(signal.SIGALRM, handler)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 class InWorker:

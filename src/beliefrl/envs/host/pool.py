@@ -1,9 +1,11 @@
 """A batch of trials over several simulators, and what their failures are turned into."""
 
+import math
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,11 @@ from beliefrl.envs.host.actors import InActor
 from beliefrl.envs.host.checks import Depth, Examination, examine
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.members import Call, InProcess, InWorker, pack
+from beliefrl.envs.host.playing import Actor, Game, Played, begin_game, play_game
+from beliefrl.envs.host.seeding import Seeding
 from beliefrl.envs.host.shares import Dealer, Share
 from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket
-from beliefrl.envs.spec import Split
+from beliefrl.envs.spec import Spec, Split
 from beliefrl.errors import EnvironmentFailure, UsageError
 from beliefrl.machine import usable_cores
 from beliefrl.shipping import Parcel, modules_named_in
@@ -47,6 +51,29 @@ class Pool:
         for member, share in zip(self.members, self._shares, strict=True):
             member.submit(function, batch[share])
         return self.joined(self._gather())
+
+    def play(
+        self, spec: Spec, seeding: Seeding, actor: Actor, by_trial: bool, timeout: float
+    ) -> list[tuple[Share, Played]]:
+        """The batch that was drawn. If it acts `by_trial`, the actor goes into the workers."""
+        if not by_trial:
+            game = Game(
+                actor,
+                lambda: self.joined(self.broadcast(Simulator.begin, spec, seeding)),
+                partial(self.scatter, Simulator.step),
+            )
+            played = game.play(math.inf)
+            assert played is not None
+            return [(np.arange(len(self._tickets)), played)]
+        for member, share in zip(self.members, self._shares, strict=True):
+            member.submit(begin_game, spec, seeding, actor.share(share))
+        self._gather()
+        parts: list[Any] = [None] * len(self.members)
+        while None in parts:
+            # A Ray actor shows that it has not hung only by answering.
+            answers = self.broadcast(play_game, timeout / 4)
+            parts = [old or new for old, new in zip(parts, answers, strict=True)]
+        return [(x, part) for x, part in zip(self._shares, parts, strict=True) if len(x)]
 
     def joined(self, parts: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)[self._places]

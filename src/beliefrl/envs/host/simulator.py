@@ -79,6 +79,8 @@ class Simulator:
         self.family, self.whereabouts = family, whereabouts.data
         self.tickets: Sequence[Ticket] = ()
         self.tasks: list[Any] = []
+        self.game: Any = None
+        """The `Game` that is being played on it, if the policy acts in here."""
         self._envs: dict[int, Any] = {}
         self.spares: list[Any] = []
         """Environments that others keep between calls, to be closed with these."""

@@ -39,7 +39,7 @@ def receive(channel: socket.socket) -> Any:
     content = bytearray()
     while len(content) < 8 or len(content) < 8 + int.from_bytes(content[:8], "little"):
         try:
-            piece = channel.recv(1 << 16)
+            piece = channel.recv(1 << 18)
         except TimeoutError:
             if content:
                 continue
