@@ -1,24 +1,18 @@
 """SDVT on Meta-World. Run on an idle Linux machine; it takes about four hours of one core."""
 
-import dataclasses
 import json
 import multiprocessing
 import threading
-import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
 import numpy as np
 import psutil
 
-from beliefrl.data.acting import Request
-from beliefrl.envs.classes import deal
-from beliefrl.envs.registry import find_env
 from beliefrl.runs.folder import Folder
 from beliefrl.runs.metrics import read_columns
-from beliefrl.runs.setup import plan
 from beliefrl.runs.storage import load_arrays, load_facts, save_tree
 from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table, verdict
 
@@ -30,8 +24,6 @@ REACH = {
 # Kept, so that an interrupted benchmark goes on from where it was. Delete them to start anew.
 KEPT = ROOT / "runs"
 CURVE = "ml10.png"
-# Batches in which workers still build simulators; the bare ones are built beforehand too.
-WARM_UP = 5
 
 
 def _evaluated(run: Path, *flags: object) -> Results:
@@ -116,40 +108,6 @@ def ml45(scratch: Path) -> Results:
     return {"buffer": buffer, "peaks": peaks}
 
 
-def _bare_seconds(tasks: list[int]) -> float:
-    """Meta-World's own environments, built beforehand, in plain loops of `reset` and `step`."""
-    family, rng = find_env("metaworld:ML10").family(), np.random.default_rng(0)
-    simulators = [family.make_env(family.train_tasks[task]).simulator for task in tasks]
-    actions, started = rng.normal(size=(500, 4)).clip(-1, 1), time.perf_counter()
-    for simulator in 2 * simulators:
-        simulator.reset()
-        for action in actions:
-            simulator.step(action)
-    return time.perf_counter() - started
-
-
-def collection(scratch: Path) -> Results:
-    """Frames a second, in turns: an untrained SDVT policy on ML10, and the bare simulators."""
-    setup, ours, bare = plan("sdvt", "metaworld:ML10", "default", 0, {}), [], []
-    rng = np.random.default_rng(0)
-    state = setup.learner.init(rng)
-    imagination = dataclasses.replace(state.virtual, ratio=np.float32(0.1))
-    with closing(setup.collector), multiprocessing.get_context("spawn").Pool(len(CORES)) as pool:
-        for turn in range(WARM_UP + 7):
-            ids = deal(rng, setup.record.spec, "train", setup.config.run.trials_per_iteration)
-            request = Request(np.uint32([0, turn]), "train", ids, False, imagination)
-            started = time.perf_counter()
-            frames = setup.collector.collect(state.policy, request).valid.sum()
-            ours.append(frames / (time.perf_counter() - started))
-            if turn >= WARM_UP:
-                bare.append(frames / mean(pool.map(_bare_seconds, np.array_split(ids, len(CORES)))))
-    return {
-        "collector": median(ours[WARM_UP:]),
-        "warming": median(ours[1:WARM_UP]),
-        "bare": median(bare),
-    }
-
-
 def _reach_table(results: Results) -> str:
     rows = [
         [
@@ -196,7 +154,7 @@ def _draw_curve(curve: Results) -> str:
 
 
 def render(results: Results) -> str:
-    agent, memory, rates = results["reach0"], results["ml45"], results["collection"]
+    agent, memory = results["reach0"], results["ml45"]
     figures = [
         [
             f"ML1 reach, `{name}` protocol",
@@ -206,20 +164,13 @@ def render(results: Results) -> str:
         ]
         for name in PROTOCOLS
     ]
-    peaks, share = memory["peaks"], rates["collector"] / rates["bare"]
+    peaks = memory["peaks"]
     figures += [
         [
             f"ML45 `paper`, its {memory['buffer']:.2f} GB buffer full",
             ", ".join(f"{step} {size:.1f} GB" for step, size in peaks.items()),
             "≤ 8 GB",
             verdict(max(peaks.values()) <= 8),
-        ],
-        [
-            "Collection on ML10",
-            f"{rates['collector']:,.0f} frames/s, {share:.0%} of the bare simulators'"
-            f" ({rates['warming'] / rates['bare']:.0%} while they are being built)",
-            "≥ 70%",
-            verdict(share >= 0.7),
         ],
     ]
     blocks = [table(["Figure", "Measured", "Target", ""], figures), _reach_table(results)]
@@ -230,5 +181,5 @@ def render(results: Results) -> str:
 
 if __name__ == "__main__":
     parts = {f"reach{index}": partial(reach, label) for index, label in enumerate(REACH)}
-    parts |= {part.__name__: part for part in (ml10, ml45, collection)}
+    parts |= {part.__name__: part for part in (ml10, ml45)}
     main("meta_world", parts, render)

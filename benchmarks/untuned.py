@@ -1,9 +1,7 @@
 """The default settings on Python environments, and exports. Run on an idle Linux machine."""
 
-import multiprocessing
 import runpy
 import time
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -12,7 +10,7 @@ import numpy as np
 
 import beliefrl
 from beliefrl.envs.registry import find_env
-from benchmarks.common import CORES, Results, main, side_by_side, table, train_and_evaluate, verdict
+from benchmarks.common import Results, main, side_by_side, table, train_and_evaluate, verdict
 from benchmarks.families import SUITE, VARIANTS, later
 
 SEEDS = range(3)
@@ -60,36 +58,6 @@ def cheetah(scratch: Path) -> list[Results]:
         )
 
     return side_by_side(run, SEEDS)
-
-
-def _bare_rate(steps: int) -> float:
-    family, rng = find_env("cheetah-vel").family(), np.random.default_rng(0)
-    env, actions = family.make_env(family.sample_task(rng)), rng.normal(size=(200, 6)).clip(-1, 1)
-    started = time.perf_counter()
-    for _ in range(steps // len(actions)):
-        env.reset()
-        for action in actions:
-            env.step(action)
-    return steps / (time.perf_counter() - started)
-
-
-def collection(scratch: Path) -> Results:
-    """Frames a second, in turns: the collector with an untrained policy, and bare `step` loops."""
-    from beliefrl.data.acting import Request
-    from beliefrl.runs.setup import plan
-
-    setup, ours, bare = plan("varibad", "cheetah-vel", "default", 0, {}), [], []
-    policy = setup.learner.policy(setup.learner.init(np.random.default_rng(0)))
-    ids = np.zeros(setup.config.run.trials_per_iteration, np.int32)
-    with closing(setup.collector), multiprocessing.get_context("spawn").Pool(len(CORES)) as pool:
-        for turn in range(10):
-            started = time.perf_counter()
-            trials = setup.collector.collect(
-                policy, Request(np.uint32([0, turn]), "train", ids, False)
-            )
-            ours.append(trials.valid.sum() / (time.perf_counter() - started))
-            bare.append(sum(pool.map(_bare_rate, [trials.valid.size // len(CORES)] * len(CORES))))
-    return {"collector": median(ours[1:]), "bare": median(bare[1:])}
 
 
 def export(scratch: Path) -> Results:
@@ -156,11 +124,6 @@ def _cheetah_figure(results: Results) -> tuple[str, bool]:
     return text, median(returns) >= -160 and minutes <= 30
 
 
-def _collection_figure(results: Results) -> tuple[str, bool]:
-    ours, bare = results["collection"]["collector"], results["collection"]["bare"]
-    return f"{ours:,.0f} frames/s, {ours / bare:.0%} of the bare simulator's", ours >= 0.7 * bare
-
-
 def _export_figure(results: Results) -> tuple[str, bool]:
     difference, time = results["export"]["difference"], results["export"]["microseconds"]
     return f"{difference:.1e}; {time:.0f} µs", difference <= 1e-5 and time <= 100
@@ -179,7 +142,6 @@ FIGURES = {
         "cheetah-vel with its preset, a trial of two episodes",
         "≥ −160 in 30 min",
     ),
-    _collection_figure: ("collection", "Collection on cheetah-vel", "≥ 70%"),
     _export_figure: ("export", "Export: difference from `load`; time a step", "≤ 1e-5; ≤ 100 µs"),
 }
 
@@ -216,6 +178,6 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    parts = {f.__name__: f for f in (known, memoryless, rescaled, cheetah, collection, export)}
+    parts = {f.__name__: f for f in (known, memoryless, rescaled, cheetah, export)}
     parts |= {f"suite{seed}": partial(suite, seed) for seed in SEEDS}
     main("untuned", parts, render, needed=("known", "memoryless", "suite0"))

@@ -14,6 +14,8 @@ def main(arguments: list[str]) -> None:
             env: A name from `beliefrl list`, file.py:name, module:name or gym:ID.
         """
         result = beliefrl.check_env(env, config=settings)
+        if rate := result.steps_per_second:
+            print_result(f"The bare simulator makes {rate:,.0f} steps a second on one core.")
         print_result(result)
         if result.mistakes:
             sys.exit(1)

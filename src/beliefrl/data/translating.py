@@ -13,7 +13,7 @@ from beliefrl.envs.host.programs import Program
 TRIALS = "b"
 """The name of the symbolic number of trials, in traced shapes and in the source."""
 Shape = tuple[Any, ...]
-_SAME_NAME = "abs add ceil cos erf exp expm1 floor log log1p sign sin sqrt square tan tanh"
+_SAME_NAME = "abs ceil cos erf erfc exp expm1 floor log log1p sign sin sqrt square tan tanh"
 _ELEMENTWISE = {name: f"{name}({{}})" for name in _SAME_NAME.split()} | {
     "add": "{} + {}",
     "add_any": "{} + {}",
@@ -271,20 +271,32 @@ class _Writer:
         return self._transposed(product, [*range(len(outer)), *order])
 
     def _gathered(self, *given: _Value, params: dict[str, Any], made: Shape) -> _Value:
-        """Only `x[i, j]` along the first axes, for each trial."""
+        """Along each axis, either one place or all."""
         (x, indices), numbers, sizes = given, params["dimension_numbers"], params["slice_sizes"]
-        columns, picks = [*numbers.start_index_map], []
-        _require(len(indices.shape) == 2 and 0 not in numbers.offset_dims)
+        columns, batch, picks = [*numbers.start_index_map], indices.shape[:-1], {}
+        paired = dict(
+            zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+        )
         _require(params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS"))
-        for axis, (length, size) in enumerate(zip(x.shape, sizes, strict=True)):
-            if axis in numbers.operand_batching_dims:
-                picks.append(f"arange({length})")
-            elif length == size and picks:
-                picks.append(":")
+        for axis, (length, size) in enumerate(zip(x.shape, map(_length, sizes), strict=True)):
+            if axis in paired:
+                shape = [length if i == paired[axis] else 1 for i in range(len(batch))]
+                picks[axis] = f"arange({length}).reshape({_text(shape)})"
+            elif size == 1 and axis in columns:
+                _require(length != TRIALS)
+                picks[axis] = (
+                    f"minimum(maximum({{1}}[..., {columns.index(axis)}], 0), {length - 1})"
+                )
             else:
-                _require(size == 1 and axis in columns and length != TRIALS and ":" not in picks)
-                picks.append(f"minimum(maximum({{1}}[:, {columns.index(axis)}], 0), {length - 1})")
-        return self._emit(f"{{0}}[{', '.join(picks)}].reshape({_text(made)})", made, x, indices)
+                _require(length == size)
+        _require(any(axis in columns for axis in picks))
+        others = [axis for axis in range(len(x.shape)) if axis not in picks]
+        offsets = [*map(int, numbers.offset_dims)]
+        order = [*(axis for axis in range(len(made)) if axis not in offsets), *offsets]
+        shape = [made[axis] for axis in order]
+        code = f"{{0}}[{', '.join(picks.values())}].reshape({_text(shape)})"
+        picked = self._emit(code, tuple(shape), self._transposed(x, [*picks, *others]), indices)
+        return self._transposed(picked, np.argsort(order).tolist())
 
     def _by_jax(self, equation: Any, inputs: list[_Value]) -> list[_Value]:
         function = self._constant(_compiled(equation))

@@ -112,6 +112,17 @@ def _about_logs(run: RunData) -> str:
     return "<h2>The logs</h2>" + html.items(facts)
 
 
+def _about_time(spent: dict[str, float]) -> str:
+    total = sum(spent.values())
+    rows = [(name.capitalize(), f"{x:,.1f} s", f"{x / total:.0%}") for name, x in spent.items()]
+    note = "Each part includes its compilation. Starting up and saving are not counted."
+    return (
+        "<h2>Where the time went</h2>"
+        + html.table(("Part", "Time", "Share"), rows)
+        + html.note(note)
+    )
+
+
 def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     if folded:
         yield f'<details class="run"><summary>{escape(run.name)}</summary>'
@@ -158,6 +169,8 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     )
     caption = "The same for the policy that is paid no bonus."
     yield html.picture(curves.metrics(run, "The exploitation branch", caption, ("exploitation/",)))
+    if run.spent:
+        yield _about_time(run.spent)
     record = run.record
     settings = {"preset": record.preset} | record.settings | record.env_settings | record.versions
     settings |= record.logs.get("settings", {})

@@ -26,6 +26,8 @@ class RunData:
     metrics: dict[str, Float[np.ndarray, " iteration"]]
     frames: int
     seconds: float
+    spent: dict[str, float]
+    """Seconds by what they went into."""
     evaluation: Evaluation | None
     """None where there was no simulator; the examples then come from the logs."""
     examples: Trials
@@ -59,6 +61,7 @@ class RunData:
             metrics=read_columns(folder.metrics_file),
             frames=facts["frames"],
             seconds=facts["seconds"],
+            spent=facts.get("spent", {}),
             evaluation=evaluation,
             **examples,
             policy=policy,

@@ -1,5 +1,7 @@
 """Progress on standard error: a bar on a terminal, a line for each evaluation elsewhere."""
 
+from datetime import timedelta
+
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -52,7 +54,9 @@ class Display:
     def evaluated(self, frames: int, trial_return: float | None) -> None:
         result = "no return measured" if trial_return is None else f"return {trial_return:.5g}"
         self.describe(result)
-        self.tell(f"{self._title}: {frames:,} of {self._total:,} frames, {result}")
+        seconds = self._bar.tasks[0].time_remaining if frames < self._total else None
+        left = "" if seconds is None else f" ({timedelta(seconds=round(seconds))} left)"
+        self.tell(f"{self._title}: {frames:,} of {self._total:,} frames, {result}{left}")
 
     def say(self, message: str) -> None:
         self._console.print(message, markup=False)

@@ -1,5 +1,6 @@
 """The two compiled halves of an iteration, for one seed or for several at once."""
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, PyTree, UInt32
 from beliefrl.compiling import compile_for_seeds
 from beliefrl.data.acting import Policy, Request, draw_key
 from beliefrl.data.compiled import CompiledCollector
+from beliefrl.data.host import HostCollector
 from beliefrl.data.trials import Trials, joined, trimmed
 from beliefrl.envs.classes import deal
 from beliefrl.methods.base import Branches, Imagines, Update
@@ -19,6 +21,7 @@ from beliefrl.runs.memory import require_room_for_update
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.setup import Setup
 
+LEARNING = "learning"
 Updated = tuple[PyTree, int, Row]
 """(the state, the frames that it took in, the metrics)"""
 
@@ -38,17 +41,27 @@ class Iteration:
         self._updates = [_compiled(phase.update, source, seeds) for phase in self._phases]
         self._play = self._play_each
         self._sized: set[int] = set()
+        self.seconds: dict[str, float] = {}
+        """Of the last iteration, by what they went into."""
         if seeds > 1 and isinstance(setup.collector, CompiledCollector) and not setup.teaching:
             self._play = setup.collector.for_seeds(seeds)  # type: ignore[assignment]
 
     def collect(self, turns: list[Turn]) -> list[Trials]:
-        offline, count = self._setup.offline, self._setup.config.run.trials_per_iteration
-        if offline is not None:
-            return [offline.training.draw(turn.rng, count) for turn in turns]
-        by_player = [self._play(x) for x in zip(*map(self._requests, turns), strict=True)]
-        return [joined(batches) for batches in zip(*by_player, strict=True)]
+        setup, started = self._setup, time.monotonic()
+        batches = jax.block_until_ready(self._collect(turns))
+        seconds = time.monotonic() - started
+        collector = setup.teaching.collector if setup.teaching else setup.collector
+        if setup.offline is not None:
+            self.seconds = {"drawing from the logs": seconds}
+        elif isinstance(collector, HostCollector):
+            acting = collector.acting_share * seconds
+            self.seconds = {"the simulator": seconds - acting, "acting": acting}
+        else:
+            self.seconds = {"the simulator and acting, compiled together": seconds}
+        return batches
 
     def update(self, phase: int, turns: list[Turn], batches: list[Trials]) -> list[Updated]:
+        started = time.monotonic()
         if self._phases[phase].trims and self._alone:
             batches = [trimmed(batches[0])]
         if phase not in self._sized:
@@ -56,7 +69,16 @@ class Iteration:
             update = self._phases[phase].update
             require_room_for_update(self._setup, update, turns[0].state, batches[0])
         calls = [(x.state, trials, x.update_key) for x, trials in zip(turns, batches, strict=True)]
-        return self._updates[phase](calls)
+        results = self._updates[phase](calls)
+        self.seconds[LEARNING] = time.monotonic() - started
+        return results
+
+    def _collect(self, turns: list[Turn]) -> list[Trials]:
+        offline, count = self._setup.offline, self._setup.config.run.trials_per_iteration
+        if offline is not None:
+            return [offline.training.draw(turn.rng, count) for turn in turns]
+        by_player = [self._play(x) for x in zip(*map(self._requests, turns), strict=True)]
+        return [joined(batches) for batches in zip(*by_player, strict=True)]
 
     def _play_each(self, asked: tuple[tuple[Policy, Request], ...]) -> list[Trials]:
         source = self._setup.teaching or self._setup.collector

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from jaxtyping import PyTree
@@ -12,7 +12,7 @@ from beliefrl.data.trials import Trials
 from beliefrl.errors import BeliefRLError, TrainingError
 from beliefrl.methods.base import Replays
 from beliefrl.runs.display import Display
-from beliefrl.runs.iterating import Iteration, Turn
+from beliefrl.runs.iterating import LEARNING, Iteration, Turn
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.monitoring import Monitor
 from beliefrl.runs.saving import Progress, Restored, Saver
@@ -49,8 +49,10 @@ class Training:
         _require_finite(metrics, progress)
         if self._shards is not None:
             rng = generator(self.setup.record.seed, Stream.REPLAY, progress.iteration)
+            started = time.monotonic()
             state, more = cast(Replays, learner).practise(state, self._shards.replay, trials, rng)
             _require_finite(metrics := metrics | more, progress)
+            self.spend({LEARNING: time.monotonic() - started})
         self.state, evaluations_done = state, progress.frames * run.evaluations // run.frames
         progress.iteration += 1
         progress.frames += frames
@@ -70,13 +72,14 @@ class Training:
         """If it fails, all iterations are saved, and a resumed run begins with it."""
         if self._unevaluated is None:
             return
-        progress = self.progress
+        progress, started = self.progress, time.monotonic()
         try:
             measured, evaluation, examples = self._monitor(self.state)
             _require_finite(row := self._unevaluated | measured, progress)
         except Exception:
             self.save()
             raise
+        self.spend({"evaluation": time.monotonic() - started})
         self._saver.keep_agent(
             self.setup.learner.policy(self.state), progress, evaluation, examples
         )
@@ -84,6 +87,10 @@ class Training:
         self._saver.log(row)
         self._unevaluated = None
         self.save()
+
+    def spend(self, seconds: Mapping[str, float]) -> None:
+        """Counts time for the report, by what it went into."""
+        self._saver.spent.update(seconds)
 
     def save(self) -> None:
         policy = self.setup.learner.policy(self.state)
@@ -110,6 +117,7 @@ def run_loop(runs: Sequence[Training], stopper: Stopper) -> str | None:
             raise
         results = iteration.update(phase, turns, batches)
         for run, trials, result in zip(live, batches, results, strict=True):
+            run.spend(iteration.seconds)
             run.advance(trials, *result)
     for run in runs:
         run.save()

@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import time
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +29,15 @@ from beliefrl.runs.results import Evaluation, read_evaluation
 from beliefrl.runs.scoring import CLASS_EXAMPLES, EXAMPLES
 from beliefrl.runs.shards import Shards
 from beliefrl.runs.step_log import Piece, save_pieces, unpadded
-from beliefrl.runs.storage import PARTIAL, DamagedFile, load_tree, save_tree, stored_shapes, writing
+from beliefrl.runs.storage import (
+    PARTIAL,
+    DamagedFile,
+    load_facts,
+    load_tree,
+    save_tree,
+    stored_shapes,
+    writing,
+)
 from beliefrl.runs.tracking import Tracker
 from beliefrl.settings.values import read_value
 
@@ -86,6 +96,8 @@ class Saver:
         self._rows: list[tuple[float, metrics.Row]] = []
         self._steps: list[Piece] = []
         self._saved_frames, self._saved_at = start.progress.frames, time.monotonic()
+        self.spent: Any = Counter(_spent_before(folder) if start.progress.frames else {})
+        """Seconds by what they went into. Agents' files keep them, for the report."""
         self._tracker = Tracker(config.wandb, folder.path, record) if config.wandb else None
 
     def close(self) -> None:
@@ -111,7 +123,7 @@ class Saver:
         examples: dict[str, Trials],
     ) -> None:
         scored = None if evaluation is None else dataclasses.asdict(evaluation)
-        facts = dataclasses.asdict(progress) | {"evaluation": scored}
+        facts = dataclasses.asdict(progress) | {"evaluation": scored, "spent": self.spent}
         tree = {"policy": policy, **examples}
         save_tree(self._folder.agent_file(progress.frames), tree, facts)
 
@@ -132,7 +144,7 @@ class Saver:
         if self._steps:
             save_pieces(folder.step_log_file(progress.frames), self._steps)
             self._steps = []
-        save_tree(folder.last_agent_file, {"policy": policy}, facts)
+        save_tree(folder.last_agent_file, {"policy": policy}, facts | {"spent": self.spent})
         if self._shards is not None:
             facts["replay"] = self._shards.save()
         if unevaluated is not None:
@@ -156,6 +168,13 @@ class Saver:
             for path in self._folder.ranked_agents()[self._config.keep_agents :]:
                 if path not in latest:
                     path.unlink()
+
+
+def _spent_before(folder: Folder) -> dict[str, float]:
+    """A run resumes without its agents' files too."""
+    with suppress(UsageError):
+        return load_facts(folder.last_agent_file).get("spent", {})
+    return {}
 
 
 def policy_hash(policy: Policy) -> str:

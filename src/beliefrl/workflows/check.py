@@ -1,7 +1,7 @@
 """Looking for mistakes in a family before training on it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from beliefrl.data import host
@@ -26,6 +26,8 @@ from beliefrl.settings.tree import dotted, override, section
 class EnvCheck:
     mistakes: tuple[str, ...]
     warnings: tuple[str, ...]
+    steps_per_second: float | None = field(default=None, compare=False)
+    """The bare rate of a Python environment's `step`, on one core and with random actions."""
 
     def __str__(self) -> str:
         lines = [f"Mistake: {text}" for text in self.mistakes]
@@ -50,9 +52,11 @@ def check_env(env: Any, *, config: Mapping[str, Any] | None = None) -> EnvCheck:
         describe.check(family)
     tasks = as_family(family) if compiled else as_task_family(family)
     findings, in_worker = [], run.workers != 0 and not compiled
+    rate = None
     try:
         examination, vectors = examine_family(tasks, THOROUGH, run.env_timeout, in_worker)
         findings += examination.findings
+        rate = None if compiled else 1 / examination.step_seconds
         if examination.max_episode_steps is not None:
             spec = host.describe(tasks, host_options(run), examination, vectors)
             require_room_for_batch(spec, override(run_defaults(spec), of_run, "run."))
@@ -61,4 +65,5 @@ def check_env(env: Any, *, config: Mapping[str, Any] | None = None) -> EnvCheck:
     return EnvCheck(
         tuple(finding.message for finding in findings if finding.severity != "warning"),
         tuple(finding.message for finding in findings if finding.severity == "warning"),
+        rate,
     )

@@ -56,7 +56,7 @@ class InActor:
         self._pending = self._actor.call.remote(function, *arguments)
 
     def result(self) -> tuple[str, Any]:
-        late = f"A step of its trials took over {self._timeout:g} s. Raise run.env_timeout."
+        late = f"Its trials made no step in {self._timeout:g} s. Raise run.env_timeout."
         return self._wait(self._timeout, late)
 
     def close(self) -> None:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
+import gymnasium
 import numpy as np
 
 from beliefrl.envs.host.carry_over import CarryOver, Effort, first_reset_draws
-from beliefrl.envs.host.contents import generators, named
+from beliefrl.envs.host.contents import generators, named, state_of
 from beliefrl.envs.host.conventions import (
     OwnSampler,
     close_env,
@@ -77,6 +78,10 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
 
     twin, first = new(0, tasks[0]), new(0, tasks[0])
     findings, shared = list(_of_twins(first, twin)), _shared_generators(first, twin)
+    # Asked now, since playing gives every space a generator.
+    seeded_space = any(
+        isinstance(x, gymnasium.Space) and state_of(x) for x in generators(first).values()
+    )
     built, played = [], []
     for trial, task in enumerate(tasks):
         built.append(_Built.of(env := new(trial, task) if trial else first))
@@ -93,7 +98,7 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
         message = "Episodes have no time limit, or none that stays the same. Set max_episode_steps."
         findings.append(Finding("fatal", message))
     seeding = Seeding(
-        own=any(recording.own_generators for recording in played),
+        own=seeded_space or any(recording.own_generators for recording in played),
         warm_up=warm_up,
         each_step=bool(shared & drawn) or any(x.uses_global_generator for x in played),
         shared=frozenset(shared & drawn),

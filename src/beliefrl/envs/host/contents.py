@@ -77,12 +77,16 @@ def reseed(found: Generators, seed: int) -> None:
 @contextmanager
 def restored(found: Generators) -> Iterator[None]:
     """Gives the user's generators back as they were."""
-    before = [(x, copy.deepcopy(x)) for x in found.values() if not isinstance(x, Space)]
+    before: list[Any] = [
+        (x, copy.deepcopy(x._np_random if isinstance(x, Space) else x)) for x in found.values()
+    ]
     try:
         yield
     finally:
         for generator, old in before:
-            if isinstance(generator, np.random.Generator):
+            if isinstance(generator, Space):
+                generator._np_random = old
+            elif isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = old.bit_generator.state
             elif isinstance(generator, np.random.RandomState):
                 generator.set_state(old.get_state())

@@ -7,6 +7,7 @@ import random
 import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -77,11 +78,17 @@ def modern_space(space: Any) -> Any:
 
 def seeded_reset(env: Any, seed: int) -> tuple[Any, Any]:
     """The first observation of a trial, and its info."""
-    parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.values()
-    if any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in parameters):
+    reset = getattr(env, "unwrapped", env).reset
+    if _takes_seed(getattr(reset, "__func__", reset)):
         return two_values(env.reset(seed=seed))
     _seed(env, seed)
     return two_values(env.reset())
+
+
+@lru_cache(64)
+def _takes_seed(reset: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(reset).parameters.values()
+    return any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in parameters)
 
 
 def close_env(env: Any) -> None:

@@ -107,8 +107,9 @@ class Game:
     def play(self, seconds: float) -> Played | None:
         """None if the trials are not over after about this long. Call it again then."""
         actor, started = self._actor, perf_counter()
+        steps_before = len(self._rows)
         while (valid := self._last.going_on > 0).any():
-            if (before := perf_counter()) > started + seconds:
+            if (before := perf_counter()) > started + seconds and len(self._rows) > steps_before:
                 self._seconds += before - started
                 return None
             time, seen = len(self._rows), self._last.observation

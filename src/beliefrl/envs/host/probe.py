@@ -55,7 +55,7 @@ class Recording:
     fixes_global_seed: bool = False
     """Whether reset gives a global generator the same seed, whatever it is given."""
     own_generators: set[str] = field(default_factory=set)
-    """The paths of those that outlast a seeded reset."""
+    """The paths of those that outlast a seeded reset; of spaces, only if they were used."""
     drawn_from: set[str] = field(default_factory=set)
     """Those among them that this trial used."""
     late_generator: bool = False
@@ -126,7 +126,7 @@ def record(
     layout, actions = describe_observations(space), random_actions(env, seed)
     holders, recording = _task_holders(env, task), Recording()
     at_first, counts = generators(env), _counts_of_statistics(env)
-    made = {path for path, generator in at_first.items() if state_of(generator)}
+    made = {path for path, x in at_first.items() if not isinstance(x, spaces.Space)}
     kept: Any = None
 
     def note(observation: Any, step: int) -> None:

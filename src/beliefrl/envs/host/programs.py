@@ -4,8 +4,9 @@ Each trial is computed alone, by the same operations wherever it is in a batch. 
 not depend on which other trials a worker has.
 """
 
+import importlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ class Program(NamedTuple):
 
 @lru_cache(64)
 def _defined(source: str) -> Any:
-    scope = vars(np) | {"np": np, "expanded": expanded, "convolved": convolved, "erf": erf}
+    scope = vars(np) | {"np": np, "expanded": expanded, "convolved": convolved}
+    scope |= {name: partial(_special, name) for name in ("erf", "erfc")}
     exec(source, scope)
     return scope["bind"]
 
@@ -48,7 +50,6 @@ def convolved(images: np.ndarray, kernel: np.ndarray, strides: Any, padding: Any
     return result
 
 
-def erf(array: np.ndarray) -> np.ndarray:
-    from scipy import special
-
-    return special.erf(array)
+def _special(name: str, array: np.ndarray) -> np.ndarray:
+    """SciPy is slow to import, and few policies need it."""
+    return getattr(importlib.import_module("scipy.special"), name)(array)

@@ -33,7 +33,16 @@ from beliefrl.envs.spaces import (
 from beliefrl.envs.spec import Spec, Split
 from beliefrl.errors import UsageError
 
-_BRIEF = reprlib.Repr()
+
+class _Brief(reprlib.Repr):
+    def repr_ndarray(self, array: np.ndarray, level: int) -> str:
+        # NumPy's own takes as long as a short trial does.
+        return (
+            self.repr1(array.tolist(), level) if array.size <= self.maxlist else repr(array)[:200]
+        )
+
+
+_BRIEF = _Brief()
 _BRIEF.maxdict = _BRIEF.maxlist = _BRIEF.maxtuple = 12
 _BRIEF.maxother = _BRIEF.maxstring = 200
 NO_TRIAL, _SCALARS = -1, 5

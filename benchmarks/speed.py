@@ -1,0 +1,119 @@
+"""Collection on Python environments, against their bare simulators. Run on an idle machine."""
+
+import dataclasses
+import multiprocessing
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import jax
+import numpy as np
+
+from beliefrl.data.acting import Request
+from beliefrl.envs.classes import deal
+from beliefrl.envs.registry import find_env
+from beliefrl.runs.setup import plan
+from benchmarks.common import CORES, Results, main, table, verdict
+
+# Batches in which workers still build simulators; the bare ones are built beforehand too.
+WARM_UP, BATCHES = 5, 7
+
+
+def _bare_rate(steps: int) -> float:
+    family, rng = find_env("cheetah-vel").family(), np.random.default_rng(0)
+    env, actions = family.make_env(family.sample_task(rng)), rng.normal(size=(200, 6)).clip(-1, 1)
+    started = time.perf_counter()
+    for _ in range(steps // len(actions)):
+        env.reset()
+        for action in actions:
+            env.step(action)
+    return steps / (time.perf_counter() - started)
+
+
+def _bare_seconds(tasks: list[int]) -> float:
+    """Meta-World's own environments, built beforehand, in plain loops of `reset` and `step`."""
+    family, rng = find_env("metaworld:ML10").family(), np.random.default_rng(0)
+    simulators = [family.make_env(family.train_tasks[task]).simulator for task in tasks]
+    actions, started = rng.normal(size=(500, 4)).clip(-1, 1), time.perf_counter()
+    for simulator in 2 * simulators:
+        simulator.reset()
+        for action in actions:
+            simulator.step(action)
+    return time.perf_counter() - started
+
+
+def _batch(
+    setup: Any, state: Any, ids: Any, turn: int, imagination: Any = None
+) -> tuple[Any, float]:
+    """An untrained policy's trials, and the frames a second."""
+    started = time.perf_counter()
+    request = Request(np.uint32([0, turn]), "train", ids, False, imagination)
+    trials = setup.collector.collect(state.policy, request)
+    return trials, trials.valid.sum() / (time.perf_counter() - started)
+
+
+def cheetah(scratch: Path) -> Results:
+    """In turns: local workers, Ray's actors, and the bare loops."""
+    here, on_ray = (
+        plan("varibad", "cheetah-vel", "default", 0, x) for x in ({}, {"run.ray": "local"})
+    )
+    state, rows = here.learner.init(np.random.default_rng(0)), []
+    ids, same = np.zeros(here.config.run.trials_per_iteration, np.int32), True
+    with (
+        closing(here),
+        closing(on_ray),
+        multiprocessing.get_context("spawn").Pool(len(CORES)) as pool,
+    ):
+        for turn in range(WARM_UP + BATCHES):
+            (trials, rate), (others, ray_rate) = (
+                _batch(x, state, ids, turn) for x in (here, on_ray)
+            )
+            same &= jax.tree.all(jax.tree.map(np.array_equal, trials, others))
+            bare = sum(pool.map(_bare_rate, [trials.valid.size // len(CORES)] * len(CORES)))
+            rows.append((rate, ray_rate, bare, here.collector.acting_share))
+    medians = np.median(rows[WARM_UP:], axis=0).tolist()
+    return dict(zip(("collector", "ray", "bare", "acting"), medians, strict=True)) | {
+        "same": bool(same)
+    }
+
+
+def ml10(scratch: Path) -> Results:
+    setup, rows = plan("sdvt", "metaworld:ML10", "default", 0, {}), []
+    state = setup.learner.init(rng := np.random.default_rng(0))
+    imagination = dataclasses.replace(state.virtual, ratio=np.float32(0.1))
+    with closing(setup), multiprocessing.get_context("spawn").Pool(len(CORES)) as pool:
+        for turn in range(WARM_UP + BATCHES):
+            ids = deal(rng, setup.record.spec, "train", setup.config.run.trials_per_iteration)
+            trials, rate = _batch(setup, state, ids, turn, imagination)
+            if turn >= WARM_UP:
+                seconds = mean(pool.map(_bare_seconds, np.array_split(ids, len(CORES))))
+                rows.append((rate, trials.valid.sum() / seconds, setup.collector.acting_share))
+    return dict(zip(("collector", "bare", "acting"), np.median(rows, axis=0).tolist(), strict=True))
+
+
+def render(results: Results) -> str:
+    rows = []
+    for name, label, target in (("cheetah", "cheetah-vel", 0.75), ("ml10", "ML10", 0.85)):
+        rates = results[name]
+        share = rates["collector"] / rates["bare"]
+        measured = (
+            f"{rates['collector']:,.0f} frames/s, {share:.0%} of the bare simulator's; "
+            f"acting takes {rates['acting']:.0%} of the time"
+        )
+        rows.append(
+            (f"Collection on {label}", measured, f"≥ {target:.0%}", verdict(share >= target))
+        )
+    rates = results["cheetah"]
+    slower = rates["collector"] / rates["ray"] - 1
+    measured = f"{'the same' if rates['same'] else 'other'} trials, {slower:.0%} slower"
+    met = rates["same"] and slower <= 0.2
+    rows.append(
+        ("cheetah-vel on Ray, against local workers", measured, "the same; ≤ 20%", verdict(met))
+    )
+    return table(("Figure", "Measured", "Target", ""), rows)
+
+
+if __name__ == "__main__":
+    main("speed", {"cheetah": cheetah, "ml10": ml10}, render)
