@@ -111,14 +111,14 @@ def test_a_method_acts_as_in_jax_with_any_workers(method, form, settings):
     felt = trials.steps._replace(reward=trials.info.get("imagined", trials.steps.reward))
     quiet = jnp.zeros(jax.eval_shape(lambda: policy.noise(jax.random.key(0), (1, 1))).shape[2:])
 
-    def actions(steps, task_id, quiet):
+    def actions(steps, task_id, policy):
         def step(memory, at):
             action, _ = policy.act(memory, Percept(at.observation, task_id=task_id), quiet)
             return policy.observe(memory, at), action
 
         return jax.lax.scan(step, policy.start(), steps)[1]
 
-    expected = jax.jit(jax.vmap(actions, (0, 0, None)))(felt, trials.task_id, quiet)
+    expected = jax.jit(jax.vmap(actions, (0, 0, None)))(felt, trials.task_id, policy)
     np.testing.assert_allclose(trials.steps.action[trials.valid], expected[trials.valid], atol=1e-4)
 
 

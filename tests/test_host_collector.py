@@ -17,6 +17,7 @@ from helpers import Doors, Scripted, assert_same_run, request
 from host_envs import HostDoors, doors
 
 import beliefrl
+from beliefrl.envs.host import members
 from beliefrl.envs.host.shares import Dealer
 from beliefrl.envs.spaces import observation_to_vector, shrink_images
 from beliefrl.runs.setup import plan
@@ -217,6 +218,15 @@ def test_an_unguarded_script_runs_once_and_its_workers_die_with_it(tmp_path):
     process.kill()
     # The workers share this pipe, so it ends only when they have.
     assert process.communicate(timeout=10)[0].count("started") == 1
+
+
+def test_a_suspended_job_has_not_hung(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(members.time, "monotonic", lambda: now[0])
+    watch, verdicts = members._Watch(np.zeros(2, int), 60), []
+    for now[0] in (3600, 3620, 3640):
+        verdicts.append(watch.hung())
+    assert verdicts == [False, False, True]
 
 
 def test_workers_get_equal_loads_and_keep_their_classes():

@@ -43,12 +43,15 @@ class _Watch:
         self.restart()
 
     def restart(self) -> None:
-        self._seen, self._since = self._whereabouts.tolist(), time.monotonic()
+        self._seen, self._asked, self._still = self._whereabouts.tolist(), time.monotonic(), 0.0
 
     def hung(self) -> bool:
         if self._seen != self._whereabouts.tolist():
             self.restart()
-        return time.monotonic() - self._since > self._timeout
+        # A long gap between two looks means that we were suspended too, as by Ctrl-Z.
+        self._still += min(time.monotonic() - self._asked, self._timeout / 2)
+        self._asked = time.monotonic()
+        return self._still > self._timeout
 
 
 class InProcess:
