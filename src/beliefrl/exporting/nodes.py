@@ -88,7 +88,10 @@ class Nodes:
             if output in needed:
                 inputs = [*map(named, node.inputs)]
                 needed.update(inputs)
-                nodes.append(helper.make_node(node.kind, inputs, [output], **node.attributes))
+                # ONNX Runtime 1.20 names fused nodes after these, and refuses a name used twice.
+                nodes.append(
+                    helper.make_node(node.kind, inputs, [output], output, **node.attributes)
+                )
         return nodes[::-1], constants
 
     def _operand(self, value: Value | None, kind: str, constant: float | None = None) -> str | None:
