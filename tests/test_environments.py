@@ -149,7 +149,7 @@ def test_point_oracles_match_geometry():
     steps, angle = np.arange(1, 61)[:, None, None], np.linspace(0, np.pi, 2001)[None, :, None]
     goals = np.abs(np.concatenate([np.cos(angle), np.sin(angle)], axis=-1))
     within = np.linalg.norm(np.maximum(goals - 0.1 * steps, 0), axis=-1) <= 0.2
-    returns = describe.references(Semicircle())
+    returns = describe.references(Semicircle(), {"test": None}, "test")
     np.testing.assert_allclose(returns["oracle"], within.sum(axis=0).mean(), atol=0.05)
     assert sum(returns["random"]) < 5 and 90 < sum(returns["scripted"]) < sum(returns["oracle"])
     arrival = np.ceil(0.97 / (0.1 + np.linspace(-0.08, 0.08, 2001)))

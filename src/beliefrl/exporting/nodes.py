@@ -88,7 +88,7 @@ class Nodes:
             if output in needed:
                 inputs = [*map(named, node.inputs)]
                 needed.update(inputs)
-                # ONNX Runtime 1.20 names fused nodes after these, and refuses a name used twice.
+                # Before 1.22, ONNX Runtime refuses a graph in which it has fused unnamed nodes.
                 nodes.append(
                     helper.make_node(node.kind, inputs, [output], output, **node.attributes)
                 )
