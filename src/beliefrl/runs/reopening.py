@@ -117,7 +117,9 @@ def with_logs(setup: Setup, data: Any, reward: Reward) -> Setup:
 def noting_edits(setup: Setup, frames: int) -> Setup:
     """For a run that trains on after `frames`. It then stands for the code as it is now."""
     assert setup.trained_with is not None
-    edits = [f"Training went on from {frames:,} frames after this edit: {x}" for x in setup.changes]
+    # A run of 0.1.0 recorded nothing to compare with.
+    changes = setup.changes if setup.trained_with.env_defaults or setup.trained_with.files else []
+    edits = [f"Training went on from {frames:,} frames after this edit: {x}" for x in changes]
     caveats = dict.fromkeys([*setup.trained_with.caveats, *setup.sources.caveats, *edits])
     record = setup.record
     if edits and setup.collector is not None:
