@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import Doors, prepared, request, same
 
-from beliefrl.data.trials import joined, trimmed
+from beliefrl.data.trials import joined, with_length
 from beliefrl.learners.bonus import Bonus, BonusConfig, bebold, curiosity, familiarise, with_bonus
 from beliefrl.methods.onpolicy.exploring import earned_bonus, surprises
 from beliefrl.runs.setup import plan
@@ -137,7 +137,7 @@ def test_only_the_exploration_branch_feels_the_bonus_and_each_keeps_its_own_tria
 @pytest.mark.slow
 def test_trimming_padding_changes_no_loss():
     learner, state, trials = prepared("rl2", Doors(max_episode_steps=100), {"bonus.kind": "bebold"})
-    short = trimmed(trials)
+    short = with_length(trials, int(trials.valid.sum(axis=1).max()))
     assert short.valid.shape[1] < 100 and short.valid.sum() == trials.valid.sum()
     whole, cut = (
         jax.tree.map(float, jax.jit(learner.update)(state, x, KEY)[1]) for x in (trials, short)

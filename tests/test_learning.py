@@ -49,10 +49,15 @@ def test_the_exact_belief_is_enough_to_play_the_bandit(tmp_path):
 
 def test_the_memoryless_agent_learns_a_single_continuous_task(tmp_path):
     settings = QUICK | {"env.dense": True, "env.episodes_per_trial": 1, "env.max_episode_steps": 30}
-    out, settings = tmp_path / "run", settings | {"run.train_tasks": 1}
-    run = beliefrl.train("memoryless", "point-robot", out=out, config=settings, progress=False)
-    result = beliefrl.evaluate(run, split="train")
-    assert result.references["random"] < -30 and result.trial_return > -8
+    given = {"config": settings | {"run.train_tasks": 1, "run.frames": 400_000}, "progress": False}
+    # One seed's return has a spread of about 2.
+    runs = [
+        beliefrl.train("memoryless", "point-robot", out=tmp_path / str(x), seed=x, **given)
+        for x in range(3)
+    ]
+    results = [beliefrl.evaluate(run, split="train") for run in runs]
+    assert results[0].references["random"] < -30
+    assert np.median([x.trial_return for x in results]) > -8, [x.trial_return for x in results]
 
 
 def test_the_demo_comes_near_the_optimum_and_its_beliefs_make_sense(

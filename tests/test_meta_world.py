@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from helpers import refusal
 
+from beliefrl.data.padding import Padding
 from beliefrl.envs.host import meta_world
 from beliefrl.envs.host.meta_world import Arm, MetaWorld
-from beliefrl.runs.iterating import Iteration, Turn
+from beliefrl.runs.iterating import Iteration, Players, Turn
 from beliefrl.runs.setup import plan
 
 HELD_OUT = {
@@ -65,7 +66,8 @@ def test_only_training_classes_are_trained_on_and_each_trial_keeps_its_task(monk
     state = setup.learner.init(np.random.default_rng(0))
     resets.clear()
     for iteration in range(2):
-        Iteration(setup, 1).collect([Turn(state, np.random.default_rng(iteration), None)])
+        turn = Turn(Players.of(setup.learner, state), np.random.default_rng(iteration), Padding())
+        Iteration(setup, state, 1).collect(0, [turn])
     names = [variant.name for variant, _ in resets]
     assert len(names) == 40 and len(set(names)) == 10 and not set(names) & HELD_OUT["ML10"]
     assert len(set(resets)) == 10

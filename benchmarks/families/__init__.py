@@ -25,6 +25,8 @@ VARIANTS = {
 
 def __getattr__(name: str) -> Any:
     kind, _, variant = name.partition("_")
+    if name in ("Pulls", "Brief"):
+        return getattr(development, name).family()
     if kind not in SUITE:
         raise AttributeError(name)
     return SUITE[kind].family(VARIANTS[variant]) if variant else SUITE[kind].family()

@@ -34,6 +34,16 @@ class Arms(SuiteEnv):
         return {"best": sum(known["bayes_optimal"]), "oracle": sum(known["oracle"])}
 
 
+class Pulls(Arms):
+    """bandit: 5 Bernoulli arms, 100 pulls"""
+
+    steps, action_space = 100, spaces.Discrete(5)
+
+    @staticmethod
+    def draw(rng: Rng) -> Any:
+        return rng.random(5)
+
+
 class Rooms(SuiteEnv):
     """sparse goal on a 4 x 4 grid"""
 
@@ -97,6 +107,20 @@ class Beacon(SuiteEnv):
     @staticmethod
     def oracle(goal: Any, place: Any) -> Any:
         return goal - place
+
+
+class Brief(Beacon):
+    """the same, ending by itself after 10 steps"""
+
+    steps = 10
+
+    def start(self) -> Any:
+        self.time = 0
+        return super().start()
+
+    def advance(self, move: Any) -> Any:
+        self.time += 1
+        return *super().advance(move)[:2], self.time == self.steps
 
 
 class Motor(SuiteEnv):

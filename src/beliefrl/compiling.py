@@ -20,6 +20,7 @@ _CACHE_OPTIONS = {
     "jax_compilation_cache_max_size": (-1, 2**30),
 }
 """JAX's default for each, and ours."""
+_LIBRARY_FUSIONS = "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 
 
 def compile_program(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
@@ -33,6 +34,10 @@ def compile_program(function: Callable[..., Any], **jit_options: Any) -> Callabl
         if jax.__version_info__ < (0, 11):
             # The older emitters halve it again, and later versions have dropped them.
             options["xla_cpu_use_fusion_emitters"] = False
+        if jax.__version_info__ < (0, 13):
+            # Leaves matrix products to Eigen, which is up to a quarter faster than YNNPACK on
+            # narrow layers and no slower on wide ones. A later JAX may not know the option.
+            options["xla_cpu_experimental_ynn_fusion_type"] = _LIBRARY_FUSIONS
         options["xla_cpu_parallel_codegen_split_count"] = min(usable_cores(), 32)
     return jax.jit(function, compiler_options=options, **jit_options)
 

@@ -39,7 +39,8 @@ def main(arguments: list[str]) -> None:
             data: Logs to learn from: a CSV, Parquet or NPZ file, a Minari data set, or a folder.
             reward: file.py:name of a function (task, obs, action, next_obs) that relabels them.
             seed: The same seed gives the same run.
-            frames: Environment steps to train for, such as 2e6.
+            frames: Environment steps to train for, such as 2e6. By default a run stops once
+                more no longer help, or after the frames of the family's preset.
             preset: `default`, or `paper` for the published settings.
             config: A TOML file of settings. Flags win over it.
             max_seconds: Save and stop after this much wall time.

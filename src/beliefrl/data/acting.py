@@ -110,6 +110,11 @@ def draw_key(rng: np.random.Generator) -> UInt32[np.ndarray, "2"]:
     return rng.integers(2**32, size=2, dtype=np.uint32)
 
 
+def key_variant(key: Any, index: Any) -> Any:
+    """The data of another key for each index, and of the same one for 0."""
+    return key ^ np.array([0, 1], np.uint32) * index
+
+
 class Imagination(eqx.Module):
     """Replaces the rewards that a policy's memory sees, in some of a batch's trials.
 
@@ -170,6 +175,8 @@ class Request(NamedTuple):
     imagination: Imagination | None = None
     task_key: UInt32[np.ndarray, "2"] | None = None
     """Draws the tasks in place of `key`, so that they can be played again with other noise."""
+    trimmed: bool = False
+    """Whether the batch may end soon after its longest trial, and not at the time limit."""
 
 
 class Collector(Protocol):

@@ -11,11 +11,23 @@ from jax import export
 from jaxtyping import Array, PyTree
 
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Percept, Policy, Request, imagine, observe_batch, privileged
+from beliefrl.data.acting import (
+    Percept,
+    Policy,
+    Request,
+    imagine,
+    key_variant,
+    observe_batch,
+    privileged,
+)
 from beliefrl.data.translating import TRIALS, translate
 from beliefrl.data.trials import Transition
-from beliefrl.envs.host.playing import PolicyActor, Programs
+from beliefrl.envs.host.choosing import Arrays, PolicyActor, Programs
+from beliefrl.envs.host.pool import Noise
 from beliefrl.envs.spec import Spec
+
+_STRETCH = 64
+"""Noise is drawn for this many steps at a time, and only as far as the trials go."""
 
 
 class Translation(NamedTuple):
@@ -35,22 +47,33 @@ class Actors:
 
     def of(
         self, policy: Policy, request: Request, tasks: np.ndarray
-    ) -> tuple[PolicyActor, Translation]:
+    ) -> tuple[PolicyActor, Noise, Translation]:
         count, players = len(tasks), (policy, request.imagination)
         percept = Percept(None, **privileged(policy, tasks, np.asarray(request.task_ids, np.int32)))  # type: ignore[arg-type]
-        drawn = self._draw(
-            players, request.key, request.deterministic, count, self._spec.trial_steps
-        )
-        noise, held, imagined_noise = jax.device_get(drawn)
+        limit = self._spec.trial_steps
+        length, given = min(limit, _STRETCH), 0
+
+        def draw(index: int) -> Any:
+            key = key_variant(request.key, index)
+            return self._draw(players, key, request.deterministic, count, length)
+
+        def noise(steps: int) -> Arrays:
+            nonlocal given
+            wanted = range(given, given := max(given + 1, -(-min(steps, limit) // length)))
+            drawn = [draw(index) if index else first for index in wanted]
+            arrays = [jax.tree.leaves((x[0], x[2])) for x in drawn]
+            return [np.concatenate(parts, axis=1) for parts in zip(*arrays, strict=True)]
+
+        first = jax.device_get(draw(0))
         weights, structure = jax.tree.flatten(players)
-        inputs = (percept, noise, held, imagined_noise)
-        key = (structure, count, *((x.shape, x.dtype) for x in weights))
-        if key not in self._known:
-            self._known[key] = self._translated(players, inputs, count)
-        leaves = tuple(map(jax.tree.leaves, inputs))
+        key = (structure, *((x.shape, x.dtype) for x in weights))
+        # One that acts by trial serves any number of them.
+        if (known := self._known.get(key) or self._known.get((count, key))) is None:
+            known = self._translated(players, (percept, *first), count)
+            self._known[key if known.by_trial else (count, key)] = known
+        shown, held = map(jax.tree.leaves, (percept, first[1]))
         # Copies, since the next update may reuse the memory of these weights.
-        actor = PolicyActor(self._known[key].programs, [np.array(x) for x in weights], leaves)
-        return actor, self._known[key]
+        return PolicyActor(known.programs, [*map(np.array, weights)], shown, held), noise, known
 
     def _translated(self, players: Any, inputs: tuple[Any, ...], count: int) -> Translation:
         if all(np.shape(leaf)[:1] == (count,) for leaf in jax.tree.leaves(inputs)):
@@ -87,7 +110,7 @@ class Actors:
 
 
 def _drawn(players: Any, key_data: Array, deterministic: Array, count: int, steps: int) -> Any:
-    """All the chance of a batch. That of each step has the axes (trial, time)."""
+    """The chance of so many steps. That of each step has the axes (trial, time)."""
     policy, imagination = players
     key = jax.random.split(jax.random.wrap_key_data(key_data), 1)[0]
     noise = jnp.where(deterministic, 0, policy.noise(key, (count, steps)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from beliefrl.data.trials import Trials, blank_trials
+from beliefrl.data.trials import Trials, blank_trials, with_length
 from beliefrl.envs.spec import Spec
 
 
@@ -23,8 +23,14 @@ class Buffer(NamedTuple):
         return Buffer(blank_rows, *jax.device_put([np.int32(0)] * 2))
 
     @staticmethod
-    def of_trials(spec: Spec, capacity: int) -> "Buffer":
-        return Buffer.empty(blank_trials(spec, capacity))
+    def of_trials(spec: Spec, capacity: int, length: int | None = None) -> "Buffer":
+        return Buffer.empty(blank_trials(spec, capacity, length))
+
+    def lengthened(self, steps: int) -> "Buffer":
+        """With room for trials of so many steps. `add` makes it too, but is then compiled twice."""
+        if steps <= self.rows.valid.shape[1]:
+            return self
+        return self._replace(rows=jax.device_put(with_length(jax.device_get(self.rows), steps)))
 
     @property
     def capacity(self) -> int:
@@ -37,11 +43,14 @@ class Buffer(NamedTuple):
         return jnp.where(stays, (self.cursor + order - 1) % self.capacity, self.capacity)
 
     def add(self, rows: PyTree, kept: Bool[Array, " new"]) -> "Buffer":
+        held = self.rows
         if isinstance(rows, Trials):
-            rows = rows._replace(info={}, extras=None)
+            length = max(rows.valid.shape[1], self.rows.valid.shape[1])
+            rows = with_length(rows._replace(info={}, extras=None), length)
+            held = with_length(held, length)
         places, count = self.places_for(kept), kept.sum()
         stored = jax.tree.map(
-            lambda old, new: jnp.asarray(old).at[places].set(new, mode="drop"), self.rows, rows
+            lambda old, new: jnp.asarray(old).at[places].set(new, mode="drop"), held, rows
         )
         size = jnp.minimum(self.size + count, self.capacity)
         return Buffer(stored, (self.cursor + count) % self.capacity, size)

@@ -1,30 +1,49 @@
-"""Collecting trials from a compiled environment, a whole batch in one call."""
+"""Collecting trials from a compiled environment, a whole batch in one call or a few."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, UInt32
 
-from beliefrl.compiling import compile_for_seeds, compile_program
+from beliefrl.compiling import compile_for_seeds
 from beliefrl.data.acting import (
     Imagination,
     Percept,
     Policy,
     Request,
     imagine,
+    key_variant,
     observe_batch,
     privileged,
 )
-from beliefrl.data.trials import Transition, Trials, zero_padding
+from beliefrl.data.trials import Transition, Trials, with_length, zero_padding
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.episodes import advance, start_trial
 from beliefrl.envs.labelling import Labeller, LabelLog
 from beliefrl.envs.spaces import task_to_vector, vector_to_observation
 from beliefrl.envs.spec import References, Spec, Split
+
+_WHOLE, _STRETCH = 256, 32
+"""Trials whose limit is above the first are played in stretches, until all have ended."""
+
+
+class _Asked(NamedTuple):
+    """A `Request` as arrays."""
+
+    key: Any
+    testing: Any
+    task_ids: Any
+    deterministic: Any
+    imagination: Imagination | None
+    task_key: Any
+
+    @staticmethod
+    def of(request: Request) -> "_Asked":
+        return _Asked(request.key, request.split == "test", *request[2:6])
 
 
 class CompiledCollector:
@@ -34,15 +53,17 @@ class CompiledCollector:
         describe.check(env)
         self._env = env
         self._task_lists = describe.list_tasks(env, task_counts)
-        self._program = compile_program(self._play_batch)
         self._labeller: Labeller | None = None
         self.warnings: list[str] = []
         self.caveats: list[str] = []
         self.signature: list[float] = []
         self.spec = describe.describe(env, self._task_lists)
+        limit = self.spec.trial_steps
+        self._length = limit if limit <= _WHOLE else _STRETCH
+        self._alone = self.for_seeds(1)
 
     def collect(self, policy: Policy, request: Request) -> Trials:
-        trials = self._program(*_arguments(policy, request))
+        (trials,) = self._alone([(policy, request)])
         if self._labeller is None:
             return trials
         labels: Any = _labels(self._labeller, jax.device_get(trials), self.spec)
@@ -50,8 +71,25 @@ class CompiledCollector:
 
     def for_seeds(self, seeds: int) -> Callable[[Sequence[tuple[Policy, Request]]], list[Trials]]:
         """`collect` for several policies in one call, without labels."""
-        program = compile_for_seeds(self._play_batch, seeds)
-        return lambda asked: program([_arguments(*pair) for pair in asked])
+        whole, start, stretch = (
+            compile_for_seeds(x, seeds) for x in (self._play_batch, self._start, self._stretch)
+        )
+
+        def play(asked: Sequence[tuple[Policy, Request]]) -> list[Trials]:
+            calls, limit = [(policy, _Asked.of(x)) for policy, x in asked], self.spec.trial_steps
+            if self._length == limit:
+                return whole(calls)
+            carried, pieces = start(calls), []
+            for index in np.arange(-(-limit // _STRETCH), dtype=np.uint32):
+                played = stretch([(*x, y, index) for x, y in zip(calls, carried, strict=True)])
+                carried = [carry for carry, _, _ in played]
+                pieces.append(jax.device_get([trials for _, trials, _ in played]))
+                if not any(goes_on for _, _, goes_on in played):
+                    break
+            length = min(limit, len(pieces) * _STRETCH) if asked[0][1].trimmed else limit
+            return [with_length(_in_turn(x), length) for x in zip(*pieces, strict=True)]
+
+        return play
 
     def label_with(self, labeller: Labeller) -> None:
         self._labeller = labeller
@@ -62,28 +100,43 @@ class CompiledCollector:
     def close(self) -> None:
         """Nothing is held open."""
 
-    def _play_batch(
-        self,
-        policy: Policy,
-        imagination: Imagination | None,
-        key_data: UInt32[Array, "2"],
-        testing: Bool[Array, ""],
-        task_ids: Int[Array, " trial"],
-        deterministic: Bool[Array, ""],
-        task_key: UInt32[Array, "2"] | None,
-    ) -> Trials:
-        count, length = len(task_ids), self.spec.trial_steps
+    def _play_batch(self, policy: Policy, asked: _Asked) -> Trials:
+        return self._stretch(policy, asked, self._start(policy, asked), None)[1]
+
+    def _keys(self, key_data: Array, count: int) -> tuple[PRNGKeyArray, PRNGKeyArray]:
+        """(the policy's, each trial's for its start and for each step)"""
+        keys = jax.random.split(
+            jax.random.wrap_key_data(key_data), 1 + count * 2 * (1 + self._length)
+        )
+        return keys[0], keys[1:].reshape(count, 1 + self._length, 2)
+
+    def _start(self, policy: Policy, asked: _Asked) -> Any:
+        count = len(asked.task_ids)
+        task_keys, start_keys = self._keys(asked.key, count)[1][:, 0].T
+        if asked.task_key is not None:
+            task_keys = jax.random.split(jax.random.wrap_key_data(asked.task_key), count)
+        tasks = jax.vmap(self._task, (None, 0, 0))(asked.testing, asked.task_ids, task_keys)
+
+        def start(task: PyTree, key: PRNGKeyArray) -> Any:
+            prior = self._env.prior() if "exact_belief" in policy.privileges else None
+            return (start_trial(self._env, task, key), prior), policy.start()
+
+        return tasks, jax.vmap(start)(tasks, start_keys)
+
+    def _stretch(
+        self, policy: Policy, asked: _Asked, carried: Any, index: UInt32[Array, ""] | None
+    ) -> tuple[Any, Trials, Bool[Array, ""]]:
+        """Also says whether any trial goes on after it."""
+        (tasks, carry), count, length = carried, len(asked.task_ids), self._length
+        key_data = asked.key if index is None else key_variant(asked.key, index)
         # Drawn for all steps at once: inside the scan, the generator would be most of the work.
-        keys = jax.random.split(jax.random.wrap_key_data(key_data), 1 + count * (2 + 2 * length))
-        noise = jnp.where(deterministic, 0, policy.noise(keys[0], (count, length)))
-        keys = keys[1:].reshape(count, 1 + length, 2)
-        task_keys = keys[:, 0, 0]
-        if task_key is not None:
-            task_keys = jax.random.split(jax.random.wrap_key_data(task_key), count)
-        tasks = jax.vmap(self._task, (None, 0, 0))(testing, task_ids, task_keys)
+        noise_key, keys = self._keys(key_data, count)
+        noise = jnp.where(asked.deterministic, 0, policy.noise(noise_key, (count, length)))
         vectors = jax.vmap(lambda task: task_to_vector(task, jnp))(tasks)
-        shown = privileged(policy, vectors, task_ids)
-        held, imagined_noise = imagine(imagination, policy, key_data, count, length)
+        shown, imagination = privileged(policy, vectors, asked.task_ids), asked.imagination
+        held, imagined_noise = imagine(imagination, policy, asked.key, count, length)
+        if index is not None:
+            imagined_noise = imagine(imagination, policy, key_data, count, length)[1]
 
         def step(carry: Any, drawn: Any) -> tuple[Any, Any]:
             world, memory = carry
@@ -95,15 +148,12 @@ class CompiledCollector:
             )
             return (world, memory), (valid, (steps, info | imagined, extras))
 
-        def start(task: PyTree, key: PRNGKeyArray) -> Any:
-            prior = self._env.prior() if "exact_belief" in policy.privileges else None
-            return (start_trial(self._env, task, key), prior), policy.start()
-
         along = (keys[:, 1:].swapaxes(0, 1), noise.swapaxes(0, 1), imagined_noise)
-        by_time = jax.lax.scan(step, jax.vmap(start)(tasks, keys[:, 0, 1]), along)[1]
+        carry, by_time = jax.lax.scan(step, carry, along)
         valid, played = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_time)
         steps, info, extras = zero_padding(valid, played)
-        return Trials(steps, valid, vectors, task_ids, info, extras)
+        goes_on = (carry[0][0].episode < self.spec.episodes_per_trial).any()
+        return (tasks, carry), Trials(steps, valid, vectors, asked.task_ids, info, extras), goes_on
 
     def _task(self, testing: Array, task_id: Array, key: PRNGKeyArray) -> PyTree:
         train, test = (
@@ -136,9 +186,10 @@ class CompiledCollector:
         return (following, outcome.exact_belief), outcome.valid, (transition, info, extras)
 
 
-def _arguments(policy: Policy, request: Request) -> tuple[Any, ...]:
-    key, split, task_ids, deterministic, imagination, task_key = request
-    return policy, imagination, key, split == "test", task_ids, deterministic, task_key
+def _in_turn(pieces: Sequence[Trials]) -> Trials:
+    timed = [(x.steps, x.valid, x.info, x.extras) for x in pieces]
+    steps, valid, info, extras = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *timed)
+    return pieces[0]._replace(steps=steps, valid=valid, info=info, extras=extras)
 
 
 def _labels(labeller: Labeller, trials: Trials, spec: Spec) -> Float[np.ndarray, "..."]:

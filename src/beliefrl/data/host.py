@@ -13,10 +13,11 @@ from beliefrl.data.actors import Actors
 from beliefrl.data.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.classes import deal, name_classes
 from beliefrl.envs.host.checks import QUICK, Examination
+from beliefrl.envs.host.choosing import Actor, Arrays, ScriptedActor
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
-from beliefrl.envs.host.playing import VALID, Actor, ScriptedActor
-from beliefrl.envs.host.pool import Pool, examine_family, start_actors, start_pool
+from beliefrl.envs.host.playing import VALID
+from beliefrl.envs.host.pool import Noise, Pool, examine_family, start_actors, start_pool
 from beliefrl.envs.host.simulator import Simulator, Ticket
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spaces import random_action, shrink_images
@@ -26,7 +27,7 @@ from beliefrl.machine import usable_cores
 from beliefrl.settings.values import read_range
 
 # Below this much work in a batch, starting and feeding a worker costs more than it saves.
-_WORTH_A_WORKER_SECONDS, _OWN_SECONDS_PER_STEP = 5e-3, 5e-6
+_WORTH_A_WORKER_SECONDS, _OWN_SECONDS_PER_STEP, _CHEAP_STEP = 5e-3, 5e-6, 30e-6
 _RANDOM_TRIALS, _RANDOM_FRAMES = 64, 8000
 
 
@@ -37,6 +38,8 @@ class HostOptions:
     timeout: float
     image_size: int
     ray: str | None = None
+    overlap: bool = False
+    """Whether an update runs meanwhile."""
 
 
 class HostCollector:
@@ -61,8 +64,8 @@ class HostCollector:
 
     def collect(self, policy: Policy, request: Request) -> Trials:
         tasks = self._draw(request)
-        actor, translation = self._actors.of(policy, request, tasks)
-        trials, notes = self._play(request, tasks, actor, translation.by_trial)
+        actor, noise, translation = self._actors.of(policy, request, tasks)
+        trials, notes = self._play(request, tasks, actor, noise, translation.by_trial)
         extras, imagined = jax.tree.unflatten(translation.notes, notes)
         return trials._replace(extras=extras, info=trials.info | imagined)
 
@@ -80,10 +83,16 @@ class HostCollector:
             ids = rng.choice(listed, _RANDOM_TRIALS, replace=False)
         else:
             ids = rng.permutation(np.arange(listed * -(-_RANDOM_TRIALS // listed)) % listed)
-        request = Request(np.zeros(2, np.uint32), split, ids, deterministic=False)
-        shape = (self.spec.trial_steps, len(ids), len(self.spec.action_categories))
-        actions = random_action(space, rng.random(shape)).astype(np.float32).swapaxes(0, 1)
-        trials, _ = self._play(request, self._draw(request), ScriptedActor(actions), True)
+        request = Request(np.zeros(2, np.uint32), split, ids, deterministic=False, trimmed=True)
+        given = 0
+
+        def actions(steps: int) -> Arrays:
+            nonlocal given
+            shape = (steps - given, len(ids), len(self.spec.action_categories))
+            given = steps
+            return [random_action(space, rng.random(shape)).astype(np.float32).swapaxes(0, 1)]
+
+        trials, _ = self._play(request, self._draw(request), ScriptedActor(), actions, True)
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
 
@@ -115,21 +124,22 @@ class HostCollector:
         return [names[task % len(names)] for task in request.task_ids] if names else None
 
     def _play(
-        self, request: Request, tasks: Any, actor: Actor, by_trial: bool
+        self, request: Request, tasks: Any, actor: Actor, noise: Noise, by_trial: bool
     ) -> tuple[Trials, list[Any]]:
         """The batch that was drawn last. Also returns the actor's notes."""
         pool, spec = self._pool, self.spec
         assert pool is not None
         info: Any = {}
         with pool.in_use():
-            parts = pool.play(spec, self.seeding, actor, by_trial, self.options.timeout)
+            parts = pool.play(spec, self.seeding, actor, noise, by_trial)
             if classes := self._classes(request):
                 pool.note_costs(classes)
+            longest = max(played.columns[0].shape[1] for _, played in parts)
+            size = (len(tasks), longest if request.trimmed else spec.trial_steps)
             if isinstance(self.family, LabelledFamily):
-                info["labels"] = pool.joined(pool.broadcast(Simulator.labels))
+                info["labels"] = pool.joined(pool.broadcast(Simulator.labels, size[1]))
             if isinstance(self.family, GridFamily):
-                info[POSES] = pool.joined(pool.broadcast(Simulator.poses))
-        size = (len(tasks), spec.trial_steps)
+                info[POSES] = pool.joined(pool.broadcast(Simulator.poses, size[1]))
         columns: Any = [np.zeros((*size, *x.shape[2:]), x.dtype) for x in parts[0][1].columns]
         for rows, played in parts:
             for column, part in zip(columns, played.columns, strict=True):
@@ -154,6 +164,10 @@ class HostCollector:
         task_seeds, seeds = np.random.default_rng(request.key).integers(2**31, size=(2, len(tasks)))
         if request.task_key is not None:
             task_seeds = np.random.default_rng(request.task_key).integers(2**31, size=len(tasks))
+        if size := self.family.batch_size:
+            # A batched simulator takes one seed, and gives its rows that one and those after it.
+            rows = np.arange(len(seeds))
+            seeds = seeds[rows - rows % size] % (2**31 - size) + rows % size
         if self.spec.task_count(request.split) is None:
             tasks = task_seeds
         elif callable(task_source(self.family, request.split)):
@@ -170,9 +184,15 @@ class HostCollector:
     def _worker_count(self, batch: int) -> int:
         if self.options.workers is not None:
             return self.options.workers
+        if self.examination.workers is not None:
+            return self.examination.workers
         steps = batch * self.spec.trial_steps
         work = steps * (self.examination.step_seconds + _OWN_SECONDS_PER_STEP)
-        workers = min(usable_cores(), batch, int(work / _WORTH_A_WORKER_SECONDS))
+        groups = -(-batch // (self.family.batch_size or 1))
+        workers = min(usable_cores(), groups, int(work / _WORTH_A_WORKER_SECONDS))
+        if workers > 1 and self.options.overlap and self.examination.step_seconds < _CHEAP_STEP:
+            # The update then takes as long as collecting does, and is better left its own core.
+            return min(workers, usable_cores() - 1)
         return workers if workers > 1 else 0
 
 

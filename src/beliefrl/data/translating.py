@@ -85,6 +85,9 @@ class _Writer:
         self.constants: list[Any] = []
         self._known: dict[Any, _Value] = {}
         self._may_use_jax = may_use_jax
+        self._compared: dict[str, list[_Value]] = {}
+        """The two sides of each `>`."""
+        self._zeros: set[str] = set()
 
     def walk(self, traced: Any, arguments: Sequence[_Value]) -> list[_Value]:
         """Translates what the outputs need."""
@@ -124,6 +127,7 @@ class _Writer:
             self.constants.append(value)
             code = f"constants[{len(self.constants) - 1}]"
             self._known[key] = self._emit(code, getattr(value, "shape", ()))
+            self._zeros |= {self._known[key].name} if is_number and value == 0 else set()
         return self._known[key]
 
     def _emit(self, template: str, shape: Shape, *inputs: _Value) -> _Value:
@@ -132,6 +136,8 @@ class _Writer:
             fixed = all(x.fixed for x in inputs) and TRIALS not in shape
             self._known[code] = _Value(f"v{len(self.once) + len(self.each_step)}", shape, fixed)
             (self.once if fixed else self.each_step).append(f"{self._known[code].name} = {code}")
+            if template.startswith(("{}.reshape", "{}.astype")) and inputs[0].name in self._zeros:
+                self._zeros.add(self._known[code].name)
         return self._known[code]
 
     def _reshaped(self, x: _Value, shape: Shape) -> _Value:
@@ -172,7 +178,7 @@ class _Writer:
         if kind in _ELEMENTWISE:
             _require(kind != "select_n" or (len(inputs) == 3 and dtypes[0] == np.bool_))
             _require(kind not in ("div", "pow") or dtypes[-2].kind == "f")
-            return [self._emit(_ELEMENTWISE[kind], _broadcast(inputs), *inputs)]
+            return [self._elementwise(kind, inputs)]
         if (ufunc := _REDUCTIONS.get(kind.removeprefix("reduce_"))) or kind in ("argmax", "argmin"):
             axes = sorted(map(int, params["axes"]))
             _require(all(whole[axis] != TRIALS for axis in axes))
@@ -244,6 +250,18 @@ class _Writer:
                 return [self._emit(code, made, *map(self.dense, inputs, wholes))]
         raise NotByTrial(kind)
 
+    def _elementwise(self, kind: str, inputs: list[_Value]) -> _Value:
+        shape = _broadcast(inputs)
+        if kind == "select_n" and inputs[0].name in self._compared:
+            # A ReLU. `where` branches on each entry, and is ten times slower.
+            above, below = self._compared[inputs[0].name]
+            if above == inputs[2] and {below.name, inputs[1].name} <= self._zeros:
+                return self._emit("fmax({}, {})", shape, above, inputs[1])
+        result = self._emit(_ELEMENTWISE[kind], shape, *inputs)
+        if kind == "gt":
+            self._compared[result.name] = inputs
+        return result
+
     def _product(self, sides: list[_Value], params: dict[str, Any], made: Shape) -> _Value:
         """One product of matrices for each trial, since BLAS may round a row by its place."""
         summed, shared = params["dimension_numbers"]
@@ -266,7 +284,9 @@ class _Writer:
             matrices.append(self._emit("ascontiguousarray({})", flat.shape, flat))
         places = [(i, axis) for part in (lifted, own) for i in (0, 1) for axis in part[i]]
         shape = (*outer, *(sides[i].shape[axis] for i, axis in places))
-        product = self._emit(f"({{}} @ {{}}).reshape({_text(shape)})", shape, *matrices)
+        # With nothing to sum, NumPy's product would take its slow way.
+        times = "*" if matrices[0].shape[-1] == 1 else "@"
+        product = self._emit(f"({{}} {times} {{}}).reshape({_text(shape)})", shape, *matrices)
         order = [len(outer) + places.index(place) for place in sorted(places)]
         return self._transposed(product, [*range(len(outer)), *order])
 

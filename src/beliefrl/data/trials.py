@@ -1,7 +1,7 @@
 """Whole trials, padded and masked: the one form that experience takes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from beliefrl.envs.spec import Spec
-
-_MOST_HALVINGS = 3
 
 
 class Transition(NamedTuple):
@@ -86,23 +84,27 @@ def with_length(trials: Trials, length: int) -> Trials:
     def resize(leaf: Array) -> Array:
         if missing <= 0:
             return leaf[(slice(None),) * axis + (slice(length),)]
-        return jnp.pad(leaf, [(0, missing * (each == axis)) for each in range(leaf.ndim)])
+        # JAX would compile for each new length.
+        xp: Any = np if isinstance(leaf, np.ndarray) else jnp
+        return xp.pad(leaf, [(0, missing * (each == axis)) for each in range(leaf.ndim)])
 
     timed = {name: getattr(trials, name) for name in ("steps", "valid", "info", "extras")}
     return trials._replace(**jax.tree.map(resize, timed)) if missing else trials
 
 
-def trimmed(trials: Trials) -> Trials:
-    """Halved in length while every trial fits. Each length costs a compilation, so they are few."""
-    full, longest = trials.valid.shape[1], np.asarray(trials.valid).sum(axis=1).max()
-    length = min(x for x in (-(-full // 2**k) for k in range(_MOST_HALVINGS + 1)) if x >= longest)
-    return trials if length == full else with_length(jax.device_get(trials), length)
+def loosely_padded(trials: Trials, limit: int) -> Trials:
+    """To one of a few lengths, for a compiled function that is called on many batches."""
+    length = trials.valid.shape[1]
+    return with_length(trials, min(limit, max(32, 1 << (length - 1).bit_length())))
 
 
 def joined(batches: Sequence[Trials], axis: int = 0) -> Trials:
     if len(batches) == 1:
         return batches[0]
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *batches)
+    xp: Any = np if isinstance(batches[0].valid, np.ndarray) else jnp
+    length = max(batch.valid.shape[-1] for batch in batches)
+    alike = [with_length(batch, length) for batch in batches]
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves, axis), *alike)
 
 
 def sum_by_episode(

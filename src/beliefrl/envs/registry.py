@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 
+from beliefrl.envs.compiled import gymnax_envs
 from beliefrl.envs.compiled.bandit import Bandit
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.gridworld import Gridworld
@@ -14,6 +15,7 @@ from beliefrl.envs.host import classic, locomotion, meta_world, mini_grid, pixel
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
+from beliefrl.envs.host.vectors import batched_family, is_batched
 from beliefrl.envs.tour.family import Tour
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import describe_failure, import_object
@@ -48,7 +50,9 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
 
 def is_built_in(name: str) -> bool:
     """Whether its settings are ours, and not those of a family in the user's code."""
-    return name in BUILT_IN or name.startswith(("gym:", meta_world.PREFIX, mini_grid.PREFIX))
+    return name in BUILT_IN or name.startswith(
+        ("gym:", gymnax_envs.PREFIX, meta_world.PREFIX, mini_grid.PREFIX)
+    )
 
 
 def default_env_settings(name: str) -> dict[str, Any]:
@@ -64,6 +68,8 @@ def find_env(env: Any) -> Env:
     if isinstance(env, str):
         if env.startswith("gym:"):
             return Varied(env.removeprefix("gym:"))
+        if env.startswith(gymnax_envs.PREFIX):
+            return gymnax_envs.by_name(env.removeprefix(gymnax_envs.PREFIX))
         if env.startswith(meta_world.PREFIX):
             return meta_world.MetaWorld(env.removeprefix(meta_world.PREFIX))
         if env.startswith(mini_grid.PREFIX):
@@ -84,6 +90,10 @@ def find_env(env: Any) -> Env:
             raise UsageError(f"Making {env} failed: {describe_failure(error)}") from error
     if isinstance(found, Env):
         return found
+    if gymnax_envs.is_gymnax(found):
+        return gymnax_envs.adapted(found)
+    if is_batched(found):
+        return batched_family(found, maker)
     if not all(hasattr(found, x) for x in ("reset", "step", "observation_space", "action_space")):
         raise UsageError(
             f"{env} is a {type(found).__name__}. An environment is a beliefrl.TaskFamily, a "

@@ -4,7 +4,7 @@ One vector compiles much faster, and runs faster, than an update for each array.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,21 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from beliefrl.learners.orthogonal import orthogonalised
 from beliefrl.nets.layers import parameter
 
 Metrics = dict[str, Float[Array, ""]]
 Parts = TypeVar("Parts", bound=dict[str, Any])
 AdamState: TypeAlias = optax.ScaleByAdamState
+
+
+class Manner(NamedTuple):
+    momentum: float = 0.9
+    orthogonal: float = 0.0
+    """Above 0, a weight matrix's step is orthogonalised, with entries of so many learning rates."""
+
+
+PLAIN = Manner()
 
 
 def adam_state(parts: dict[str, Any]) -> AdamState:
@@ -32,6 +42,7 @@ def descend(
     batches: PyTree,
     learning_rate: ArrayLike,
     max_grad_norm: float | None,
+    manner: Manner = PLAIN,
 ) -> tuple[Parts, AdamState, Metrics]:
     """One step for each entry along the first axis of `batches`.
 
@@ -46,6 +57,7 @@ def descend(
         learning_rate,
         max_grad_norm,
         0,
+        manner,
     )
     return parts, state, metrics
 
@@ -59,6 +71,7 @@ def descend_with_target(
     learning_rate: ArrayLike,
     max_grad_norm: float | None,
     target_rate: float,
+    manner: Manner = PLAIN,
 ) -> tuple[Parts, Any, AdamState, Metrics]:
     """`descend`, where the loss also reads a copy that follows each step by `target_rate`."""
     vector, unravel = ravel_pytree(parts)
@@ -66,24 +79,24 @@ def descend_with_target(
     sizes = part_sizes(parts)
 
     def step(carry: Any, batch: PyTree) -> tuple[Any, Array]:
-        vector, slow, state = carry
-        target = jax.tree.map(unravel, slow)
-        gradient, metrics = jax.grad(lambda v: loss(unravel(v), target, batch), has_aux=True)(
-            vector
-        )
-        gradient = clipped(gradient, sizes, max_grad_norm, metrics)
-        direction, state = optax.scale_by_adam().update(gradient, state)
+        # The parts are carried too, or cutting them from the vector would be compiled twice.
+        parts, vector, slow, state = carry
+        gradients, metrics = jax.grad(loss, has_aux=True)(parts, jax.tree.map(unravel, slow), batch)
+        gradient = clipped(ravel_pytree(gradients)[0], sizes, max_grad_norm, metrics)
+        direction, state = optax.scale_by_adam(manner.momentum).update(gradient, state)
+        if manner.orthogonal:
+            direction = orthogonalised(direction, parts, manner.orthogonal)
         keys.extend(metrics)
         vector -= learning_rate * direction
         slow = None if slow is None else slow + target_rate * (vector - slow)
-        return (vector, slow, state), jnp.stack(list(metrics.values()))
+        return (unravel(vector), vector, slow, state), jnp.stack(list(metrics.values()))
 
     keys: list[str] = []
-    (vector, slow, state), table = jax.lax.scan(step, (vector, slow, state), batches)
+    (parts, vector, slow, state), table = jax.lax.scan(step, (parts, vector, slow, state), batches)
     metrics = summarise(keys, table)
     for name, piece in _pieces(vector, sizes):
         metrics[f"weights/{name}"] = jnp.linalg.norm(piece)
-    return unravel(vector), jax.tree.map(unravel, slow), state, metrics
+    return parts, jax.tree.map(unravel, slow), state, metrics
 
 
 def part_sizes(parts: dict[str, Any]) -> dict[str, int]:

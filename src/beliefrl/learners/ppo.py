@@ -1,22 +1,24 @@
 """Proximal policy optimisation on whole trials (Schulman et al., 2017)."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from beliefrl.data.trials import Trials
-from beliefrl.learners.descent import AdamState, Metrics, Parts, descend
+from beliefrl.learners.descent import AdamState, Manner, Metrics, Parts, descend
 from beliefrl.losses import policy_gradient
 from beliefrl.losses.policy_gradient import Steps, masked_mean, masked_variance
 from beliefrl.nets.distributions import Categorical, Gaussian
 from beliefrl.nets.moments import CLIP, Moments
-from beliefrl.settings.values import Count, Fraction, NonNegative, Positive
+from beliefrl.settings.values import Count, Fraction, NonNegative, Positive, Range
 
 Weighted = dict[str, tuple[float, Float[Array, ""]]]
+_MOST_WEIGHT = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,11 @@ class PPOConfig:
     """Adam's step size at the start."""
     final_rate: Fraction = 0.0
     """The step size falls linearly to this fraction of its start; 1 keeps it constant."""
+    momentum: Annotated[float, Range(0, 0.999)] = 0.9
+    """Adam's beta 1. The lag of run.overlap acts as momentum too, so lower it with that."""
+    orthogonal: NonNegative = 0.0
+    """Above 0, the step of each weight matrix is orthogonalised as in Muon, and its entries are
+    about this many times the step size. It takes fewer frames to learn."""
     epochs: Count = 2
     """Passes over each batch."""
     minibatches: Count = 8
@@ -56,8 +63,8 @@ class PPOConfig:
     """What a time limit at the end of credit means. `auto` bootstraps unless the policy reads
     the clock, in which case the limit is part of its state."""
     trim_padding: bool = False
-    """Where episodes end early, learn from batches with less padding. That is faster, but compiles
-    the update up to four times."""
+    """Where episodes end early, learn from batches with less padding. Each new length compiles the
+    update again."""
 
 
 class Batch(NamedTuple):
@@ -117,6 +124,17 @@ def estimate(
     return centred / jnp.sqrt(masked_variance(advantage, trials.valid) + 1e-12), advantage + value
 
 
+def decoupled(batch: Batch, log_prob: Steps) -> Batch:
+    """For a batch that an earlier policy played; `log_prob` is under the present one.
+
+    The ratio is clipped around the present policy, and the advantages are weighted by how much
+    more it likes their actions (Hilton, Cobbe and Schulman, 2022).
+    """
+    log_ratio = jnp.where(batch.valid, log_prob - batch.log_prob, 0)
+    weight = jnp.exp(jnp.minimum(log_ratio, math.log(_MOST_WEIGHT)))
+    return batch._replace(log_prob=log_prob, advantage=weight * batch.advantage)
+
+
 def improve(
     config: PPOConfig,
     evaluate: Callable[[Parts, PyTree], tuple[Categorical | Gaussian, Array, Weighted]],
@@ -158,8 +176,11 @@ def improve(
             total, means[name] = total + weight * term, term
         return total - entropy_weight * bonus, means
 
+    manner = Manner(config.momentum, config.orthogonal)
     rows = _minibatch_rows(key, len(batch.valid), config.epochs, config.minibatches)
-    parts, adam, metrics = descend(loss, parts, adam, rows, learning_rate, config.max_grad_norm)
+    parts, adam, metrics = descend(
+        loss, parts, adam, rows, learning_rate, config.max_grad_norm, manner
+    )
     missed = masked_variance(batch.target - batch.value, batch.valid)
     explained = 1 - missed / (masked_variance(batch.target, batch.valid) + 1e-12)
     return parts, adam, metrics | {"policy/explained_variance": explained}
@@ -170,7 +191,7 @@ def _minibatch_rows(key: PRNGKeyArray, count: int, epochs: int, minibatches: int
 
     That spreads each minibatch over all trials and times, and needs no sort, which is slow in XLA.
     """
-    size = count // minibatches
+    size = count // (minibatches := min(minibatches, count))
     turn = (jax.random.uniform(key, (epochs, 1, size)) * minibatches).astype(int)
     within = (jnp.arange(minibatches)[None, :, None] + turn) % minibatches
     return (jnp.arange(size)[None, None] * minibatches + within).reshape(-1, size)

@@ -25,8 +25,16 @@ Update = Callable[[PyTree, Trials, PRNGKeyArray], tuple[PyTree, Metrics]]
 class RunConfig:
     frames: Count = 5_000_000
     """Environment steps to train for; offline, logged steps to draw."""
+    stop: Literal["frames", "plateau"] = "frames"
+    """`plateau` anneals and stops before those frames if the return no longer rises. Giving the
+    frames turns that off, unless this is given too."""
     trials_per_iteration: Count = 64
     """Trials collected for each update."""
+    batch_steps: Count | None = None
+    """Where trials end far before their time limit, collect a multiple of those, with about this
+    many steps in all. Giving the trials turns that off, unless this is given too."""
+    overlap: bool = False
+    """Collect the next batch during each update, with the policy from before it."""
     train_tasks: Count | None = None
     """Train on this many fixed tasks; none draws a new one for every trial."""
     test_tasks: Count | None = None
@@ -73,7 +81,10 @@ class Phase(NamedTuple):
     update: Update
     until_frames: float = math.inf
     trims: bool = False
-    """Whether its batches come with less padding where they allow it."""
+    """Whether its batches come with less padding where they allow it. A learner that keeps them
+    then has `lengthened`."""
+    widens: bool = False
+    """Whether they may also have a multiple of `run.trials_per_iteration` trials."""
 
 
 class Learner(Protocol):
@@ -90,6 +101,20 @@ class Learner(Protocol):
 class LearnsFromLogs(Learner, Protocol):
     def assess(self, state: PyTree, trials: Trials, key: PRNGKeyArray) -> Metrics:
         """Losses on trials that it does not learn from."""
+
+
+@runtime_checkable
+class KeepsTrials(Protocol):
+    def lengthened(self, state: PyTree, steps: int) -> PyTree:
+        """With room in its buffers for trials of so many steps."""
+
+
+@runtime_checkable
+class Anneals(Protocol):
+    """It can stop on a plateau."""
+
+    def annealed(self, state: PyTree, progress: float) -> PyTree:
+        """With its schedules at this point, from 0 at their start to 1 at their end."""
 
 
 @runtime_checkable
@@ -142,3 +167,5 @@ class Method:
     """Whether it learns from logs. It then has `mixing` settings and a `LearnsFromLogs`."""
     image_size: int = RunConfig.image_size
     """Its default for `run.image_size`, which is needed before the others can be derived."""
+    untuned: Callable[[Spec], Settings] | None = None
+    """Changes to the defaults where no preset names the family. Presets are tuned without them."""

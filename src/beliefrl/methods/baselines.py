@@ -23,11 +23,13 @@ ORACLE = Method(
     summary="PPO that is told the hidden task: an upper bound [needs numbers as tasks]",
     defaults=lambda spec: _defaults(spec, "state", "task"),
     build=OnPolicyLearner,
+    untuned=untuned.for_speed,
     presets=read_presets("oracle"),
 )
 MEMORYLESS = Method(
     summary="PPO on the observation alone: what adapting must beat",
     defaults=lambda spec: _defaults(spec, "state"),
     build=OnPolicyLearner,
+    untuned=untuned.for_speed,
     presets=read_presets("memoryless"),
 )

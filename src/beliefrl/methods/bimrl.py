@@ -6,7 +6,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.learners.bonus import BonusConfig
 from beliefrl.methods.base import Method
 from beliefrl.methods.onpolicy.config import BeliefAgentConfig
-from beliefrl.methods.onpolicy.defaults import belief_agent_defaults
+from beliefrl.methods.onpolicy.defaults import belief_agent_defaults, for_speed
 from beliefrl.methods.onpolicy.learner import OnPolicyLearner
 from beliefrl.methods.presets import read_presets
 
@@ -19,5 +19,6 @@ BIMRL = Method(
     summary="a belief and a bonus for exploring, with levels and memories as options",
     defaults=defaults,
     build=OnPolicyLearner,
+    untuned=for_speed,
     presets=read_presets("bimrl"),
 )

@@ -14,7 +14,13 @@ from beliefrl.learners.reward_model import RewardModelConfig
 from beliefrl.learners.sac import SACConfig
 from beliefrl.learners.td import TDConfig
 from beliefrl.methods.base import Method, RunConfig
-from beliefrl.methods.defaults import buffer_trials, difficulty, encoder_defaults, is_small
+from beliefrl.methods.defaults import (
+    buffer_trials,
+    difficulty,
+    encoder_defaults,
+    is_small,
+    until_a_plateau,
+)
 from beliefrl.methods.offpolicy.config import BeliefRewardsConfig, OffPolicyConfig, ReplayConfig
 from beliefrl.methods.offpolicy.defaults import trials_for
 from beliefrl.methods.offpolicy.offline import OfflineLearner
@@ -107,5 +113,6 @@ OFF_POLICY_VARIBAD = Method(
     summary="DQN or SAC on a learned belief, online",
     defaults=online_defaults,
     build=OnlineLearner,
+    untuned=until_a_plateau,
     presets=read_presets("varibad_off_policy"),
 )

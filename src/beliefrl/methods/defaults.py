@@ -3,6 +3,7 @@
 import numpy as np
 
 from beliefrl.envs.spec import Spec
+from beliefrl.methods.base import Settings
 from beliefrl.nets.encoder import EncoderConfig
 from beliefrl.nets.vision import WINDOW
 
@@ -21,6 +22,10 @@ def is_maze(spec: Spec) -> bool:
 def difficulty(spec: Spec) -> float:
     """Longer trials and more actions need more frames, but far from in proportion."""
     return (max(1, spec.trial_steps / 64) * max(1, len(spec.action_categories) / 2)) ** 0.5
+
+
+def until_a_plateau(spec: Spec) -> Settings:
+    return {"run.stop": "plateau"}
 
 
 def buffer_trials(spec: Spec) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from beliefrl.envs.spec import Spec
 from beliefrl.learners.td3 import DrQ, StepConfig
 from beliefrl.methods.base import Method, RunConfig
-from beliefrl.methods.defaults import difficulty
+from beliefrl.methods.defaults import difficulty, until_a_plateau
 from beliefrl.methods.deterministic.config import (
     ActingConfig,
     AdaptConfig,
@@ -65,6 +65,7 @@ DRQV2 = Method(
     build=lambda config, spec: DeterministicLearner(
         Assembly(config, config.drq, config.pixels), spec
     ),
+    untuned=until_a_plateau,
     presets=read_presets("drqv2"),
     image_size=_IMAGE_SIZE,
 )

@@ -42,5 +42,6 @@ LDM = Method(
     summary="a recurrent policy, with practice on blends of the tasks it has seen",
     defaults=defaults,
     build=OnPolicyLearner,
+    untuned=untuned.for_speed,
     presets=read_presets("ldm"),
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from beliefrl.envs.spec import Spec
 from beliefrl.learners.td3 import TD3, StepConfig
 from beliefrl.methods.base import Method, RunConfig
-from beliefrl.methods.defaults import difficulty, is_small
+from beliefrl.methods.defaults import difficulty, is_small, until_a_plateau
 from beliefrl.methods.deterministic.config import (
     ActingConfig,
     Assembly,
@@ -42,5 +42,6 @@ MQL = Method(
     summary="TD3 with a context, which can adapt its weights [needs continuous actions]",
     defaults=_defaults,
     build=lambda config, spec: DeterministicLearner(Assembly(config, config.td3), spec),
+    untuned=until_a_plateau,
     presets=read_presets("mql"),
 )

@@ -77,4 +77,16 @@ def preset_config(
 ) -> MethodConfig:
     settings = preset_settings(method, preset, env_name)
     own = {name: value for name, value in settings.items() if not name.startswith("env.")}
-    return override(method.defaults(spec), own)
+    return override(method.defaults(spec), untuned_settings(method, preset, env_name, spec) | own)
+
+
+def untuned_settings(
+    method: Configurable, preset: str, env_name: str | None, spec: Spec
+) -> dict[str, Any]:
+    """None for a family that a preset names, or under a preset that says how long to train."""
+    tables = [method.presets.get(name, {}) for name in ("default", *preset.split("+"))]
+    named = any(key in table for table in tables for key in _table_names(env_name or "")[:2])
+    untuned = method.untuned if isinstance(method, Method) else None
+    if untuned is None or named or "run.frames" in preset_settings(method, preset, env_name):
+        return {}
+    return dict(untuned(spec))

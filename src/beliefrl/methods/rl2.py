@@ -22,5 +22,6 @@ RL2 = Method(
     summary="a recurrent policy whose memory is trained by reward alone",
     defaults=defaults,
     build=OnPolicyLearner,
+    untuned=untuned.for_speed,
     presets=read_presets("rl2"),
 )

@@ -54,6 +54,7 @@ SDVT = Method(
     summary="a belief made of subtasks, with practice on imagined mixtures of them",
     defaults=defaults,
     build=OnPolicyLearner,
+    untuned=untuned.for_speed,
     presets=read_presets("sdvt"),
     check_early=check_early,
 )

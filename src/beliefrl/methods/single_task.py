@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from beliefrl.learners.dqn import DQNConfig
 from beliefrl.learners.sac import SACConfig
 from beliefrl.methods.base import Method
+from beliefrl.methods.defaults import until_a_plateau
 from beliefrl.methods.offpolicy.config import OffPolicyConfig, ReplayConfig
 from beliefrl.methods.offpolicy.defaults import single_task
 from beliefrl.methods.offpolicy.online import OnlineLearner
@@ -27,10 +28,12 @@ DQN = Method(
     summary="Q-learning for one task [needs discrete actions]",
     defaults=lambda spec: DQNMethodConfig(dqn=DQNConfig(gap=0.5), **single_task(spec)),
     build=OnlineLearner,
+    untuned=until_a_plateau,
     presets=read_presets("dqn"),
 )
 SAC = Method(
     summary="soft actor-critic for one task [needs continuous actions]",
     defaults=lambda spec: SACMethodConfig(**single_task(spec)),
     build=OnlineLearner,
+    untuned=until_a_plateau,
 )

@@ -115,7 +115,10 @@ def _about_logs(run: RunData) -> str:
 def _about_time(spent: dict[str, float]) -> str:
     total = sum(spent.values())
     rows = [(name.capitalize(), f"{x:,.1f} s", f"{x / total:.0%}") for name, x in spent.items()]
-    note = "Each part includes its compilation. Starting up and saving are not counted."
+    note = (
+        "Each part includes its compilation. Starting up and saving are not counted. With "
+        "run.overlap, learning runs beside the simulator, so the run took less than their sum."
+    )
     return (
         "<h2>Where the time went</h2>"
         + html.table(("Part", "Time", "Share"), rows)

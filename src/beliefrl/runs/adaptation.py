@@ -109,7 +109,8 @@ def open_adapter(
         )
     if not folder.checkpoints():
         raise UsageError(f"{folder.path} has no checkpoint, and adaptation needs its replay.")
-    state, progress, shards, _ = restore(folder, learner, learner.init(generator(0, Stream.INIT)))
+    initial = learner.init(generator(0, Stream.INIT))
+    state, progress, shards, *_ = restore(folder, learner, record.spec, initial)
     assert shards is not None
     return Adapter(learner, config, state, shards.replay), progress
 

@@ -45,8 +45,9 @@ class Display:
         if not self._live:
             self.say(message)
 
-    def advance(self, done: float) -> None:
-        self._bar.update(self._task, completed=done)
+    def advance(self, done: float, total: int | None = None) -> None:
+        self._total = total or self._total
+        self._bar.update(self._task, completed=done, total=total)
 
     def describe(self, note: str) -> None:
         self._bar.update(self._task, description=note)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import filelock
 
 from beliefrl.errors import UsageError
+from beliefrl.runs.plateau import Plateau
 from beliefrl.runs.record import Record
 from beliefrl.runs.sources import Sources
 from beliefrl.runs.storage import PARTIAL, MissingFile, load_facts
@@ -18,6 +19,7 @@ _RECORD, _LOCK = "run.json", ".lock"
 _ATTEMPTS = 20
 LATEST = "latest evaluated"
 """Chooses the last agent that has an evaluation and examples."""
+PLATEAU = "plateau"
 UNEVALUATED = "unevaluated"
 """A checkpoint's fact: the metrics of its last iteration, whose evaluation failed."""
 Result = TypeVar("Result")
@@ -49,13 +51,16 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """False if training was stopped before its planned frames; `resume` then goes on."""
+        """False if training was stopped before its end; `resume` then goes on."""
         folder, frames = Folder(self), self.frames
         record = folder.read_record()
-        if record.adaptation or frames < record.settings["run.frames"]:
+        if record.adaptation or not frames:
             return bool(record.adaptation)
+        end, file = record.settings["run.frames"], folder.checkpoint_file(frames)
+        if record.settings.get("run.stop") == "plateau":
+            end = Plateau(**load_facts(file).get(PLATEAU, {})).end(end)
         evaluated = folder.agent_file(frames).exists()
-        return evaluated or UNEVALUATED not in load_facts(folder.checkpoint_file(frames))
+        return frames >= end and (evaluated or UNEVALUATED not in load_facts(file))
 
 
 def given_or_held(run: PathLike, name: str, given: Any) -> Any:

@@ -3,18 +3,23 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
+import jax
+import numpy as np
 from jaxtyping import PyTree
 
 from beliefrl.data.acting import Stream, draw_key, generator
 from beliefrl.data.trials import Trials
 from beliefrl.errors import BeliefRLError, TrainingError
-from beliefrl.methods.base import Replays
+from beliefrl.jax_options import with_our_options
+from beliefrl.methods.base import Anneals, Replays
 from beliefrl.runs.display import Display
-from beliefrl.runs.iterating import LEARNING, Iteration, Turn
+from beliefrl.runs.iterating import Iteration, Lesson, Players, Turn, Updated
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.monitoring import Monitor
+from beliefrl.runs.plateau import Plateau
 from beliefrl.runs.saving import Progress, Restored, Saver
 from beliefrl.runs.setup import Setup
 from beliefrl.runs.stopping import Stopper
@@ -25,48 +30,79 @@ class Training:
 
     def __init__(self, setup: Setup, start: Restored, saver: Saver, display: Display) -> None:
         self.setup, self._saver, self._display = setup, saver, display
-        self.state, self.progress, self._shards, self._unevaluated = start
+        self.state, self.progress, self._shards, self._unevaluated = start[:4]
+        self._padding, self._behind = start.padding, start.behind
+        self.plateau = None
+        if setup.config.run.stop == "plateau":
+            self.plateau = start.plateau or Plateau()
+        elif start.plateau is not None:
+            self._anneal(self.progress.frames / setup.config.run.frames)
+        self.batch: Trials | None = None
+        """The next to learn from, once it is collected."""
         self._monitor, self._started = Monitor(setup), time.monotonic() - self.progress.seconds
         self._phase_ends = [phase.until_frames for phase in setup.learner.phases]
 
     @property
+    def end(self) -> int:
+        """The frames at which it stops, as far as is known."""
+        most = self.setup.config.run.frames
+        return self.plateau.end(most) if self.plateau else most
+
+    @property
     def finished(self) -> bool:
-        return self.progress.frames >= self.setup.config.run.frames
+        return self.progress.frames >= self.end
 
     @property
     def phase(self) -> int:
         return next(i for i, end in enumerate(self._phase_ends) if self.progress.frames < end)
 
     @property
-    def turn(self) -> Turn:
-        seed, iteration = self.setup.record.seed, self.progress.iteration
-        key = draw_key(generator(seed, Stream.UPDATE, iteration))
-        return Turn(self.state, generator(seed, Stream.COLLECT, iteration), key)
+    def overlaps(self) -> bool:
+        """Not before the last phase, whose first batch must be played with the measured scales."""
+        return self.setup.config.run.overlap and self._phase_ends[self.phase] == math.inf
+
+    def turn(self, ahead: bool) -> Turn:
+        rng = generator(self.setup.record.seed, Stream.COLLECT, self.progress.iteration + ahead)
+        return Turn(self._behind or Players.of(self.setup.learner, self.state), rng, self._padding)
+
+    def lesson(self, iteration: Iteration, trials: Trials) -> Lesson:
+        if self.overlaps:
+            # Copies, since the update works in place.
+            self._behind = jax.tree.map(np.array, Players.of(self.setup.learner, self.state))
+        key = draw_key(generator(self.setup.record.seed, Stream.UPDATE, self.progress.iteration))
+        return iteration.lesson(self.phase, self.state, trials, self._padding, key)
+
+    def practise(self, trials: Trials, updated: Updated) -> Updated:
+        """From the replay, for a learner that has one."""
+        (state, frames, metrics), progress = updated, self.progress
+        _require_finite(metrics, progress)
+        if self._shards is None:
+            return updated
+        learner = cast(Replays, self.setup.learner)
+        rng = generator(self.setup.record.seed, Stream.REPLAY, progress.iteration)
+        state, more = learner.practise(state, self._shards.replay, trials, rng)
+        _require_finite(metrics := metrics | more, progress)
+        return state, frames, metrics
 
     def advance(self, trials: Trials, state: PyTree, frames: int, metrics: Row) -> None:
         """Take in an update's result."""
-        learner, run, progress = self.setup.learner, self.setup.config.run, self.progress
-        _require_finite(metrics, progress)
-        if self._shards is not None:
-            rng = generator(self.setup.record.seed, Stream.REPLAY, progress.iteration)
-            started = time.monotonic()
-            state, more = cast(Replays, learner).practise(state, self._shards.replay, trials, rng)
-            _require_finite(metrics := metrics | more, progress)
-            self.spend({LEARNING: time.monotonic() - started})
+        run, progress = self.setup.config.run, self.progress
         self.state, evaluations_done = state, progress.frames * run.evaluations // run.frames
+        learns = self._phase_ends[self.phase] == math.inf
         progress.iteration += 1
         progress.frames += frames
         progress.seconds = time.monotonic() - self._started
+        if self.plateau is not None and learns:
+            self.plateau.add(_real_returns(trials), progress.frames, run.frames)
+            if self.plateau.reached is not None:
+                self._anneal(self.plateau.progress(progress.frames, run.frames))
         row = {"iteration": progress.iteration, "frames": progress.frames} | metrics
         self._saver.log_steps(trials)
-        if progress.frames * run.evaluations // run.frames > evaluations_done:
+        if self.finished or progress.frames * run.evaluations // run.frames > evaluations_done:
             self._unevaluated = row
-            self.evaluate_if_due()
         else:
             self._saver.log(row)
-        self._display.advance(progress.frames)
-        if self._saver.overdue:
-            self.save()
+        self._display.advance(progress.frames, self.end)
 
     def evaluate_if_due(self) -> None:
         """If it fails, all iterations are saved, and a resumed run begins with it."""
@@ -93,35 +129,105 @@ class Training:
         self._saver.spent.update(seconds)
 
     def save(self) -> None:
-        policy = self.setup.learner.policy(self.state)
-        self._saver.checkpoint(self.state, policy, self.progress, self._unevaluated)
+        now = Restored(
+            self.state,
+            self.progress,
+            self._shards,
+            self._unevaluated,
+            self._padding,
+            self.plateau,
+            self._behind,
+        )
+        self._saver.checkpoint(now, self.setup.learner.policy(self.state))
+
+    def save_if_overdue(self) -> None:
+        if self._saver.overdue:
+            self.save()
+
+    def _anneal(self, progress: float) -> None:
+        self.state = cast(Anneals, self.setup.learner).annealed(self.state, progress)
 
 
 def run_loop(runs: Sequence[Training], stopper: Stopper) -> str | None:
-    """Train to the planned frames. Returns the reason, if it stopped before them.
+    """Train to the end. Returns the reason, if it was stopped before that.
 
     Several runs must differ only in their seed. They then share each compiled call.
     """
-    iteration, reason = Iteration(runs[0].setup, len(runs)), None
+    iteration, reason = Iteration(runs[0].setup, runs[0].state, len(runs)), None
     for run in runs:
         run.evaluate_if_due()
-    while (live := [x for x in runs if not x.finished]) and not (reason := stopper.reason()):
-        phase = min(run.phase for run in live)
-        live = [run for run in live if run.phase == phase]
-        turns = [run.turn for run in live]
-        try:
-            batches = iteration.collect(turns)
-        except BeliefRLError:
-            for run in runs:
-                run.save()
-            raise
-        results = iteration.update(phase, turns, batches)
-        for run, trials, result in zip(live, batches, results, strict=True):
-            run.spend(iteration.seconds)
-            run.advance(trials, *result)
+    with ThreadPoolExecutor(1, "beliefrl-update") as beside:
+        while (live := [x for x in runs if not x.finished]) and not (reason := stopper.reason()):
+            phase = min(run.phase for run in live)
+            live = [run for run in live if run.phase == phase]
+            failure = _collect(iteration, phase, [x for x in live if x.batch is None], ahead=False)
+            if failure := failure or _learn(iteration, phase, live, beside):
+                for run in runs:
+                    run.save()
+                raise failure
+            for run in live:
+                run.evaluate_if_due()
+                run.save_if_overdue()
     for run in runs:
         run.save()
     return reason
+
+
+def _collect(
+    iteration: Iteration, phase: int, runs: list[Training], ahead: bool
+) -> BeliefRLError | None:
+    """A failure is returned, so that the work before it can be saved."""
+    if runs:
+        try:
+            batches, seconds = iteration.collect(phase, [run.turn(ahead) for run in runs])
+        except BeliefRLError as error:
+            return error
+        for run, batch in zip(runs, batches, strict=True):
+            run.batch = batch
+            run.spend(seconds)
+    return None
+
+
+def _learn(
+    iteration: Iteration, phase: int, runs: list[Training], beside: ThreadPoolExecutor
+) -> BeliefRLError | None:
+    """Updates each run with its batch. Returns any failure to collect the next meanwhile."""
+    batches, failure = [cast(Trials, run.batch) for run in runs], None
+    lessons = [run.lesson(iteration, x) for run, x in zip(runs, batches, strict=True)]
+    device = jax.config.jax_default_device
+
+    @with_our_options
+    def update() -> tuple[list[Updated], float]:
+        started = time.monotonic()
+        with jax.default_device(device):
+            results = zip(runs, batches, iteration.update(phase, lessons), strict=True)
+            return [run.practise(x, y) for run, x, y in results], time.monotonic() - started
+
+    for run in runs:
+        run.batch = None
+    if runs[0].overlaps:
+        # The environment stays on this thread, which may own its window or its signals.
+        pending = beside.submit(update)
+        steps = [
+            run.progress.frames + np.asarray(x.valid).sum()
+            for run, x in zip(runs, batches, strict=True)
+        ]
+        going_on = [run for run, frames in zip(runs, steps, strict=True) if frames < run.end]
+        failure = _collect(iteration, phase, going_on, ahead=True)
+        results, seconds = pending.result()
+    else:
+        results, seconds = update()
+    for run, trials, result in zip(runs, batches, results, strict=True):
+        run.spend({"learning": seconds})
+        run.advance(trials, *result)
+    return failure
+
+
+def _real_returns(trials: Trials) -> np.ndarray:
+    returns = np.asarray(trials.steps.reward).sum(axis=1, dtype=float)
+    return (
+        returns[~np.asarray(trials.info["virtual"])[:, 0]] if "virtual" in trials.info else returns
+    )
 
 
 def _require_finite(metrics: Row, progress: Progress) -> None:

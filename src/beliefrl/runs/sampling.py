@@ -10,7 +10,7 @@ from scipy import sparse
 
 from beliefrl.compiling import compile_program
 from beliefrl.data.acting import Collector, Request, draw_key
-from beliefrl.data.trials import Transition, Trials
+from beliefrl.data.trials import Transition, Trials, loosely_padded
 from beliefrl.envs.spec import Split
 from beliefrl.methods.distillation.controller import Controller
 from beliefrl.methods.distillation.learner import codes_of
@@ -39,11 +39,12 @@ class Sampler:
 
     def play(self, rng: np.random.Generator, count: int) -> Iterator[Played]:
         controller, tasks = self._controller, self._collector.spec.task_count(self._split)
+        limit = self._collector.spec.trial_steps
         for done in range(0, count, self._batch):
             # Drawn with replacement, unlike in an evaluation: the limits need independence.
             ids = rng.integers(tasks or 1, size=self._batch, dtype=np.int32)
-            request = Request(draw_key(rng), self._split, ids, deterministic=True)
-            trials = self._collector.collect(controller, request)
+            request = Request(draw_key(rng), self._split, ids, deterministic=True, trimmed=True)
+            trials = loosely_padded(self._collector.collect(controller, request), limit)
             bits, rewards = (
                 x[: count - done] for x in jax.device_get(self._encode(controller, trials))
             )

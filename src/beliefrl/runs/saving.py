@@ -14,16 +14,19 @@ import numpy as np
 from jaxtyping import PyTree
 
 from beliefrl.data.acting import Policy, Stream, generator
+from beliefrl.data.padding import Padding
 from beliefrl.data.trials import Trials, blank_trials
 from beliefrl.envs.host.family import POSES
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
-from beliefrl.methods.base import Learner, Replays, RunConfig
+from beliefrl.methods.base import KeepsTrials, Learner, Replays, RunConfig
 from beliefrl.methods.onpolicy.branches import Branch
 from beliefrl.methods.onpolicy.layered import LayeredPolicy
 from beliefrl.runs import metrics
 from beliefrl.runs.events import write_events
-from beliefrl.runs.folder import UNEVALUATED, Folder
+from beliefrl.runs.folder import PLATEAU, UNEVALUATED, Folder
+from beliefrl.runs.iterating import Players
+from beliefrl.runs.plateau import Plateau
 from beliefrl.runs.record import Record
 from beliefrl.runs.results import Evaluation, read_evaluation
 from beliefrl.runs.scoring import CLASS_EXAMPLES, EXAMPLES
@@ -32,16 +35,19 @@ from beliefrl.runs.step_log import Piece, save_pieces, unpadded
 from beliefrl.runs.storage import (
     PARTIAL,
     DamagedFile,
+    load_arrays,
     load_facts,
     load_tree,
+    named,
     save_tree,
     stored_shapes,
+    tree_of,
     writing,
 )
 from beliefrl.runs.tracking import Tracker
 from beliefrl.settings.values import read_value
 
-_EVENTS_PER_CHECKPOINT = 10
+_EVENTS_PER_CHECKPOINT, _PADDING, _BEHIND = 10, "padding", "behind"
 
 
 @dataclass
@@ -56,25 +62,37 @@ class Restored(NamedTuple):
     state: PyTree
     progress: Progress
     shards: Shards | None
-    unevaluated: metrics.Row | None = None
+    unevaluated: metrics.Row | None
     """The metrics of the last iteration, if its evaluation is still to be made."""
+    padding: Padding
+    plateau: Plateau | None
+    behind: Players | None
+    """Who plays the next batch, if that overlaps with the last update."""
 
 
-def restore(folder: Folder, learner: Learner, initial: PyTree) -> Restored:
+def restore(folder: Folder, learner: Learner, spec: Spec, initial: PyTree) -> Restored:
     """The latest checkpoint, or the start if there is none. Changes no file."""
     files = list(folder.checkpoints().values())
     shards = Shards(folder, learner.new_replay()) if isinstance(learner, Replays) else None
     if not files:
-        return Restored(jax.device_put(initial), Progress(), shards)
+        return Restored(jax.device_put(initial), Progress(), shards, None, Padding(), None, None)
     try:
-        state, facts = load_tree(files[-1], initial)
+        arrays, facts = load_arrays(files[-1])
     except DamagedFile as error:
         fallback = files[-2].name if len(files) > 1 else "the start"
         raise DamagedFile(f"{error} Move it away to resume from {fallback}.") from error
+    limit = spec.trial_steps
+    padding = Padding(**facts.pop(_PADDING, {"lengths": [limit], "planned": limit}))
+    if isinstance(learner, KeepsTrials) and padding.lengths:
+        initial = learner.lengthened(initial, max(padding.lengths))
+    state, behind = tree_of(arrays, initial, files[-1]), None
+    if any(name.startswith(f"{_BEHIND}.") for name in arrays):
+        behind = tree_of(arrays, {_BEHIND: Players.of(learner, state)}, files[-1])[_BEHIND]
     if shards is not None:
         shards.restore(facts.pop("replay"))
+    plateau = Plateau(**facts.pop(PLATEAU)) if PLATEAU in facts else None
     unevaluated = facts.pop(UNEVALUATED, None)
-    return Restored(state, Progress(**facts), shards, unevaluated)
+    return Restored(state, Progress(**facts), shards, unevaluated, padding, plateau, behind)
 
 
 def discard_after(folder: Folder, restored: Restored) -> None:
@@ -127,11 +145,9 @@ class Saver:
         tree = {"policy": policy, **examples}
         save_tree(self._folder.agent_file(progress.frames), tree, facts)
 
-    def checkpoint(
-        self, state: PyTree, policy: Policy, progress: Progress, unevaluated: metrics.Row | None
-    ) -> None:
+    def checkpoint(self, now: Restored, policy: Policy) -> None:
         """The checkpoint is written last, so that all it stands for is already on disk."""
-        folder, facts = self._folder, dataclasses.asdict(progress)
+        folder, progress, facts = self._folder, now.progress, dataclasses.asdict(now.progress)
         if not self._rows and progress.frames == self._saved_frames:
             if not progress.frames:
                 save_tree(folder.last_agent_file, {"policy": policy}, facts)
@@ -147,9 +163,13 @@ class Saver:
         save_tree(folder.last_agent_file, {"policy": policy}, facts | {"spent": self.spent})
         if self._shards is not None:
             facts["replay"] = self._shards.save()
-        if unevaluated is not None:
-            facts[UNEVALUATED] = unevaluated
-        save_tree(folder.checkpoint_file(progress.frames), state, facts)
+        if now.unevaluated is not None:
+            facts[UNEVALUATED] = now.unevaluated
+        if now.plateau is not None:
+            facts[PLATEAU] = dataclasses.asdict(now.plateau)
+        facts[_PADDING] = dataclasses.asdict(now.padding)
+        arrays = named(now.state) | named({_BEHIND: now.behind})
+        save_tree(folder.checkpoint_file(progress.frames), arrays, facts)
         with writing(folder.path):
             for path in list(folder.checkpoints().values())[: -self._config.keep_checkpoints]:
                 path.unlink()

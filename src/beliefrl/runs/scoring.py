@@ -20,7 +20,7 @@ from beliefrl.data.acting import (
     generator,
     observe_if,
 )
-from beliefrl.data.trials import Trials
+from beliefrl.data.trials import Trials, loosely_padded, with_length
 from beliefrl.envs.classes import deal
 from beliefrl.envs.host.family import POSES
 from beliefrl.envs.spec import References, Spec, Split
@@ -63,12 +63,13 @@ def score(
     protocol, (order, count, strata) = schedule.protocol, _choose_tasks(rng, spec, schedule)
     policy, tables, examples = protocol.player(policy), [], None
     for ids in np.resize(order, (math.ceil(count / schedule.batch), schedule.batch)):
-        request = Request(draw_key(rng), schedule.split, ids, protocol.deterministic)
+        request = Request(draw_key(rng), schedule.split, ids, protocol.deterministic, trimmed=True)
         trials = jax.device_get(collector.collect(policy, request)._replace(extras=None))
         returns, successes = protocol.scores(trials, spec.episodes_per_trial)
         table = {"task": ids, "episode_returns": returns, "episode_successes": successes}
         if schedule.keeps_beliefs or spec.task_classes:
-            table |= jax.device_get(_final_beliefs()(policy, trials.steps, trials.valid))
+            steps, valid, *_ = loosely_padded(trials, spec.trial_steps)
+            table |= jax.device_get(_final_beliefs()(policy, steps, valid))
         tables.append({name: values for name, values in table.items() if values is not None})
         if examples is None:
             first = np.arange(CLASS_EXAMPLES) % len(ids)
@@ -94,7 +95,7 @@ def score(
         classes=_by_class(spec, schedule.split, table) if spec.task_classes else None,
     )
     assert examples is not None
-    return Scored(evaluation, table, *examples)
+    return Scored(evaluation, table, *(with_length(x, spec.trial_steps) for x in examples))
 
 
 def with_all_classes(headline: Evaluation, scored: Mapping[Split, Scored]) -> Evaluation:

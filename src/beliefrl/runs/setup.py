@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from beliefrl.data.acting import Collector, Stream, generator
@@ -20,7 +20,7 @@ from beliefrl.envs.spec import References, Split
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference, import_extra, import_object
 from beliefrl.jax_options import with_our_options
-from beliefrl.methods.base import Configurable, Learner, Method, MethodConfig, RunConfig
+from beliefrl.methods.base import Anneals, Configurable, Learner, Method, MethodConfig, RunConfig
 from beliefrl.methods.context import ContextPolicy
 from beliefrl.methods.distillation.controller import Blueprint
 from beliefrl.methods.distillation.learner import Distiller
@@ -34,6 +34,11 @@ from beliefrl.settings.tree import flatten, override, section
 from beliefrl.verify.labels import Labels
 
 _LEAST_ITERATIONS = 16
+_IMPLIED: dict[str, tuple[str, Any]] = {
+    "run.frames": ("run.stop", "frames"),
+    "run.trials_per_iteration": ("run.batch_steps", None),
+}
+"""A number that is given holds exactly."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,10 @@ def plan(
         trials = min(most, config.run.trials_per_iteration)
         config = override(config, {"run.trials_per_iteration": trials})
     learner = definition.build(config, spec)
+    if config.run.stop == "plateau" and not isinstance(learner, Anneals):
+        raise UsageError(f"{method} cannot stop on a plateau. Leave out run.stop.")
+    if isinstance(collector, HostCollector):
+        collector.options = replace(collector.options, overlap=config.run.overlap)
     if opened is not None:
         offline = prepare(opened, config.mixing, reward)
     try:
@@ -242,7 +251,8 @@ def _check_sources(
 
 def with_settings(config: MethodConfig, settings: Mapping[str, Any]) -> MethodConfig:
     """A new `run.frames` stretches every other count of frames that is not given too."""
-    changed = override(config, settings)
+    implied = {name: x for given, (name, x) in _IMPLIED.items() if given in settings}
+    changed = override(config, implied | dict(settings))
     for extra in ("ray", "wandb"):
         if getattr(changed.run, extra):
             import_extra(extra, extra)
@@ -271,4 +281,5 @@ def host_options(run: RunConfig) -> HostOptions:
         timeout=run.env_timeout,
         image_size=run.image_size,
         ray=run.ray,
+        overlap=run.overlap,
     )

@@ -89,7 +89,7 @@ def write_versioned(path: Path, content: dict[str, Any], version: int = FORMAT_V
 
 def save_tree(path: Path, tree: PyTree, facts: dict[str, Any]) -> None:
     """One safetensors file, with `facts` as JSON in its header."""
-    arrays = {name: np.asarray(leaf, order="C") for name, leaf in _named(tree).items()}
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in named(tree).items()}
     text = json.dumps(facts)
     header = {
         "format_version": str(FORMAT_VERSION),
@@ -143,7 +143,11 @@ def load_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 def load_tree(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
     """The stored arrays that `like` has places for, and the stored facts."""
     arrays, facts = load_arrays(path)
-    wanted = _named(like)
+    return tree_of(arrays, like, path), facts
+
+
+def tree_of(arrays: dict[str, Any], like: PyTree, path: Path) -> PyTree:
+    wanted = named(like)
     for name, leaf in wanted.items():
         if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (
             leaf.shape,
@@ -154,7 +158,7 @@ def load_tree(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
                 "Restore the run.json that it was written with."
             )
     tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
-    return jax.device_put(tree), facts
+    return jax.device_put(tree)
 
 
 @contextmanager
@@ -172,7 +176,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
         raise kind(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def _named(tree: PyTree) -> dict[str, Any]:
+def named(tree: PyTree) -> dict[str, Any]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)

@@ -12,6 +12,7 @@ from beliefrl.data.acting import Collector, Policy
 from beliefrl.data.guided import Called, CalledWithMemory, History, Teaching
 from beliefrl.envs.compiled.as_host import as_family
 from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.batched_checks import sample_batched_states
 from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.host.probe import sample_states
 from beliefrl.envs.labelling import Labeller
@@ -239,7 +240,8 @@ def _as_taught(env: Env, name: str | None, teacher: Teacher, settings: Mapping[s
 
 def _sample_states(env: Env, spec: Spec) -> list[tuple[Any, Any]]:
     family = as_family(env) if isinstance(env, CompiledEnv) else as_task_family(env)
-    return sample_states(family, spec.max_episode_steps)
+    sample = sample_batched_states if family.batch_size else sample_states
+    return sample(family, spec.max_episode_steps)
 
 
 def _require_alike(training: Spec, scoring: Spec) -> None:

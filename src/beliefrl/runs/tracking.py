@@ -1,12 +1,12 @@
 """The metrics again, in Weights & Biases."""
 
-import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from beliefrl.errors import warn
 from beliefrl.importing import import_extra
 from beliefrl.runs.metrics import Row
 from beliefrl.runs.record import Record
@@ -53,4 +53,4 @@ class Tracker:
             yield
         except Exception as error:
             self._run = None
-            print(f"Warning: Going on without Weights & Biases: {error}", file=sys.stderr)
+            warn(f"Going on without Weights & Biases: {error}")

@@ -51,7 +51,8 @@ def train(
         data: Logs to learn from: a CSV, Parquet or NPZ file, a Minari data set, or a folder.
         reward: A function `(task, obs, action, next_obs)` that relabels them, or `file.py:name`.
         seed: The same seed gives the same run.
-        frames: Environment steps to train for; short for the setting `run.frames`.
+        frames: Environment steps to train for; short for the setting `run.frames`. By default a
+            run stops once more no longer help, or after the frames of the family's preset.
         preset: `default`, or `paper` for the published settings.
         config: Changes to the preset, as `{"ppo.clip": 0.1}` or as a TOML file.
         max_seconds: Stop after this much wall time.
@@ -111,13 +112,14 @@ def resume(
                 f"{folder.path} holds an adapted agent, with no replay to train on. Resume the run "
                 f"that it came from, {record.adaptation['source']}."
             )
-        if frames is not None and frames != record.settings["run.frames"]:
+        exact = {"run.frames": frames, "run.stop": "frames"}
+        if frames is not None and any(record.settings.get(k, x) != x for k, x in exact.items()):
             if frames <= done:
                 raise UsageError(
                     f"{folder.path} has already trained for {done:,} frames. "
                     f"frames is the new total, so it must be above that, not {frames:,}."
                 )
-            record = dataclasses.replace(record, settings=record.settings | {"run.frames": frames})
+            record = dataclasses.replace(record, settings=record.settings | exact)
         setup = with_logs(reopen(folder, record, resumed.env, method, to_train=True), data, reward)
         with closing(setup := with_teacher(setup, resumed.teacher, resumed.labels)):
             setup = noting_edits(setup, done)
@@ -183,11 +185,11 @@ def _started(folder: Folder, setup: Setup) -> Iterator[Restored]:
     """The state comes first, so that settings which cannot fit leave no folder behind."""
     state = initial_state(setup)
     with folder.created(setup.record, setup.sources):
-        yield restore(folder, setup.learner, state)
+        yield restore(folder, setup.learner, setup.record.spec, state)
 
 
 def _restored(folder: Folder, setup: Setup) -> Restored:
-    restored = restore(folder, setup.learner, initial_state(setup))
+    restored = restore(folder, setup.learner, setup.record.spec, initial_state(setup))
     discard_after(folder, restored)
     setup.record.write(folder.record_file)
     setup.sources.write(folder.sources_file)
@@ -211,9 +213,14 @@ def _go_on(
         closing(Saver(folder, record, config, restored)) as saver,
         out_of_memory_explained(record.spec),
     ):
-        reason = run_loop([Training(setup, restored, saver, display)], stopper)
+        reason = run_loop([training := Training(setup, restored, saver, display)], stopper)
     if reason:
         display.say(
             f"Stopped by {reason} and saved at {position.frames:,} frames. "
             f"Go on with: {command or f'beliefrl resume {folder.path}'}"
+        )
+    elif training.plateau is not None:
+        display.say(
+            f"{training.plateau.account(position.frames)} For more: beliefrl resume {folder.path} "
+            f"--frames {float(f'{2 * position.frames:.2g}'):.0f}"
         )

@@ -56,7 +56,7 @@ def override(config: Config, values: Mapping[str, Any], prefix: str = "") -> Con
     known = flatten(config, prefix)
     for name in values:
         if name not in known and name.startswith("env.vary"):
-            raise UsageError("--vary works only with a gym:ID environment. Leave it out.")
+            raise UsageError("--vary works only with a gym:ID or gymnax environment. Leave it out.")
         if name not in known:
             raise unknown_name("setting", name, known)
     return _replace(config, values, prefix) if values else config

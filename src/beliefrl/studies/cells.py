@@ -35,7 +35,7 @@ class Cell:
     @property
     def key(self) -> str:
         """Where it is in the study's `runs` and `tuning`."""
-        return f"{_folder_name(self.env)}/{_folder_name(self.method)}"
+        return cell_key(self.env, self.method)
 
     @property
     def label(self) -> str:
@@ -58,6 +58,10 @@ class Unit(NamedTuple):
     @property
     def source(self) -> "Unit | None":
         return Unit(self.cell.source, self.seed) if self.cell.source else None
+
+
+def cell_key(env: str, method: str) -> str:
+    return f"{_folder_name(env)}/{_folder_name(method)}"
 
 
 def _folder_name(name: str) -> str:

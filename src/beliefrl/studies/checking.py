@@ -18,7 +18,7 @@ from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import absolute_reference
 from beliefrl.methods.base import RunConfig
 from beliefrl.methods.distillation.objectives import OBJECTIVES
-from beliefrl.methods.registry import find_method
+from beliefrl.methods.registry import find_method, untuned_settings
 from beliefrl.runs.outcomes import differences, protocol_of, result_settings
 from beliefrl.runs.setup import Setup, make_collector, plan
 from beliefrl.runs.teachers import teacher_from
@@ -26,7 +26,7 @@ from beliefrl.runs.teaching import plan_distillation
 from beliefrl.runs.user_code import modules_behind, script_facts
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.studies import searching
-from beliefrl.studies.cells import Cell
+from beliefrl.studies.cells import Cell, cell_key
 from beliefrl.studies.definition import (
     Collecting,
     Definition,
@@ -64,7 +64,9 @@ class _Described:
 class Checker:
     """Relative paths are taken from the working directory."""
 
-    def __init__(self, study: Definition) -> None:
+    def __init__(self, study: Definition, stored: dict[str, Any] | None = None) -> None:
+        """`stored` has the facts of the cells that an earlier call has started, by their keys."""
+        self._stored = stored or {}
         self._study, self._space = study, searching.read_space(study.search)
         self._described: dict[str, _Described] = {}
         self._known: set[str] = set()
@@ -138,11 +140,17 @@ class Checker:
 
         family = override(find_env(env.env), section(env.settings, "env."), "env.")
         run = override(RunConfig(), section(study.settings | env.settings, "run."), "run.")
-        defaults = flatten(method.defaults(self._describe(env, family, run).spec))
+        defaults = flatten(method.defaults(spec := self._describe(env, family, run).spec))
         self._known |= (own := {*defaults, *(flatten(DataConfig(), "data.") if offline else ())})
         settings = {name: x for name, x in study.settings.items() if name in own}
         settings |= _frames(study) | env.settings | _frames(env) | entry.settings | _frames(entry)
-        setup = tried(settings)
+        name = absolute_reference(env.env) if isinstance(env.env, str) else None
+        newer = untuned_settings(method, entry.preset, name, spec).keys()
+        if newer - self._stored.get(cell_key(env.name, entry.name), newer):
+            # A study that is older than these defaults goes on without them.
+            settings = {name: defaults[name] for name in newer} | settings
+        # Methods and seeds are compared at equal budgets.
+        setup = tried(settings := {"run.stop": "frames"} | settings)
         if study.evaluate.split == "both" and not setup.record.spec.task_classes:
             raise UsageError("evaluate.split = both needs a family with classes. Use test.")
         if (

@@ -30,12 +30,20 @@ class StudyFolder:
                 f"{self.path} holds no study, and is not empty. Choose another folder."
             )
 
-    def reconcile(self, cells: list[Cell], seeds: list[int], redo: bool) -> list[str]:
-        """Record what is asked now. Returns what differs from the last time, in sentences."""
+    def stored(self) -> dict[str, Any]:
+        """What was asked the last time."""
         file = self.path / _RECORD
         before = read_versioned(file) if file.exists() else {"cells": {}, "listed": {}}
-        if not all(isinstance(before.get(name), dict) for name in ("cells", "listed")):
+        parts = [before.get("cells"), before.get("listed")]
+        if not all(isinstance(x, dict) for x in parts) or not all(
+            isinstance(facts, dict) for facts in before["cells"].values()
+        ):
             raise DamagedFile(f"{file} is damaged. Restore it from a copy.")
+        return before
+
+    def reconcile(self, cells: list[Cell], seeds: list[int], redo: bool) -> list[str]:
+        """Record what is asked now. Returns what differs from the last time, in sentences."""
+        before = self.stored()
         for cell in cells:
             _forget_added_defaults(cell, before["cells"].get(cell.key, cell.facts))
         changes = {
@@ -67,7 +75,7 @@ class StudyFolder:
                     news.append(f"{verb} {key}: {', '.join(names)}.")
         # Cells that were taken out stay on record, since their runs stay too.
         kept = before["cells"] | {cell.key: cell.facts for cell in cells}
-        write_versioned(file, {"listed": listed, "cells": kept})
+        write_versioned(self.path / _RECORD, {"listed": listed, "cells": kept})
         return news
 
     def _work_of(self, cell: Cell) -> list[Path]:

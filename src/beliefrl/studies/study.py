@@ -80,14 +80,14 @@ def study(
     jobs, batch = read_value("jobs", jobs, Count | None), read_value("batch", batch, Count | None)
     cores, ray = read_value("cores", cores, Count), read_value("ray", ray, str | None)
     (folder := StudyFolder(out)).require_usable()
-    content, base, origin = file, Path.cwd(), ""
+    content, base, origin, stored = file, Path.cwd(), "", folder.stored()["cells"]
     if not isinstance(file, Mapping):
         path = Path(file).expanduser()
         content, base, origin = read_toml(path), path.resolve().parent, f"{path}: "
     try:
         definition = read_definition(content)  # type: ignore[arg-type]
         with contextlib.chdir(base):
-            checked = Checker(definition)
+            checked = Checker(definition, stored)
     except UsageError as error:
         raise UsageError(f"{origin}{error}") from error
     with _executor(ray, jobs, cores, folder) as (executor, gpus), Folder(folder.path).locked():

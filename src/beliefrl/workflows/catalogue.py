@@ -18,6 +18,7 @@ def catalogue() -> str:
     lines.append(f"  {'metaworld:NAME':<18} {MetaWorld.__doc__} [extra: {MetaWorld.extra}]")
     lines.append(f"  {'minigrid:ID':<18} {MiniGrid.__doc__} [extra: {MiniGrid.extra}]")
     lines.append(f"  {'gym:ID':<18} Any Gymnasium environment, with --vary name=low..high.")
+    lines.append(f"  {'gymnax:ID':<18} Any gymnax environment, likewise.")
     lines.append(f"  {'file.py:name':<18} Your own; module:name works too.")
     lines += ["", "Presets", f"  {'default':<18} every method on every environment"]
     for name, method in methods.BUILT_IN.items():

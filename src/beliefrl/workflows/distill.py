@@ -1,12 +1,11 @@
 """Distilling a teacher into a small controller."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from beliefrl.errors import UsageError
+from beliefrl.errors import UsageError, warn
 from beliefrl.jax_options import with_our_options
 from beliefrl.runs.folder import Folder, PathLike, Run
 from beliefrl.runs.metrics import read_columns
@@ -72,10 +71,9 @@ def distill(
     start(folder, setup, stopper, progress)
     for name, shares in read_columns(folder.metrics_file).items():
         if name.startswith("label/") and not np.nansum(shares):
-            print(
-                f"Warning: The label {name.removeprefix('label/')!r} never fired in training. "
-                "That is as it should be for a rare event; else check how it is defined.",
-                file=sys.stderr,
+            warn(
+                f"The label {name.removeprefix('label/')!r} never fired in training. "
+                "That is as it should be for a rare event; else check how it is defined."
             )
     stored = setup.record.distillation
     run = Run(out, None if setup.record.env else setup.env)

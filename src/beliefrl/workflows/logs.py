@@ -1,6 +1,5 @@
 """Looking at logs, and writing them in another format."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from beliefrl.data.logs.overlap import ambiguity_warning, overlap
 from beliefrl.data.logs.reading import read_logs
 from beliefrl.data.logs.writing import Destination, Format, write_logs
 from beliefrl.envs.spaces import Space, action_scaling
+from beliefrl.errors import warn
 from beliefrl.runs.folder import PathLike
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import override, section
@@ -128,7 +128,7 @@ def data_convert(
     settings = _data_config(config)
     logs = read_logs(data, settings)
     for note in logs.notes:
-        print(f"Warning: {note}", file=sys.stderr)
+        warn(note)
     write_logs(logs, to, settings)
     return to.path
 

@@ -21,13 +21,15 @@ from beliefrl.envs.host.conventions import (
     time_limit,
 )
 from beliefrl.envs.host.family import GridFamily, task_source
-from beliefrl.envs.host.findings import ONE_TASK, TASK_SHOWS, Finding
+from beliefrl.envs.host.findings import NO_LIMIT, ONE_TASK, TASK_SHOWS, Finding
 from beliefrl.envs.host.probe import Recording, record
 from beliefrl.envs.host.seeding import Seeding, build, is_one_env
 from beliefrl.envs.host.simulator import Simulator
 from beliefrl.envs.host.time_limits import own_limit
+from beliefrl.envs.host.vectors import is_batched
 from beliefrl.envs.spaces import Space, shrink_images
 from beliefrl.envs.spec import check_spaces, describe_actions, describe_observations
+from beliefrl.errors import UsageError
 
 
 class Depth(NamedTuple):
@@ -61,6 +63,8 @@ class Examination(NamedTuple):
     """Sums of what each task gave under fixed actions; empty if they do not repeat."""
     step_seconds: float
     findings: list[Finding]
+    workers: int | None = None
+    """How many the family can use, if it cannot use any number."""
 
 
 def examine(simulator: Simulator, depth: Depth) -> Examination:
@@ -76,7 +80,12 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
         limit = family.max_episode_steps or time_limit(env) or depth.steps
         return record(simulator, trial, env, task, limit, depth.steps, warm_up)
 
-    twin, first = new(0, tasks[0]), new(0, tasks[0])
+    if is_batched(twin := new(0, tasks[0])):
+        raise UsageError(
+            f"make_env returned a batched simulator. Give the TaskFamily batch_size="
+            f"{twin.num_envs}; make_env and set_task then take a list of as many tasks."
+        )
+    first = new(0, tasks[0])
     findings, shared = list(_of_twins(first, twin)), _shared_generators(first, twin)
     # Asked now, since playing gives every space a generator.
     seeded_space = any(
@@ -95,8 +104,7 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
     repeats = play(0, tasks[0], twin).behaviour == played[0].behaviour
     findings += _of_single_tasks(played)
     if (limit := limit or own_limit(simulator)) is None:
-        message = "Episodes have no time limit, or none that stays the same. Set max_episode_steps."
-        findings.append(Finding("fatal", message))
+        findings.append(NO_LIMIT)
     seeding = Seeding(
         own=seeded_space or any(recording.own_generators for recording in played),
         warm_up=warm_up,
@@ -108,8 +116,9 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
     carry_over = CarryOver(simulator, seeding, limit or 1, Effort(steps, *depth[2:]))
     if all(finding.severity != "fatal" for finding in findings):
         carried = carry_over.findings(repeats)
-        findings += _of_statistics(played, any(x.skews for x in carried)) or carried
-        findings += _of_tasks(simulator, carry_over.drawn_at_reset)
+        statistics = {x.running_statistics for x in played if x.running_statistics}
+        findings += of_statistics(statistics, any(x.skews for x in carried)) or carried
+        findings += of_tasks(simulator, carry_over.drawn_at_reset)
     if repeats and all(finding.severity != "fatal" for finding in findings):
         findings += _of_differences(simulator, played, play)
     return Examination(
@@ -207,9 +216,8 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
         )
 
 
-def _of_statistics(played: list[Recording], have_effect: bool) -> list[Finding]:
+def of_statistics(paths: set[str], have_effect: bool) -> list[Finding]:
     """A wrapper's have one even if random actions find no reward. Others may be only for a log."""
-    paths = {x.running_statistics for x in played if x.running_statistics}
     if not (paths := {x for x in paths if have_effect or x.endswith(_OF_WRAPPERS)}):
         return []
     message = (
@@ -221,7 +229,7 @@ def _of_statistics(played: list[Recording], have_effect: bool) -> list[Finding]:
     return [Finding("fatal", message)]
 
 
-def _of_tasks(simulator: Simulator, drawn_at_reset: set[str]) -> Iterator[Finding]:
+def of_tasks(simulator: Simulator, drawn_at_reset: set[str]) -> Iterator[Finding]:
     family, tasks = simulator.family, simulator.tasks
     source = task_source(family, simulator.tickets[0].split)
     yield from (Finding("warning", text) for text in getattr(source, "warnings", ()))
@@ -229,7 +237,7 @@ def _of_tasks(simulator: Simulator, drawn_at_reset: set[str]) -> Iterator[Findin
         yield from _of_sampler(source)
     elif len(source) == 1:
         yield from _of_one_task(named(drawn_at_reset), family.episodes_per_trial)
-    elif not is_one_env(family):
+    elif not (is_one_env(family) or family.batch_size):
         seed_globals(0)
         before = global_generators()
         close_env(family.make_env(tasks[0]))

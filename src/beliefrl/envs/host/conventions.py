@@ -189,9 +189,9 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def global_generators() -> bytes:
+def global_generators() -> tuple[bytes, bytes]:
     """Their states, which change if anything draws from them."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+    return pickle.dumps(random.getstate()), pickle.dumps(np.random.get_state())
 
 
 @contextmanager

@@ -39,6 +39,9 @@ class TaskFamily:
     """Names the kind of a listed task. Training then plays, and evaluation scores, each kind."""
     reward_range: Sequence[float] | None = field(default=None, metadata=NOT_A_SETTING)
     """The lowest and the highest reward. Imagined rewards are kept within them."""
+    batch_size: Count | None = field(default=None, metadata=NOT_A_SETTING)
+    """For a `VectorEnv` or `VecEnv` of this size. `make_env` and `set_task` then take a list, with
+    a task for each of its environments."""
     episodes_per_trial: Count = 2
     """Episodes played on each task."""
     max_episode_steps: Count | None = None
@@ -47,6 +50,7 @@ class TaskFamily:
     def __post_init__(self) -> None:
         read_value("episodes_per_trial", self.episodes_per_trial, Count)
         read_value("max_episode_steps", self.max_episode_steps, Count | None)
+        read_value("batch_size", self.batch_size, Count | None)
         read_range("reward_range", self.reward_range)
         if (self.sample_task is None) == (self.train_tasks is None):
             raise UsageError("Give a TaskFamily either sample_task or train_tasks.")

@@ -14,3 +14,8 @@ class Finding(NamedTuple):
     skews: bool = False
     """Whether our trials may not be a fair sample of the user's own loop. Then `certify` refuses,
     and evaluations and exports repeat the message."""
+
+
+NO_LIMIT = Finding(
+    "fatal", "Episodes have no time limit, or none that stays the same. Set max_episode_steps."
+)

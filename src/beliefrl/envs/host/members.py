@@ -22,10 +22,11 @@ from jaxtyping import Int
 from threadpoolctl import ThreadpoolController
 
 from beliefrl.envs.host import worker
+from beliefrl.envs.host.batched import simulator_for
 from beliefrl.envs.host.contents import generators, restored
 from beliefrl.envs.host.conventions import globals_restored
 from beliefrl.envs.host.family import TaskFamily
-from beliefrl.envs.host.simulator import NO_TRIAL, Simulator
+from beliefrl.envs.host.simulator import NO_TRIAL
 from beliefrl.importing import files_named_in
 from beliefrl.jax_options import callers_options
 
@@ -57,7 +58,7 @@ class _Watch:
 class InProcess:
     def __init__(self, family: TaskFamily, timeout: float) -> None:
         self.whereabouts = np.array([NO_TRIAL, 0], np.int64)
-        self._simulator, self._timeout = Simulator(family, self.whereabouts), timeout
+        self._simulator, self._timeout = simulator_for(family, self.whereabouts), timeout
         self._watch = _Watch(self.whereabouts, timeout)
         self._busy, self._users_generators = False, generators(family)
 

@@ -1,6 +1,5 @@
 """Meta-World's meta-learning benchmarks (Yu et al., 2019), with the goal hidden."""
 
-import sys
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, ClassVar
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from beliefrl.envs.host.family import Recipe, TaskFamily
-from beliefrl.errors import UsageError, unknown_name
+from beliefrl.errors import UsageError, unknown_name, warn
 from beliefrl.importing import import_extra
 from beliefrl.settings.tree import NOT_A_SETTING
 from beliefrl.settings.values import Count, Range
@@ -120,10 +119,9 @@ class Arm(gymnasium.Env):
         observation, reward, _, truncated, info = self.simulator.step(action)
         if self._warnings.number or np.abs(observation).max() > _OUT_OF_THE_ROOM:
             # MuJoCo would go on from its initial state. An error would recur on every resume.
-            print(
-                f"Warning: the simulation of {self._variant} blew up at step "
-                f"{self.simulator.curr_path_length} of an episode, which ends there.",
-                file=sys.stderr,
+            warn(
+                f"The simulation of {self._variant} blew up at step "
+                f"{self.simulator.curr_path_length} of an episode, which ends there."
             )
             return self._observation.copy(), 0.0, False, True, {"success": False}
         self._observation = observation

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
@@ -12,25 +12,42 @@ import numpy as np
 
 from beliefrl.cluster import connected
 from beliefrl.envs.host.actors import InActor
+from beliefrl.envs.host.batched_checks import examine_batched
 from beliefrl.envs.host.checks import Depth, Examination, examine
+from beliefrl.envs.host.choosing import Actor, Arrays
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.members import Call, InProcess, InWorker, pack
-from beliefrl.envs.host.playing import Actor, Game, Played, begin_game, play_game
+from beliefrl.envs.host.playing import (
+    Game,
+    Games,
+    Paused,
+    Played,
+    begin_all,
+    begin_games,
+    go_on,
+    step_all,
+)
 from beliefrl.envs.host.seeding import Seeding
 from beliefrl.envs.host.shares import Dealer, Share
-from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket
+from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket, whole_group
 from beliefrl.envs.spec import Spec, Split
 from beliefrl.errors import EnvironmentFailure, UsageError
 from beliefrl.machine import usable_cores
 from beliefrl.shipping import Parcel, modules_named_in
 
+Noise = Callable[[int], Arrays]
+"""Gives the noise that follows what it gave before, up to at least this step of the trials."""
+
 
 class Pool:
     """Spreads a batch of trials over simulators. Results come back in the batch's order."""
 
-    def __init__(self, members: Sequence[InProcess | InWorker | InActor]) -> None:
+    def __init__(
+        self, members: Sequence[InProcess | InWorker | InActor], family: TaskFamily, timeout: float
+    ) -> None:
         self.members, self.connection = list(members), ExitStack()
-        self._dealer = Dealer(len(members))
+        self._dealer, self._timeout = Dealer(len(members), family.batch_size), timeout
+        self._group, self._longest = family.batch_size, 1
         self._shares: list[Share] = [np.zeros(0, int)] * len(members)
         self._tickets: Sequence[Ticket] = ()
         self._tasks: list[str] = []
@@ -53,30 +70,55 @@ class Pool:
         return self.joined(self._gather())
 
     def play(
-        self, spec: Spec, seeding: Seeding, actor: Actor, by_trial: bool, timeout: float
+        self, spec: Spec, seeding: Seeding, actor: Actor, noise: Noise, by_trial: bool
     ) -> list[tuple[Share, Played]]:
         """The batch that was drawn. If it acts `by_trial`, the actor goes into the workers."""
-        if not by_trial:
-            game = Game(
-                actor,
-                lambda: self.joined(self.broadcast(Simulator.begin, spec, seeding)),
-                partial(self.scatter, Simulator.step),
-            )
-            played = game.play(math.inf)
-            assert played is not None
-            return [(np.arange(len(self._tickets)), played)]
+        # Enough for trials like the last, and then twice as much each time that it runs out.
+        steps = self._longest + self._longest // 4
+        if by_trial:
+            parts = self._play_apart(spec, seeding, actor, noise, steps)
+        else:
+            parts = self._play_together(spec, seeding, actor, noise, steps)
+        self._longest = max(played.columns[0].shape[1] for _, played in parts)
+        return parts
+
+    def _play_apart(
+        self, spec: Spec, seeding: Seeding, actor: Actor, noise: Noise, steps: int
+    ) -> list[tuple[Share, Played]]:
+        # A Ray actor shows that it has not hung only by answering.
+        seconds, drawn, parts = self._timeout / 4, noise(steps), []
         for member, share in zip(self.members, self._shares, strict=True):
-            member.submit(begin_game, spec, seeding, actor.share(share))
-        self._gather()
-        parts: list[Any] = [None] * len(self.members)
-        while None in parts:
-            # A Ray actor shows that it has not hung only by answering.
-            answers = self.broadcast(play_game, timeout / 4)
-            parts = [old or new for old, new in zip(parts, answers, strict=True)]
-        return [(x, part) for x, part in zip(self._shares, parts, strict=True) if len(x)]
+            own = [array[share] for array in drawn]
+            member.submit(begin_games, spec, seeding, actor.share(share), own, seconds)
+        while True:
+            paused = []
+            for share, answer in zip(self._shares, self._gather(), strict=True):
+                if isinstance(answer, Paused):
+                    paused.append(answer)
+                else:
+                    parts += [(share[rows], played) for rows, played in answer]
+            if not paused:
+                return parts
+            drawn = noise(steps := 2 * steps) if any(x.needs_noise for x in paused) else []
+            for member, share in zip(self.members, self._shares, strict=True):
+                member.submit(go_on, [array[share] for array in drawn], seconds)
+
+    def _play_together(
+        self, spec: Spec, seeding: Seeding, actor: Actor, noise: Noise, steps: int
+    ) -> list[tuple[Share, Played]]:
+        def begin() -> np.ndarray:
+            return self.joined(self.broadcast(begin_all, spec, seeding))
+
+        game = Game(actor, begin, partial(self.scatter, step_all))
+        games = Games(actor, [slice(None)], lambda *asked: game)
+        while isinstance(parts := games.play(noise(steps), math.inf), Paused):
+            steps *= 2
+        return [(np.arange(len(self._tickets)), parts[0][1])]
 
     def joined(self, parts: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate(parts)[self._places]
+        """What a simulator without trials gave is left out."""
+        given = [part for part, share in zip(parts, self._shares, strict=True) if len(share)]
+        return np.concatenate(given)[self._places]
 
     def note_costs(self, classes: Sequence[str]) -> None:
         """After a batch, so that the next is dealt better."""
@@ -105,16 +147,21 @@ class Pool:
             if outcome == "refused":
                 raise UsageError(value)
             if outcome == "failed":
-                trial, step = member.whereabouts.tolist()
-                place = "while drawing a task"
-                if trial != NO_TRIAL and not len(share):
-                    place = f"at step {step} of a trial that was played again"
-                elif trial != NO_TRIAL:
-                    task, ticket = self._tasks[share[trial]], self._tickets[share[trial]]
-                    place = f"on task {task}, with seed {ticket.seed}, at step {step} of the trial"
+                place = self._place(share, *member.whereabouts.tolist())
                 raise EnvironmentFailure(f"The environment failed {place}:\n{value}")
             results.append(value)
         return results
+
+    def _place(self, share: Share, trial: int, step: int) -> str:
+        if trial == NO_TRIAL:
+            return "while drawing a task"
+        if not len(share):
+            return f"at step {step} of a trial that was played again"
+        rows = share[[trial]] if trial >= 0 else share[whole_group(trial) :][: self._group]
+        tasks, seed = ", ".join(self._tasks[row] for row in rows), self._tickets[rows[0]].seed
+        if trial >= 0:
+            return f"on task {tasks}, with seed {seed}, at step {step} of the trial"
+        return f"on the tasks {tasks:.2000}, with seed {seed}, at step {step} of their batch"
 
 
 def start_pool(family: TaskFamily, workers: int, timeout: float, required: bool = False) -> Pool:
@@ -128,12 +175,12 @@ def start_pool(family: TaskFamily, workers: int, timeout: float, required: bool 
             if sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) == workers:
                 for member, core in zip(started, cores, strict=True):
                     member.keep_to(core)
-            return Pool(started)
-        Pool(started).close()
+            return Pool(started, family, timeout)
+        Pool(started, family, timeout).close()
         problem = problems[0].splitlines()[-1]
     if workers and required:
         raise UsageError(f"The family cannot run in a worker ({problem}). Set run.workers to 0.")
-    return Pool([InProcess(family, timeout)])
+    return Pool([InProcess(family, timeout)], family, timeout)
 
 
 def start_actors(
@@ -149,7 +196,7 @@ def start_actors(
         if address == "local" and count > usable_cores():
             raise UsageError(f"Each Ray actor needs a core. Lower run.workers to {usable_cores()}.")
         actors = [InActor(ray, parcel, shipment, timeout) for _ in range(count)]
-        pool = Pool(actors)
+        pool = Pool(actors, family, timeout)
         pool.connection = stack.pop_all()
     for outcome, problem in map(InActor.load, actors):
         if outcome != "done":
@@ -171,4 +218,4 @@ def examine_family(
     pool = start_pool(family, int(in_worker), timeout)
     with closing(pool), pool.in_use():
         vectors = pool.draw([Ticket(split, int(pick), 0) for pick in picks])
-        return pool.broadcast(examine, depth)[0], vectors
+        return pool.broadcast(examine_batched if family.batch_size else examine, depth)[0], vectors

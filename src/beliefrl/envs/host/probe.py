@@ -3,7 +3,6 @@
 import copy
 import itertools
 import pickle
-import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -125,7 +124,7 @@ def record(
     space = modern_space(env.observation_space)
     layout, actions = describe_observations(space), random_actions(env, seed)
     holders, recording = _task_holders(env, task), Recording()
-    at_first, counts = generators(env), _counts_of_statistics(env)
+    at_first, counts = generators(env), counts_of_statistics(env)
     made = {path for path, x in at_first.items() if not isinstance(x, spaces.Space)}
     kept: Any = None
 
@@ -143,7 +142,10 @@ def record(
 
     note(start_trial(family, env, task, seed, Seeding(own=True, warm_up=warm_up))[0], 0)
     recording.redrawn = _changed(env, holders)
-    after_reset, states = _global_states(), {id(x): state_of(x) for x in generators(env).values()}
+    after_reset, states = (
+        global_generators(),
+        {id(x): state_of(x) for x in generators(env).values()},
+    )
     in_episode = 0
     for step in range(1, steps + 1):
         simulator.at(trial, step)
@@ -164,13 +166,13 @@ def record(
             recording.redrawn = recording.redrawn or _changed(env, holders)
     at_end, now = generators(env), global_generators()
     used = {path for path, x in at_end.items() if state_of(x) != states.get(id(x))}
-    changed = (path for path, x in _counts_of_statistics(env).items() if x != counts.get(path))
+    changed = (path for path, x in counts_of_statistics(env).items() if x != counts.get(path))
     recording.running_statistics = next(changed, None)
     seed_globals(seed)
     recording.uses_global_generator = now != global_generators()
     seed_globals(seed + 1)
     seeded_reset(env, seed + 1)
-    recording.fixes_global_seed = any(map(bytes.__eq__, after_reset, _global_states()))
+    recording.fixes_global_seed = any(map(bytes.__eq__, after_reset, global_generators()))
     lasting = {path for path, x in generators(env).items() if x is at_end.get(path)}
     recording.own_generators, recording.drawn_from = lasting & (made | used), lasting & used
     recording.late_generator = bool(recording.drawn_from - at_first.keys())
@@ -178,11 +180,7 @@ def record(
     return recording
 
 
-def _global_states() -> tuple[bytes, bytes]:
-    return pickle.dumps(random.getstate()), pickle.dumps(np.random.get_state())
-
-
-def _counts_of_statistics(env: Any) -> dict[str, float]:
+def counts_of_statistics(env: Any) -> dict[str, float]:
     """Gymnasium's RunningMeanStd and its many relatives have these three attributes."""
     leaves = dict(walk(env))
     owners = [path.removesuffix(".count") for path in leaves if path.endswith(".count")]

@@ -34,7 +34,7 @@ def first_difference(
     for trial in trials:
         same_task = [x.task for x in simulator.tickets] == [trial.ticket.task]
         simulator.draw([trial.ticket])
-        simulator.begin(spec, seeding, same_task)
+        simulator.begin(spec, seeding, same_tasks=same_task)
         if part := _differing_part(simulator, trial):
             return f"{part} of the trial with seed {trial.ticket.seed}"
     return None
@@ -70,6 +70,7 @@ def _differing_part(simulator: Simulator, trial: Recorded) -> str | None:
         return "the observations"
     if not alike(again.reward, trial.rewards):
         return "the rewards"
-    if trial.labels is not None and not alike(simulator.labels()[0, : len(outcomes)], trial.labels):
+    labels = simulator.labels(len(outcomes))
+    if labels is not None and trial.labels is not None and not alike(labels[0], trial.labels):
         return "the labels"
     return None

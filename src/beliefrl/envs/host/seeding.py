@@ -19,6 +19,10 @@ class Seeding(NamedTuple):
     """Reseed the global generators before each step, because parallel trials share them."""
     shared: frozenset[str] = frozenset()
     """The paths of other generators that they share, which are reseeded likewise."""
+    borrowed: bool = False
+    """A batched simulator is the user's one object, which must stay open."""
+    resets_take_a_step: bool = False
+    """Its autoreset mode is NEXT_STEP."""
 
     def joined(self, other: "Seeding") -> "Seeding":
         return Seeding(*map(operator.or_, self, other))

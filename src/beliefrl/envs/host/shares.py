@@ -11,12 +11,17 @@ _WORTH_MOVING = 0.95
 
 
 class Dealer:
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+    def __init__(self, workers: int, group: int | None = None) -> None:
+        """The trials of a `group` are stepped by one batched simulator, and so stay together."""
+        self._workers, self._group = workers, group
         self._seconds: dict[str, float] = {}
         self._last: dict[tuple[str, ...], list[Share]] = {}
 
     def deal(self, count: int, classes: Sequence[str] | None) -> list[Share]:
+        if self._group is not None:
+            groups = np.arange(count) // self._group
+            owned = np.array_split(np.unique(groups), self._workers)
+            return [np.flatnonzero(np.isin(groups, own)) for own in owned]
         if classes is None or self._workers == 1:
             return np.array_split(np.arange(count), self._workers)
         order = np.argsort(classes, kind="stable")

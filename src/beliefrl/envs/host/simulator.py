@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from beliefrl.envs.host.conventions import (
     two_values,
 )
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
+from beliefrl.envs.host.observations import ObservationWriter
 from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.labelling import LabelLog
 from beliefrl.envs.spaces import (
@@ -45,7 +46,8 @@ class _Brief(reprlib.Repr):
 _BRIEF = _Brief()
 _BRIEF.maxdict = _BRIEF.maxlist = _BRIEF.maxtuple = 12
 _BRIEF.maxother = _BRIEF.maxstring = 200
-NO_TRIAL, _SCALARS = -1, 5
+NO_TRIAL, RESETTING, _SCALARS = -1, -1, 5
+_NUMBERS = (float, int, np.floating)
 Packed = Float[np.ndarray, "trial width"]
 
 
@@ -69,7 +71,7 @@ class Stepped(NamedTuple):
     truncated: Float[np.ndarray, "*batch"]
     success: Float[np.ndarray, "*batch"]
     going_on: Float[np.ndarray, "*batch"]
-    """Whether the trial has another step."""
+    """1 if the trial has another step, 0 if not, and RESETTING if a reset takes a step first."""
 
     @staticmethod
     def width(observation_size: int) -> int:
@@ -82,18 +84,24 @@ class Stepped(NamedTuple):
         return Stepped(packed[..., :size], packed[..., size : 2 * size], *scalars)
 
 
+def whole_group(first: int) -> int:
+    """Stands for all the trials of a batched simulator in `whereabouts`. It is its own inverse."""
+    return NO_TRIAL - 1 - first
+
+
 class Simulator:
     def __init__(self, family: TaskFamily, whereabouts: Int[np.ndarray, "2"]) -> None:
         """`whereabouts` is kept at (trial, step), so that a failure can be placed from outside."""
         self.family, self.whereabouts = family, whereabouts.data
         self.tickets: Sequence[Ticket] = ()
         self.tasks: list[Any] = []
-        self.game: Any = None
-        """The `Game` that is being played on it, if the policy acts in here."""
+        self.go_on: Callable[..., Any] = lambda *given: []
+        """Plays on, if the policy acts in here."""
         self._envs: dict[int, Any] = {}
         self.spares: list[Any] = []
         """Environments that others keep between calls, to be closed with these."""
         self._shared: dict[int, Generators] = {}
+        self._seconds: list[float] = []
 
     def draw(self, tickets: Sequence[Ticket]) -> list[tuple[str, Any]]:
         """Choose the tasks. Returns each as text, and as a vector if it is made of numbers."""
@@ -108,18 +116,26 @@ class Simulator:
                 self.tasks.append(source[ticket.task % len(source)])
         return [(_BRIEF.repr(task), _numbers(task)) for task in self.tasks]
 
-    def begin(self, spec: Spec, seeding: Seeding, same_tasks: bool = False) -> Packed:
+    def groups(self) -> list[slice]:
+        """The trials that are stepped together."""
+        return [slice(None)] if self.tasks else []
+
+    def require_lockstep(self, seeding: Seeding) -> None:
+        """Refuses, unless each step can be one of all the trials that go on."""
+
+    def begin(
+        self, spec: Spec, seeding: Seeding, group: slice | None = None, same_tasks: bool = False
+    ) -> Packed:
         """The first observations. With `same_tasks`, the last batch's environments play again."""
         self._spec, self._seeding = spec, seeding
         count, space = len(self.tasks), spec.observation_space
         self._playing, self._time = list(range(count)), 0
         self._steps, self._episodes = [0] * count, [0] * count
         self._seconds = [0.0] * count
-        self._plain = space["kind"] == "box" and len(space["shape"]) == 1
+        self._writer = ObservationWriter(space)
         self._size = len(categories(space))
         self._scaling = action_scaling(spec.action_space)
-        labeller = self.family.labeller if isinstance(self.family, LabelledFamily) else None
-        self._labels = LabelLog(labeller, count, spec.trial_steps) if labeller else None
+        self._start_labels(spec)
         on_grid = isinstance(self.family, GridFamily)
         self._poses = np.zeros((count, spec.trial_steps, 2, 3), np.float32) if on_grid else None
         packed = np.zeros((count, Stepped.width(self._size)), np.float32)
@@ -138,27 +154,29 @@ class Simulator:
         return packed
 
     def step(self, vectors: Float[np.ndarray, "trial action"]) -> Packed:
-        spec, whereabouts = self._spec, self.whereabouts
+        spec, whereabouts, steps, write = self._spec, self.whereabouts, self._steps, self._writer
         actions = vector_to_action(spec.action_space, vectors, np, self._scaling)
         packed = np.zeros((len(vectors), Stepped.width(self._size)), np.float32)
         following, observations, rewards, *flags = Stepped.view(packed)
         terminations, truncations, successes, going_on = flags
         whereabouts[1] = self._time = self._time + 1
-        resets = {}
+        resets, envs, limit, put = {}, self._envs, spec.max_episode_steps, write.put
+        reseeds, timed = self._seeding.each_step, self.family.task_class is not None
         for trial in self._playing:
-            whereabouts[0], env = trial, self._envs[trial]
-            if self._seeding.each_step:
+            whereabouts[0], env = trial, envs[trial]
+            if reseeds:
                 seed_globals(seed := self.tickets[trial].seed * 1_000_003 + self._time)
                 reseed(self._shared[trial], seed)
-            self._steps[trial] += 1
-            at_limit = self._steps[trial] >= spec.max_episode_steps
-            started = perf_counter()
-            observation, reward, terminated, truncated, info = five_values(
-                env.step(actions[trial]), at_limit
+            steps[trial] += 1
+            at_limit, started = steps[trial] >= limit, timed and perf_counter()
+            stepped = env.step(actions[trial])
+            if timed:
+                self._seconds[trial] += perf_counter() - started
+            observation, reward, terminated, truncated, info = (
+                stepped if len(stepped) == 5 else five_values(stepped, at_limit)
             )
-            self._seconds[trial] += perf_counter() - started
-            following[trial] = self._vector(observation)
-            rewards[trial] = reward if isinstance(reward, float) else one_number(reward)
+            put(following, trial, observation)
+            rewards[trial] = reward if isinstance(reward, _NUMBERS) else one_number(reward)
             if self._labels:
                 self._labels.stepped(
                     trial, self._time - 1, observation, float(rewards[trial]), info
@@ -167,14 +185,15 @@ class Simulator:
                 self._poses[trial, self._time - 1] = info[POSES]
             if info:
                 successes[trial] = bool(info.get("success", info.get("is_success", False)))
-            if at_limit and not (terminated or truncated):
-                self._require_limit(env)
             if terminated or truncated or at_limit:
+                if not (terminated or truncated):
+                    self._require_limit(time_limit(env))
                 terminations[trial], truncations[trial] = bool(terminated), not terminated
-                self._steps[trial] = 0
+                steps[trial] = 0
                 self._episodes[trial] += 1
                 if self._episodes[trial] < spec.episodes_per_trial:
                     resets[trial] = self._started(trial, *two_values(env.reset()))
+        write.finish(following, self._playing)
         self._check(following, rewards)
         observations[:] = following
         if resets:
@@ -190,12 +209,11 @@ class Simulator:
     def seconds(self) -> Float[np.ndarray, " trial"]:
         return np.array(self._seconds)
 
-    def labels(self) -> Float[np.ndarray, "trial time 2 label"]:
-        assert self._labels is not None
-        return self._labels.table
+    def labels(self, steps: int) -> Float[np.ndarray, "trial time 2 label"] | None:
+        return self._labels.table[:, :steps] if self.tasks and self._labels else None
 
-    def poses(self) -> Float[np.ndarray, "trial time 2 3"] | None:
-        return self._poses
+    def poses(self, steps: int) -> Float[np.ndarray, "trial time 2 3"] | None:
+        return self._poses[:, :steps] if self.tasks and self._poses is not None else None
 
     def close(self) -> None:
         for env in (*self._envs.values(), *self.spares):
@@ -204,10 +222,14 @@ class Simulator:
     def at(self, trial: int, step: int) -> None:
         self.whereabouts[0], self.whereabouts[1] = trial, step
 
-    def _require_limit(self, env: Any) -> None:
+    def _start_labels(self, spec: Spec) -> None:
+        labeller = self.family.labeller if isinstance(self.family, LabelledFamily) else None
+        self._labels = LabelLog(labeller, len(self.tasks), spec.trial_steps) if labeller else None
+
+    def _require_limit(self, declared: int | None) -> None:
         """One that was only seen on other tasks or episodes must not cut this one short."""
         limit = self._spec.max_episode_steps
-        if self.family.max_episode_steps is None and (time_limit(env) or math.inf) > limit:
+        if self.family.max_episode_steps is None and (declared or math.inf) > limit:
             raise UsageError(
                 f"An episode went on after {limit} steps, which the first ones had shown as the "
                 "time limit. Set max_episode_steps to the longest that an episode can be."
@@ -216,21 +238,19 @@ class Simulator:
     def _started(self, trial: int, observation: Any, info: Any) -> Any:
         if self._labels:
             self._labels.started(trial, self._time, observation, info)
-        return self._vector(observation)
+        # A copy, since the environment may reuse the array.
+        return np.array(observation_to_vector(self._spec.observation_space, observation))
 
-    def _vector(self, observation: Any) -> Any:
-        if self._plain and getattr(observation, "shape", None) == (self._size,):
-            return observation
-        return observation_to_vector(self._spec.observation_space, observation)
-
-    def _check(self, observations: np.ndarray, rewards: np.ndarray) -> None:
+    def _check(self, observations: np.ndarray, rewards: np.ndarray, first: int = 0) -> None:
         """The whole batch at once; only a bad one is searched for its trial."""
         space = self._spec.observation_space
         with suppress(ValueError):
             checked(space, observations, "observation")
             if np.isfinite(rewards).all():
                 return
-        for trial, (observation, reward) in enumerate(zip(observations, rewards, strict=True)):
+        for trial, (observation, reward) in enumerate(
+            zip(observations, rewards, strict=True), first
+        ):
             self.whereabouts[0] = trial
             checked(space, observation, "observation")
             if not np.isfinite(reward):

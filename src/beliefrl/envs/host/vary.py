@@ -85,9 +85,7 @@ class Varied(Recipe):
         except Exception as error:
             raise UsageError(f"Cannot make gym:{self.env_id}: {describe_failure(error)}") from error
         arguments, known = _adjustable(env)
-        train, test = _parse(self.vary, known), _parse(self.vary_test, known)
-        if stray := test.keys() - train.keys():
-            raise UsageError(f"--vary-test holds out {min(stray)}, so --vary must give it too.")
+        train, test = parse_ranges(self.vary, self.vary_test, known)
         make = functools.partial(self._make, arguments=arguments)
         own = family_of(env, lambda: make({}))
         env.close()
@@ -132,6 +130,16 @@ def _adjustable(env: gymnasium.Env) -> tuple[frozenset[str], dict[str, Any]]:
     }
     known = {name: x for name, x in (arguments | attributes).items() if name != "render_mode"}
     return frozenset(arguments), dict(sorted(known.items()))
+
+
+def parse_ranges(
+    vary: tuple[str, ...], vary_test: tuple[str, ...], known: dict[str, Any]
+) -> tuple[dict[str, Values], dict[str, Values]]:
+    """`known` has the usual value of each name that can vary."""
+    train, test = _parse(vary, known), _parse(vary_test, known)
+    if stray := test.keys() - train.keys():
+        raise UsageError(f"--vary-test holds out {min(stray)}, so --vary must give it too.")
+    return train, test
 
 
 def _parse(entries: tuple[str, ...], known: dict[str, Any]) -> dict[str, Values]:

@@ -19,6 +19,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from beliefrl.envs.host.batched import simulator_for
 from beliefrl.envs.host.simulator import Simulator
 from beliefrl.errors import UsageError
 from beliefrl.importing import import_file
@@ -70,7 +71,7 @@ def load_simulator(files: list[Path], pickled: bytes, whereabouts: Any) -> Simul
         import_file(file)
     family, registered = pickle.loads(pickled)
     register(registered)
-    return Simulator(family, whereabouts)
+    return simulator_for(family, whereabouts)
 
 
 def register(registered: dict[str, bytes]) -> None:

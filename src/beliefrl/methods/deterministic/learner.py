@@ -43,7 +43,7 @@ class DeterministicLearner:
 
     @property
     def phases(self) -> tuple[Phase, ...]:
-        return (Phase("train", self.measure),)
+        return (Phase("train", self.measure, trims=True),)
 
     @property
     def replay_size(self) -> tuple[int, int]:
@@ -71,6 +71,9 @@ class DeterministicLearner:
         nets, share = state.networks, self.config.acting.noisy_share
         return WindowPolicy(nets.senses, nets.actor, state.exploration, state.random, share)
 
+    def annealed(self, state: State, progress: float) -> State:
+        return state._replace(frames=parameter(np.array(progress * self.config.run.frames)))
+
     def measure(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         """Scales and schedules. The learning is in `practise`."""
         nets, steps, acting = state.networks, trials.steps, self.config.acting
@@ -91,7 +94,7 @@ class DeterministicLearner:
     ) -> tuple[State, dict[str, float]]:
         td, nets, done = self.config.td, state.networks, self._calls(replay.frames)
         replay.add(trials)
-        progress = min(1, replay.frames / self.config.run.frames)
+        progress = min(1, float(state.frames) / self.config.run.frames)
         rate = np.float32(td.learning_rate * (1 - progress * (1 - td.final_rate)))
         blind_until = self.assembly.pixels.blind_frames if self.assembly.pixels else 0
         pace = Pace(rate, state.exploration, np.float32(replay.frames >= blind_until))

@@ -17,6 +17,7 @@ from beliefrl.methods.offpolicy.learner import (
     measured,
     progress_between,
 )
+from beliefrl.nets.layers import parameter
 
 
 class OnlineLearner(OffPolicyLearner):
@@ -25,16 +26,22 @@ class OnlineLearner(OffPolicyLearner):
         replay, belief = self.assembly.replay, self.assembly.belief
         assert replay is not None
         return (
-            Phase("warm up", self.store, until_frames=replay.warmup_frames),
-            Phase("pretrain", self.pretrain, until_frames=belief.pretrain_frames if belief else 0),
-            Phase("train", self.update),
+            Phase("warm up", self.store, replay.warmup_frames, trims=True),
+            Phase("pretrain", self.pretrain, belief.pretrain_frames if belief else 0, trims=True),
+            Phase("train", self.update, trims=True),
         )
 
     def init(self, rng: np.random.Generator) -> State:
         assert self.assembly.replay is not None
         batch = self.assembly.run.trials_per_iteration
         capacity = batch * math.ceil(self.assembly.replay.buffer_trials / batch)
-        return super().init(rng)._replace(buffer=Buffer.of_trials(self.spec, capacity))
+        return super().init(rng)._replace(buffer=Buffer.of_trials(self.spec, capacity, 1))
+
+    def lengthened(self, state: State, steps: int) -> State:
+        return state._replace(buffer=state.buffer and state.buffer.lengthened(steps))
+
+    def annealed(self, state: State, progress: float) -> State:
+        return state._replace(frames=parameter(np.array(progress * self.assembly.run.frames)))
 
     def store(self, state: State, trials: Trials, key: PRNGKeyArray) -> tuple[State, Metrics]:
         assert state.buffer is not None

@@ -129,7 +129,7 @@ class Assembly(ContextParts):
             self.branches.sizes(self.run.trials_per_iteration),
             self.ppo.minibatches,
         )
-        by_trial = self.is_recurrent or self.ppo.trim_padding
+        by_trial = self.is_recurrent
         for rows in sizes if by_trial else [size * spec.trial_steps for size in sizes]:
             if rows % minibatches:
                 raise UsageError(

@@ -8,8 +8,15 @@ from beliefrl.envs.spec import Spec
 from beliefrl.learners.belief import BeliefConfig
 from beliefrl.learners.decoding import DecoderConfig
 from beliefrl.learners.ppo import PPOConfig
-from beliefrl.methods.base import RunConfig
-from beliefrl.methods.defaults import buffer_trials, difficulty, encoder_defaults, is_maze, is_small
+from beliefrl.methods.base import RunConfig, Settings
+from beliefrl.methods.defaults import (
+    buffer_trials,
+    difficulty,
+    encoder_defaults,
+    is_maze,
+    is_small,
+    until_a_plateau,
+)
 from beliefrl.methods.onpolicy.config import BeliefAgentConfig
 from beliefrl.nets.actor_critic import PolicyConfig
 from beliefrl.nets.inputs import InputName
@@ -29,6 +36,19 @@ def run_defaults(spec: Spec) -> RunConfig:
     return RunConfig(
         frames=int(round(frames, -5)), trials_per_iteration=trials, evaluation_trials=2 * trials
     )
+
+
+def for_speed(spec: Spec) -> Settings:
+    if is_maze(spec):
+        return until_a_plateau(spec)
+    return {
+        **until_a_plateau(spec),
+        "run.overlap": True,
+        "ppo.momentum": 0.5,
+        "run.batch_steps": _ITERATION_FRAMES,
+        "ppo.trim_padding": True,
+        "ppo.orthogonal": 1.5,
+    }
 
 
 def ppo_defaults(spec: Spec) -> PPOConfig:

@@ -1,5 +1,7 @@
 """What one branch learns from its own trials: PPO, and then the value level."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.data.trials import Trials
+from beliefrl.envs.spec import Spec
 from beliefrl.learners import ppo
 from beliefrl.learners.descent import AdamState, Metrics, descend
 from beliefrl.learners.lookahead import futures
@@ -18,6 +21,7 @@ from beliefrl.methods.onpolicy.layered import CoreState, LayeredPolicy
 from beliefrl.nets.moments import Moments
 
 _VALUE_ANCHORS, _VALUE_STEPS = 12, 24
+_FEW_MINIBATCHES, _SMALL_MINIBATCH = 4, 750
 # The encoder is "memory" where PPO trains it, so that its two gradients are reported apart.
 _FIELDS = {
     "policy": "actor_critic",
@@ -57,7 +61,11 @@ def targets(
 ) -> ppo.Batch:
     """The batch for PPO, with axes (trial, time). `paid` has the rewards that it learns from."""
     inputs = policy.scaled(inputs_when_acting(policy, trials))
-    _, value = policy.actor_critic(inputs)
+    if assembly.run.overlap and assembly.is_recurrent:
+        parts = ppo_parts(assembly, policy)
+        distribution, value, _ = _from_history(assembly, policy, parts, trials)
+    else:
+        distribution, value = policy.actor_critic(inputs)
     final_value = None
     if assembly.bootstraps:
         percept = policy.percept(trials, after=True)
@@ -66,7 +74,8 @@ def targets(
     steps_left = policy.spec.max_episode_steps - 1 - trials.extras.memory.clock[..., 0]
     advantage, target = ppo.estimate(assembly.ppo, paid, returns, value, final_value, steps_left)
     action, log_prob = trials.extras.sampled_action, trials.extras.log_prob
-    return ppo.Batch(inputs, action, log_prob, value, advantage, target, trials.valid)
+    batch = ppo.Batch(inputs, action, log_prob, value, advantage, target, trials.valid)
+    return ppo.decoupled(batch, distribution.log_prob(action)) if assembly.run.overlap else batch
 
 
 def train_policy(
@@ -77,39 +86,51 @@ def train_policy(
     progress: Float[Array, ""],
     key: PRNGKeyArray,
 ) -> Improved:
-    (trials, batch), weight = played, assembly.recall.reconstruction_weight
+    trials, batch = played
 
     def from_inputs(parts: dict[str, Any], inputs: Any) -> Any:
         return *parts["policy"](inputs), {}
 
-    def from_history(parts: dict[str, Any], trials: Any) -> Any:
-        current, notes, losses = with_parts(policy, parts), trials.extras, {}
-        history = (policy.features.of_step(*trials.steps[:4]), trials.steps.episode_end)
-        unrolled = {
-            field: parts[name].unroll(*history)[:, :-1]
-            for name, field in (("memory", "hidden"), ("own_memory", "own"))
-            if name in parts
-        }
-        if "control" in parts:
-            # The levels read the belief as it was, so they take the encoder that acted.
-            hidden, error = current.replace(encoder=policy.encoder).replay_control(trials)
-            unrolled["core"] = CoreState({"control": hidden})
-            if weight:
-                losses["loss/recall"] = (weight, masked_mean(error, trials.valid))
-        inputs = current.inputs(
-            notes.memory._replace(**unrolled), policy.percept(trials), notes.noise
-        )
-        return *current.actor_critic(policy.scaled(inputs)), losses
-
+    evaluate: Any = from_inputs
     if assembly.is_recurrent:
-        evaluate, batch = from_history, batch._replace(inputs=trials)
+        evaluate, batch = partial(_from_history, assembly, policy), batch._replace(inputs=trials)
     else:
-        evaluate = from_inputs  # type: ignore[assignment]
         batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), batch)
+    config = _for_batch(assembly, policy.spec, trials)
     parts, adam, metrics = ppo.improve(
-        assembly.ppo, evaluate, ppo_parts(assembly, policy), adam, batch, progress, key
+        config, evaluate, ppo_parts(assembly, policy), adam, batch, progress, key
     )
     return Improved(with_parts(policy, parts), adam, metrics)
+
+
+def _from_history(
+    assembly: Assembly, policy: LayeredPolicy, parts: dict[str, Any], trials: Trials
+) -> Any:
+    """(distribution, value, further losses), with the memories among `parts` unrolled anew."""
+    current, notes, losses = with_parts(policy, parts), trials.extras, {}
+    history = (policy.features.of_step(*trials.steps[:4]), trials.steps.episode_end)
+    unrolled = {
+        field: parts[name].unroll(*history)[:, :-1]
+        for name, field in (("memory", "hidden"), ("own_memory", "own"))
+        if name in parts
+    }
+    if "control" in parts:
+        # The levels read the belief as it was, so they take the encoder that acted.
+        hidden, error = current.replace(encoder=policy.encoder).replay_control(trials)
+        unrolled["core"] = CoreState({"control": hidden})
+        if weight := assembly.recall.reconstruction_weight:
+            losses["loss/recall"] = (weight, masked_mean(error, trials.valid))
+    inputs = current.inputs(notes.memory._replace(**unrolled), policy.percept(trials), notes.noise)
+    return *current.actor_critic(policy.scaled(inputs)), losses
+
+
+def _for_batch(assembly: Assembly, spec: Spec, trials: Trials) -> ppo.PPOConfig:
+    """The minibatches were chosen for trials that reach the limit. Shorter ones need fewer."""
+    count, steps = assembly.ppo.minibatches, trials.valid.size
+    if assembly.run.batch_steps and trials.valid.shape[1] < spec.trial_steps:
+        while count > _FEW_MINIBATCHES and count % 2 == 0 and steps < count * _SMALL_MINIBATCH:
+            count //= 2
+    return replace(assembly.ppo, minibatches=count)
 
 
 def train_value_level(

@@ -58,12 +58,16 @@ class OnPolicyLearner:
 
     @property
     def phases(self) -> tuple[Phase, ...]:
-        belief = self.assembly.belief
+        belief, trims = self.assembly.belief, self.assembly.ppo.trim_padding
+        # Branches and virtual trials have a place for each trial of a batch.
+        widens = trims and len(self._sizes) == 1 and not self.assembly.imagines
         return (
             # No network learns from the first batch: nothing is known of the scales until then.
-            Phase("measure", self.measure, until_frames=1),
-            Phase("pretrain", self.pretrain, until_frames=belief.pretrain_frames if belief else 0),
-            Phase("train", self.update, trims=self.assembly.ppo.trim_padding),
+            Phase("measure", self.measure, 1, trims, widens),
+            Phase(
+                "pretrain", self.pretrain, belief.pretrain_frames if belief else 0, trims, widens
+            ),
+            Phase("train", self.update, math.inf, trims, widens),
         )
 
     def init(self, rng: np.random.Generator) -> State:
@@ -72,7 +76,8 @@ class OnPolicyLearner:
         if assembly.belief is not None:
             kept = self._sizes if assembly.branches.replay == "both" else self._sizes[:1]
             batches = math.ceil(assembly.belief.buffer_trials / sum(kept))
-            buffers = tuple(Buffer.of_trials(self.spec, size * batches) for size in kept)
+            length = 1 if assembly.ppo.trim_padding else None
+            buffers = tuple(Buffer.of_trials(self.spec, size * batches, length) for size in kept)
             adam = adam_state(_belief_parts(policy))
             belief = BeliefState(adam, buffers, Moments.unit(self.spec.task_size))
         branches = tuple(
@@ -88,6 +93,15 @@ class OnPolicyLearner:
         if assembly.bonus.kind != "none":
             bonus = Bonus.create(rng, assembly.bonus, policy.features.sizes["state"])
         return State(policy, branches, belief, parameter(np.zeros(())), virtual, bonus)
+
+    def lengthened(self, state: State, steps: int) -> State:
+        if state.belief is None:
+            return state
+        buffers = tuple(buffer.lengthened(steps) for buffer in state.belief.buffers)
+        return state._replace(belief=state.belief._replace(buffers=buffers))
+
+    def annealed(self, state: State, progress: float) -> State:
+        return state._replace(frames=parameter(np.array(progress * self.assembly.run.frames)))
 
     def imagination(self, state: State) -> VirtualTrials | None:
         return state.virtual
@@ -208,7 +222,7 @@ class OnPolicyLearner:
         measured = acted.measuring_inputs(inputs, valid, ignored).measuring_steps(trials)
         if (belief := state.belief) is not None:
             buffers = tuple(
-                buffer.add(with_length(own, self.spec.trial_steps), real_trials(own))
+                buffer.add(own, real_trials(own))
                 for buffer, own in zip(belief.buffers, self._by_branch(trials), strict=False)
             )
             task_moments = belief.task_moments.update(trials.task, valid[:, 0])

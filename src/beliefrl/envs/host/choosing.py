@@ -1,0 +1,84 @@
+"""What chooses the actions of the trials that are being played."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from beliefrl.envs.host.programs import Program
+
+Arrays = list[np.ndarray]
+Actions = Float[np.ndarray, "trial action"]
+Flags = Bool[np.ndarray, " trial"]
+
+
+class Actor(Protocol):
+    def share(self, rows: Any) -> "Actor":
+        """The same for only these trials."""
+
+    def start(self, count: int) -> None: ...
+
+    def act(self, observations: np.ndarray, noise: Arrays) -> tuple[Actions, Arrays]:
+        """Also returns what it notes for its update."""
+
+    def observe(self, step: Arrays, valid: Flags, noise: Arrays, waiting: Flags | None) -> Arrays:
+        """`step` has the fields of a Transition, and is no step for the trials that are `waiting`
+        for a reset. Returns more notes."""
+
+
+class ScriptedActor:
+    """Its noise is its actions."""
+
+    def share(self, rows: Any) -> "ScriptedActor":
+        return self
+
+    def start(self, count: int) -> None:
+        """It has no memory."""
+
+    def act(self, observations: np.ndarray, noise: Arrays) -> tuple[Actions, Arrays]:
+        return noise[0], []
+
+    def observe(self, step: Arrays, valid: Flags, noise: Arrays, waiting: Flags | None) -> Arrays:
+        return []
+
+
+class Programs(NamedTuple):
+    """`act` and `observe` take the memory first, and `observe` returns it first."""
+
+    start: Program
+    act: Program
+    observe: Program
+
+
+class PolicyActor:
+    """The first array of a step's noise is for `act`, and the others are for `observe`."""
+
+    def __init__(self, programs: Programs, weights: Arrays, shown: Arrays, held: Arrays) -> None:
+        """At every step `act` reads `shown`, and `observe` reads `held`. Both are by trial."""
+        self._programs, self._weights, self._shown, self._held = programs, weights, shown, held
+
+    def share(self, rows: Any) -> "PolicyActor":
+        shown, held = ([array[rows] for array in arrays] for arrays in (self._shown, self._held))
+        return PolicyActor(self._programs, self._weights, shown, held)
+
+    @np.errstate(all="ignore")
+    def start(self, count: int) -> None:
+        start, self._act, self._observe = (x.bind(self._weights) for x in self._programs)
+        self._count, self._memory = count, start(count)
+
+    @np.errstate(all="ignore")
+    def act(self, observations: np.ndarray, noise: Arrays) -> tuple[Actions, Arrays]:
+        actions, *notes = self._act(
+            self._count, *self._memory, observations, *self._shown, noise[0]
+        )
+        return actions, notes
+
+    @np.errstate(all="ignore")
+    def observe(self, step: Arrays, valid: Flags, noise: Arrays, waiting: Flags | None) -> Arrays:
+        before = self._memory
+        results = self._observe(self._count, *before, *step, valid, *self._held, *noise[1:])
+        self._memory = results[: len(before)]
+        if waiting is not None:
+            pairs = zip(before, self._memory, strict=True)
+            self._memory = [np.where(waiting, old.T, new.T).T for old, new in pairs]
+        return results[len(before) :]

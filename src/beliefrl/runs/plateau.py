@@ -1,0 +1,116 @@
+"""Noticing that the return no longer rises, and annealing to an early end.
+
+It reads only the returns of training and counts of frames, so a run decides alike on any machine.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+_MOST_BLOCKS, _LEAST_ITERATIONS, _LEAST_SHARE, _LOOKS = 64, 48, 1 / 50, 3
+_FIRST_ITERATIONS = 3
+_CLEAR, _OF_GAIN, _OF_SPREAD, _RARE_SUCCESSES = 6.0, 0.03, 0.25, 1.5
+ANNEALING = 0.5
+"""The frames of annealing, as a share of those before it."""
+_AT_THE_LIMIT = {
+    "unlearned": "the return has not clearly risen yet",
+    "rising": "the return may still be rising",
+    "flat": "the return is flat",
+}
+
+
+class _Returns(NamedTuple):
+    mean: float
+    spread: float
+    error: float
+    """Of the mean."""
+    skew: float
+
+    @staticmethod
+    def of(blocks: list[list[float]]) -> "_Returns":
+        count, *sums = np.sum(blocks, axis=0)
+        mean, squares, cubes = (x / count for x in sums)
+        spread = math.sqrt(max(squares - mean**2, 0))
+        third = cubes - 3 * mean * squares + 2 * mean**3
+        skew = third / spread**3 if spread > 1e-4 * abs(mean) else 0
+        return _Returns(mean, spread, spread / math.sqrt(count), skew)
+
+
+@dataclass
+class Plateau:
+    """A checkpoint stores it."""
+
+    blocks: list[list[float]] = field(default_factory=list)
+    """For each `span` iterations: the trials, and the sums of their returns' first three powers."""
+    first: list[float] = field(default_factory=lambda: [0.0] * 4)
+    """The same of the first iterations, from which the gain is measured."""
+    span: int = 1
+    iterations: int = 0
+    centre: float = 0.0
+    """Returns are counted from the first mean, so that a large offset costs no precision."""
+    flat_looks: int = 0
+    """How many times in a row the return has looked flat."""
+    reached: int | None = None
+    """The frames at which the return was found to be flat."""
+
+    def end(self, most: int) -> int:
+        """The frames at which the run stops."""
+        return most if self.reached is None else min(most, round((1 + ANNEALING) * self.reached))
+
+    def progress(self, frames: int, most: int) -> float:
+        """Of the schedules, which hurry to their end from the plateau on."""
+        if self.reached is None or (end := self.end(most)) == most:
+            return frames / most
+        before = self.reached / most
+        return before + (1 - before) * (frames - self.reached) / (end - self.reached)
+
+    def add(self, returns: Float[np.ndarray, " trial"], frames: int, most: int) -> None:
+        if self.reached is not None or not len(returns):
+            return
+        if not self.iterations:
+            self.centre = float(returns.mean())
+        if self.iterations == _MOST_BLOCKS * self.span:
+            self.blocks, self.span = (
+                np.add(self.blocks[::2], self.blocks[1::2]).tolist(),
+                2 * self.span,
+            )
+        sums = np.sum((returns - self.centre) ** np.arange(4)[:, None], axis=1)
+        if self.iterations < _FIRST_ITERATIONS:
+            self.first = (sums + self.first).tolist()
+        earlier = self.blocks.pop() if self.iterations % self.span else 0
+        self.blocks.append((sums + earlier).tolist())
+        self.iterations += 1
+        due = self.iterations >= _LEAST_ITERATIONS and not self.iterations % (4 * self.span)
+        if due and frames >= _LEAST_SHARE * most:
+            self.flat_looks = self.flat_looks + 1 if self.verdict() == "flat" else 0
+            self.reached = frames if self.flat_looks == _LOOKS else None
+
+    def account(self, frames: int) -> str:
+        """Why a run that has ended did so."""
+        if self.reached is not None:
+            return (
+                f"Stopped at {frames:,} frames: the return had reached a plateau by "
+                f"{self.reached:,}, and the rest was annealing."
+            )
+        how = _AT_THE_LIMIT[self.verdict()]
+        return f"Stopped at its limit, after {frames:,} frames: {how}."
+
+    def verdict(self) -> str:
+        """`unlearned`, `rising` or `flat`, by the last quarter against the one before."""
+        if not (quarter := len(self.blocks) // 4):
+            return "rising"
+        start = _Returns.of([self.first])
+        before, now = map(
+            _Returns.of, (self.blocks[-2 * quarter : -quarter], self.blocks[-quarter:])
+        )
+        if (gain := now.mean - start.mean) <= _CLEAR * math.hypot(start.error, now.error):
+            return "unlearned"
+        # A few trials far above the rest have found a reward that the others have yet to learn of.
+        if _Returns.of(self.blocks[-2 * quarter :]).skew > _RARE_SUCCESSES:
+            return "rising"
+        # A fall is no plateau, and neither is a change that noise could hide.
+        change = max(abs(now.mean - before.mean), math.hypot(before.error, now.error))
+        return "flat" if change <= min(_OF_GAIN * gain, _OF_SPREAD * now.spread) else "rising"
