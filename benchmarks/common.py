@@ -72,6 +72,14 @@ def execute(
     return Finished(time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9, lines)
 
 
+def first_release(scratch: Path) -> tuple[str, str]:
+    """The start of a command that runs release 0.1.0 instead."""
+    source = subprocess.check_output(["git", "archive", "0d50278", "src"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", scratch], input=source, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", scratch / "src"], check=True)
+    return "env", f"PYTHONPATH={scratch / 'src'}"
+
+
 def train_and_evaluate(
     out: Path, method: str, env: str, *flags: object, cores: Sequence[int], trials: int = 4096
 ) -> Results:

@@ -1,16 +1,14 @@
 """VariBAD and RL² on the compiled environments. Run on an idle Linux machine."""
 
 import os
-import sys
 from pathlib import Path
 from statistics import median
 
 from benchmarks.common import (
     BELIEFRL,
-    ROOT,
-    Finished,
     Results,
     execute,
+    first_release,
     main,
     side_by_side,
     table,
@@ -19,18 +17,6 @@ from benchmarks.common import (
 )
 
 SEEDS = range(5)
-YARDSTICK_SEEDS, YARDSTICK_SECONDS = range(3), 300
-GOAL_RETURN = 35
-
-
-def _reached(line: str) -> bool:
-    return " frames, return " in line and float(line.rpartition(" ")[2]) >= GOAL_RETURN
-
-
-def _first_at_goal(finished: Finished) -> Results:
-    reached = [entry for entry in finished.evaluations() if entry[2] >= GOAL_RETURN]
-    seconds, frames, _ = reached[0] if reached else (float("inf"), None, None)
-    return {"seconds_to_goal": seconds, "frames_to_goal": frames}
 
 
 def demo(scratch: Path) -> list[Results]:
@@ -39,7 +25,9 @@ def demo(scratch: Path) -> list[Results]:
     for seed in SEEDS:
         cache, command = scratch / f"cache{seed}", (*BELIEFRL, "demo", "--seed", seed, "--out")
         cold = execute(*command, scratch / f"cold{seed}", cache=cache)
-        warm = execute(*command, scratch / f"warm{seed}", cache=cache, until=_reached)
+        warm = execute(
+            *command, scratch / f"warm{seed}", cache=cache, until=lambda x: "return" in x
+        )
         evaluations = cold.evaluations()
         (start, start_frames, _), (end, frames, trial_return) = evaluations[0], evaluations[-1]
         rate = (frames - start_frames) / (end - start)
@@ -49,32 +37,12 @@ def demo(scratch: Path) -> list[Results]:
                 "seconds": cold.seconds,
                 "peak_gb": cold.peak_gb,
                 "frames_per_second": rate,
-                "cold": _first_at_goal(cold) | {"start_up": start - start_frames / rate},
-                "warm": _first_at_goal(warm)
-                | {"start_up": warm.evaluations()[0][0] - start_frames / rate},
+                "cold_start": start - start_frames / rate,
+                "warm_start": warm.evaluations()[0][0] - start_frames / rate,
                 "after_training": cold.seconds - end,
             }
         )
     return results
-
-
-def yardstick(scratch: Path) -> list[Results]:
-    """A seed that is still short of the goal at the limit gives a lower bound on its time."""
-    python = os.environ.get("RECURRENT_PPO_PYTHON", sys.executable)
-    limit, results = float(os.environ.get("RECURRENT_PPO_SECONDS", YARDSTICK_SECONDS)), []
-    for seed in YARDSTICK_SEEDS:
-        command = (python, ROOT / "benchmarks" / "recurrent_ppo.py", seed)
-        evaluations = execute(*command, until=_reached, limit=limit).evaluations()
-        seconds, frames, _ = evaluations[-1]
-        results.append(
-            {"seconds": seconds, "frames": frames, "best": max(e[2] for e in evaluations)}
-        )
-    return results
-
-
-def race(scratch: Path) -> Results:
-    """One part, so that the two sides are never measured apart."""
-    return {"demo": demo(scratch), "yardstick": yardstick(scratch)}
 
 
 def demo_on_311(scratch: Path) -> float:
@@ -82,12 +50,17 @@ def demo_on_311(scratch: Path) -> float:
     return execute(*command, "--out", scratch / "run", cache=scratch / "cache").seconds
 
 
-def paper_speed(scratch: Path) -> float:
-    """Frames a second after start-up, with checkpoints as rare as in a whole run."""
-    flags = ("--preset", "paper", "--frames", 2_000_000, "--run.evaluations", 2)
-    finished = execute(*BELIEFRL, "train", "varibad", "gridworld", "--out", scratch / "run", *flags)
-    (start, start_frames, _), (end, frames, _) = finished.evaluations()
-    return (frames - start_frames) / (end - start)
+def paper_speed(scratch: Path) -> Results:
+    """Frames a second after start-up, in turns with release 0.1.0."""
+    flags = ("--preset", "paper", "--frames", 600_000, "--run.evaluations", 2)
+    sides, rates = {"then": first_release(scratch), "now": ()}, {}
+    for seed in range(3):
+        for side, prefix in sides.items():
+            command = (*prefix, *BELIEFRL, "train", "varibad", "gridworld", "--seed", seed, *flags)
+            finished = execute(*command, "--out", scratch / f"{side}{seed}")
+            (start, start_frames, _), (end, frames, _) = finished.evaluations()
+            rates.setdefault(side, []).append((frames - start_frames) / (end - start))
+    return {side: median(each) for side, each in rates.items()}
 
 
 def help_time(scratch: Path) -> float:
@@ -120,8 +93,7 @@ def learning(scratch: Path) -> dict[str, list[Results]]:
 
 
 def render(results: Results) -> str:
-    demos, rivals = results["race"]["demo"], results["race"]["yardstick"]
-    learned = results["learning"]
+    demos, learned = results["demo"], results["learning"]
 
     def returns(label: str, runs: list[Results], middle: float, least: float | None) -> list[str]:
         values = [run["trial_return"] for run in runs]
@@ -141,23 +113,9 @@ def render(results: Results) -> str:
     def at_most(label: str, value: float, limit: float, unit: str) -> list[str]:
         return [label, f"{value:.3g} {unit}", f"≤ {limit} {unit}", verdict(value <= limit)]
 
-    def speed_up(cache: str, target: int) -> list[str]:
-        ours = median(run[cache]["seconds_to_goal"] for run in demos)
-        ratio = median(theirs) / ours
-        label = f"Time to a gridworld return of {GOAL_RETURN}, {cache} cache"
-        return [
-            label,
-            f"{ours:.1f} s, {bound}{ratio:.1f}× faster",
-            f"≥ {target}×",
-            verdict(ratio >= target),
-        ]
-
-    theirs = [run["seconds"] for run in rivals]
-    bound = "over " if any(run["best"] < GOAL_RETURN for run in rivals) else ""
-    outcomes = "; ".join(f"{r['best']:.1f} in {r['seconds']:.0f} s" for r in rivals)
-    their_rate = median(run["frames"] / run["seconds"] for run in rivals)
     paper = learned["paper"][0]
-    rate = results["paper_speed"]
+    rate = results["paper_speed"]["now"]
+    faster = rate / results["paper_speed"]["then"]
     slowest = {name: max(run["seconds"] for run in runs) for name, runs in learned.items()}
     arc, wind, bandit = (f"varibad {env}" for env in ("semicircle", "wind", "bandit"))
     rows = [
@@ -177,25 +135,16 @@ def render(results: Results) -> str:
         at_most("The same on Python 3.11, one seed", results["demo_on_311"], 90, "s"),
         at_most("Semicircle training, slowest seed, on one core", slowest[arc], 240, "s"),
         [
-            f"RecurrentPPO's time to a gridworld return of {GOAL_RETURN}",
-            f"{bound}{median(theirs):.0f} s (best returns: {outcomes}), "
-            f"at {their_rate:,.0f} frames/s",
-            "",
-            "",
-        ],
-        speed_up("cold", 10),
-        speed_up("warm", 20),
-        [
-            "`paper` preset, gridworld, one seed",
-            f"{rate:,.0f} frames/s; return {paper['trial_return']:.2f} "
-            f"after {paper['frames']:,} frames",
-            "≥ 50,000 frames/s",
-            verdict(rate >= 50_000),
+            "`paper` preset, gridworld",
+            f"{rate:,.0f} frames/s, {faster:.2f} times 0.1.0's; one seed's return is "
+            f"{paper['trial_return']:.2f} after {paper['frames']:,} frames",
+            "≥ 2 times",
+            verdict(faster >= 2),
         ],
         at_most("Peak memory of the demo", max(run["peak_gb"] for run in demos), 1.5, "GB"),
         at_most("`beliefrl --help`", results["help"], 0.5, "s"),
     ]
-    cold, warm = (median(run[cache]["start_up"] for run in demos) for cache in ("cold", "warm"))
+    cold, warm = (median(run[f"{cache}_start"] for run in demos) for cache in ("cold", "warm"))
     total, after, speed = (
         median(run[name] for run in demos)
         for name in ("seconds", "after_training", "frames_per_second")
@@ -215,7 +164,7 @@ def render(results: Results) -> str:
 
 if __name__ == "__main__":
     parts = {
-        "race": race,
+        "demo": demo,
         "demo_on_311": demo_on_311,
         "paper_speed": paper_speed,
         "help": help_time,

@@ -1,24 +1,26 @@
-"""Collection on Python environments, against their bare simulators. Run on an idle machine."""
+"""Python environments, against their bare simulators. Run on an idle machine."""
 
 import dataclasses
 import multiprocessing
+import os
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 from beliefrl.data.acting import Request
 from beliefrl.envs.classes import deal
 from beliefrl.envs.registry import find_env
 from beliefrl.runs.setup import plan
-from benchmarks.common import CORES, Results, main, table, verdict
+from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table, verdict
 
 # Batches in which workers still build simulators; the bare ones are built beforehand too.
-WARM_UP, BATCHES = 5, 7
+WARM_UP, BATCHES, SEEDS = 5, 7, range(3)
 
 
 def _bare_rate(steps: int) -> float:
@@ -93,6 +95,56 @@ def ml10(scratch: Path) -> Results:
     return dict(zip(("collector", "bare", "acting"), np.median(rows, axis=0).tolist(), strict=True))
 
 
+def _training_rate(out: Path, env: str, frames: int, *flags: object) -> float:
+    """Frames a second between the first evaluation and the last."""
+    command = (*BELIEFRL, "train", "varibad", env, "--out", out, "--frames", frames, *flags)
+    (start, done, _), *_, (end, total, _) = execute(*command).evaluations()
+    return (total - done) / (end - start)
+
+
+def cheetah_training(scratch: Path) -> Results:
+    """A fifth of the preset's frames, with evaluations as far apart as in the whole."""
+    rows = []
+    with multiprocessing.get_context("spawn").Pool(len(CORES)) as pool:
+        for seed in SEEDS:
+            before = sum(pool.map(_bare_rate, [40_000] * len(CORES)))
+            flags = ("--seed", seed, "--run.evaluations", 2)
+            rate = _training_rate(scratch / str(seed), "cheetah-vel", 400_000, *flags)
+            rows.append((rate, mean([before, sum(pool.map(_bare_rate, [40_000] * len(CORES)))])))
+    return dict(zip(("training", "bare"), np.median(rows, axis=0).tolist(), strict=True))
+
+
+def long_limit(scratch: Path) -> float:
+    """The time a frame with episodes of 10 steps under a limit of 2,000, against one of 10."""
+    ratios = []
+    for seed in SEEDS:
+        short, long = (
+            _training_rate(
+                scratch / f"{limit}-{seed}",
+                "benchmarks.families:Brief",
+                300_000,
+                *("--seed", seed, "--max-episode-steps", limit, "--run.evaluations", 4),
+            )
+            for limit in (10, 2000)
+        )
+        ratios.append(short / long)
+    return median(ratios)
+
+
+def memory(scratch: Path) -> float:
+    """The most that a default training and its workers hold together, in GB, from a cold cache."""
+    command = [*BELIEFRL, "train", "varibad", "benchmarks.families:Motor", "--out", scratch / "run"]
+    variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(scratch / "cache")}
+    process, peak = psutil.Popen([*command, "--quiet"], cwd=ROOT, env=variables), 0
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(x.memory_info().rss for x in family))
+        time.sleep(0.1)
+    assert not process.returncode
+    return peak / 1e9
+
+
 def render(results: Results) -> str:
     rows = []
     for name, label, target in (("cheetah", "cheetah-vel", 0.75), ("ml10", "ML10", 0.85)):
@@ -112,8 +164,34 @@ def render(results: Results) -> str:
     rows.append(
         ("cheetah-vel on Ray, against local workers", measured, "the same; ≤ 20%", verdict(met))
     )
+    share = results["cheetah_training"]["training"] / results["cheetah_training"]["bare"]
+    longer, peak = results["long_limit"], results["memory"]
+    rows += [
+        (
+            "Training on cheetah-vel",
+            f"{share:.0%} of the bare simulator's rate",
+            "≥ 55%",
+            verdict(share >= 0.55),
+        ),
+        (
+            "A time limit 200 times the episodes' length",
+            f"{longer:.2f} times the time a frame",
+            "≤ 1.3",
+            verdict(longer <= 1.3),
+        ),
+        (
+            "Peak memory of a default training, with its workers",
+            f"{peak:.2f} GB",
+            "≤ 1.5 GB",
+            verdict(peak <= 1.5),
+        ),
+    ]
     return table(("Figure", "Measured", "Target", ""), rows)
 
 
 if __name__ == "__main__":
-    main("speed", {"cheetah": cheetah, "ml10": ml10}, render)
+    main(
+        "speed",
+        {x.__name__: x for x in (cheetah, ml10, cheetah_training, long_limit, memory)},
+        render,
+    )

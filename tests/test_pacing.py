@@ -223,13 +223,17 @@ def test_an_orthogonalised_step_keeps_its_singular_vectors_and_evens_their_value
         assert np.abs(values - np.diag(np.diag(values))).max() < 1e-4
 
 
-def stop_of(mean, noise, iterations=400):
+def stop_of(mean, noise, iterations=400, success=1):
     """The iteration at which a plateau is found, in returns of a known course."""
     rng, found = np.random.default_rng(0), Plateau()
     for iteration in range(iterations):
-        found.add(mean(iteration) + noise(rng, iteration), iteration + 1, iterations)
+        found.add(mean(iteration) + noise(rng, iteration), iteration + 1, iterations, success)
         found = Plateau(**json.loads(json.dumps(vars(found))))
     return found.reached
+
+
+def normal_over(divisor):
+    return lambda rng, iteration: normal(rng, iteration) / divisor
 
 
 def normal(rng, iteration):
@@ -257,7 +261,15 @@ def test_no_plateau_is_found_before_a_rise_during_one_or_while_successes_are_rar
 
     # It soon learns to save an action's cost, and hardly ever finds the goal.
     assert stop_of(lambda x: -5 * np.exp(-x / 3), rare) is None
-    assert stop_of(lambda x: -5 * np.exp(-x / 3), lambda *given: normal(*given) / 10) is not None
+    assert stop_of(lambda x: -1 - 50 * np.exp(-x / 3), normal_over(10)) is None
+    assert stop_of(lambda x: -5 * np.exp(-x / 3), normal_over(10), success=0) is None
+    assert stop_of(lambda x: -5 * np.exp(-x / 3), normal_over(10)) is not None
+    assert stop_of(lambda x: 500 * (x > 5), normal_over(np.inf)) is not None
+
+
+def test_a_return_that_sags_is_on_a_plateau_and_one_that_collapses_is_not():
+    assert stop_of(lambda x: 100 * (x > 5) - x / 20, normal) is not None
+    assert stop_of(lambda x: 100 * (x > 5) * 0.98**x, normal_over(100)) is None
 
 
 def test_the_schedules_run_on_without_a_jump_and_end_with_the_run():
@@ -268,3 +280,10 @@ def test_the_schedules_run_on_without_a_jump_and_end_with_the_run():
     assert (
         Plateau(reached=900).end(1000) == 1000 and Plateau(reached=900).progress(950, 1000) == 0.95
     )
+
+
+def test_a_buffer_that_could_not_grow_to_the_limit_is_refused_at_the_start(tmp_path):
+    settings = SMALL | {"belief.buffer_trials": 10**7}
+    with pytest.raises(beliefrl.UsageError, match="GB of memory"):
+        beliefrl.train("varibad", levers(3, 4, limit=50_000), out=tmp_path / "run", config=settings)
+    assert not (tmp_path / "run").exists()

@@ -119,5 +119,8 @@ class PlainLoopCheck:
                     return f"the steps of the batch with seed {tickets[rows[0]].seed}"
         if (labels := trials.info.get("labels")) is not None:
             (found,) = self._pool.broadcast(Simulator.labels, labels.shape[1])
-            return None if alike(found, np.asarray(labels)) else "the labels of a batch"
+            valid = np.asarray(trials.valid)
+            return (
+                None if alike(found[valid], np.asarray(labels)[valid]) else "the labels of a batch"
+            )
         return None

@@ -135,6 +135,11 @@ def decoupled(batch: Batch, log_prob: Steps) -> Batch:
     return batch._replace(log_prob=log_prob, advantage=weight * batch.advantage)
 
 
+def lagged_momentum(minibatches: int) -> float:
+    """It lasts half a pass. With more, and the lag, the return swings; with less it is noisy."""
+    return max(0.5, 1 - 2 / minibatches)
+
+
 def improve(
     config: PPOConfig,
     evaluate: Callable[[Parts, PyTree], tuple[Categorical | Gaussian, Array, Weighted]],

@@ -93,7 +93,7 @@ class Training:
         progress.frames += frames
         progress.seconds = time.monotonic() - self._started
         if self.plateau is not None and learns:
-            self.plateau.add(_real_returns(trials), progress.frames, run.frames)
+            self.plateau.add(_real_returns(trials), progress.frames, run.frames, _success(trials))
             if self.plateau.reached is not None:
                 self._anneal(self.plateau.progress(progress.frames, run.frames))
         row = {"iteration": progress.iteration, "frames": progress.frames} | metrics
@@ -228,6 +228,11 @@ def _real_returns(trials: Trials) -> np.ndarray:
     return (
         returns[~np.asarray(trials.info["virtual"])[:, 0]] if "virtual" in trials.info else returns
     )
+
+
+def _success(trials: Trials) -> float:
+    said = trials.info.get("success")
+    return 1.0 if said is None else float(np.asarray(said).any(axis=1).mean())
 
 
 def _require_finite(metrics: Row, progress: Progress) -> None:

@@ -12,7 +12,7 @@ from beliefrl.data.acting import Stream, generator
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import TrainingError, UsageError
 from beliefrl.machine import total_memory
-from beliefrl.methods.base import Replays, RunConfig, Update
+from beliefrl.methods.base import KeepsTrials, Replays, RunConfig, Update
 from beliefrl.runs.setup import Setup
 
 _REMEDY = "Lower run.trials_per_iteration, the size of the buffer or the length of a trial."
@@ -44,6 +44,10 @@ def initial_state(setup: Setup) -> PyTree:
         raise UsageError(_too_large(spec)) from None
     # Saving holds a second copy of the state.
     _require(needed := needed + 2 * _bytes(state), _remedy(spec))
+    if isinstance(setup.learner, KeepsTrials):
+        # Its buffers start one step long, and may have to grow to the time limit.
+        each_step = _bytes(setup.learner.lengthened(state, 2)) - _bytes(state)
+        _require(needed + 2 * each_step * (spec.trial_steps - 1), _remedy(spec))
     if isinstance(setup.learner, Replays):
         rows, size = setup.learner.replay_size
         remedy = f"The replay has {rows:,} rows of {size:,} bytes. Lower replay.rows."

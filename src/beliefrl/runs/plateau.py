@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-_MOST_BLOCKS, _LEAST_ITERATIONS, _LEAST_SHARE, _LOOKS = 64, 48, 1 / 50, 3
-_FIRST_ITERATIONS = 3
+_MOST_BLOCKS, _LEAST_ITERATIONS, _LEAST_SHARE, _LOOKS = 64, 48, 1 / 50, 5
+_FIRST_ITERATIONS, _FEW_SUCCEED, _ALL_ALIKE, _COLLAPSE = 3, 0.05, 0.02, 0.1
 _CLEAR, _OF_GAIN, _OF_SPREAD, _RARE_SUCCESSES = 6.0, 0.03, 0.25, 1.5
-ANNEALING = 0.5
+ANNEALING = 1.0
 """The frames of annealing, as a share of those before it."""
 _AT_THE_LIMIT = {
     "unlearned": "the return has not clearly risen yet",
-    "rising": "the return may still be rising",
+    "rising": "more frames may still help",
     "flat": "the return is flat",
 }
 
@@ -67,16 +67,17 @@ class Plateau:
         before = self.reached / most
         return before + (1 - before) * (frames - self.reached) / (end - self.reached)
 
-    def add(self, returns: Float[np.ndarray, " trial"], frames: int, most: int) -> None:
+    def add(
+        self, returns: Float[np.ndarray, " trial"], frames: int, most: int, success: float = 1.0
+    ) -> None:
+        """`success` is the share of these trials that succeeded, if the family says so."""
         if self.reached is not None or not len(returns):
             return
         if not self.iterations:
             self.centre = float(returns.mean())
         if self.iterations == _MOST_BLOCKS * self.span:
-            self.blocks, self.span = (
-                np.add(self.blocks[::2], self.blocks[1::2]).tolist(),
-                2 * self.span,
-            )
+            self.blocks = np.add(self.blocks[::2], self.blocks[1::2]).tolist()
+            self.span *= 2
         sums = np.sum((returns - self.centre) ** np.arange(4)[:, None], axis=1)
         if self.iterations < _FIRST_ITERATIONS:
             self.first = (sums + self.first).tolist()
@@ -85,7 +86,8 @@ class Plateau:
         self.iterations += 1
         due = self.iterations >= _LEAST_ITERATIONS and not self.iterations % (4 * self.span)
         if due and frames >= _LEAST_SHARE * most:
-            self.flat_looks = self.flat_looks + 1 if self.verdict() == "flat" else 0
+            flat = self.verdict() == "flat" and success >= _FEW_SUCCEED
+            self.flat_looks = self.flat_looks + 1 if flat else 0
             self.reached = frames if self.flat_looks == _LOOKS else None
 
     def account(self, frames: int) -> str:
@@ -108,9 +110,16 @@ class Plateau:
         )
         if (gain := now.mean - start.mean) <= _CLEAR * math.hypot(start.error, now.error):
             return "unlearned"
+        # Trials that all lose the same may only have learned to save the cost of acting.
+        if now.mean + self.centre <= 0 and now.spread < _ALL_ALIKE * gain:
+            return "rising"
         # A few trials far above the rest have found a reward that the others have yet to learn of.
         if _Returns.of(self.blocks[-2 * quarter :]).skew > _RARE_SUCCESSES:
             return "rising"
-        # A fall is no plateau, and neither is a change that noise could hide.
-        change = max(abs(now.mean - before.mean), math.hypot(before.error, now.error))
+        rise, noise = now.mean - before.mean, math.hypot(before.error, now.error)
+        # Large steps make the return wander, which annealing ends. It does not mend a collapse.
+        if rise < -_COLLAPSE * gain:
+            return "rising"
+        # A rise that noise could hide is no plateau either.
+        change = max(rise, noise)
         return "flat" if change <= min(_OF_GAIN * gain, _OF_SPREAD * now.spread) else "rising"

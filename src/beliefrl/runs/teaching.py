@@ -82,6 +82,8 @@ def plan_distillation(
     own = {key: value for key, value in settings.items() if key not in of_env}
     definition = OBJECTIVES[objective]
     config: Any = with_settings(preset_config(definition, preset, name, spec), own)
+    if config.run.stop == "plateau":
+        raise UsageError("A distillation cannot stop on a plateau. Leave out run.stop.")
     learner = Distiller(definition.objective(Blueprint(config, spec, labels)), teacher.tracker)
     facts = {
         "objective": objective,

@@ -7,7 +7,7 @@ import numpy as np
 from beliefrl.envs.spec import Spec
 from beliefrl.learners.belief import BeliefConfig
 from beliefrl.learners.decoding import DecoderConfig
-from beliefrl.learners.ppo import PPOConfig
+from beliefrl.learners.ppo import PPOConfig, lagged_momentum
 from beliefrl.methods.base import RunConfig, Settings
 from beliefrl.methods.defaults import (
     buffer_trials,
@@ -44,7 +44,7 @@ def for_speed(spec: Spec) -> Settings:
     return {
         **until_a_plateau(spec),
         "run.overlap": True,
-        "ppo.momentum": 0.5,
+        "ppo.momentum": lagged_momentum(ppo_defaults(spec).minibatches),
         "run.batch_steps": _ITERATION_FRAMES,
         "ppo.trim_padding": True,
         "ppo.orthogonal": 1.5,

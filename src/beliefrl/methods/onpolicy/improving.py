@@ -130,7 +130,10 @@ def _for_batch(assembly: Assembly, spec: Spec, trials: Trials) -> ppo.PPOConfig:
     if assembly.run.batch_steps and trials.valid.shape[1] < spec.trial_steps:
         while count > _FEW_MINIBATCHES and count % 2 == 0 and steps < count * _SMALL_MINIBATCH:
             count //= 2
-    return replace(assembly.ppo, minibatches=count)
+    momentum = assembly.ppo.momentum
+    if assembly.run.overlap and count < assembly.ppo.minibatches:
+        momentum = min(momentum, ppo.lagged_momentum(count))
+    return replace(assembly.ppo, minibatches=count, momentum=momentum)
 
 
 def train_value_level(
