@@ -69,11 +69,19 @@ def _to_goal(command: tuple[Any, ...], name: str, **options: Any) -> Results:
     return {"seconds": min(reached, default=None), "best": best}
 
 
-def _peer(peer: str, name: str, seed: int, settings: Results) -> tuple[Any, ...]:
+def _peer(peer: str, name: str, seed: int, settings: Results, folder: Path) -> tuple[Any, ...]:
     python = os.environ[f"{peer.upper()}_PYTHON"]
-    # PufferLib takes a CUDA compiler on the path for a GPU.
-    start = ("env", f"PYTHONPATH={ROOT / 'src'}", "PATH=/usr/bin:/bin", python, "-m")
-    return *start, f"benchmarks.peers.{peer}_ppo", name, seed, json.dumps(settings)
+    # PufferLib writes into its working folder, and takes a CUDA compiler on the path for a GPU.
+    start = ("env", "-C", folder, f"PYTHONPATH={ROOT}:{ROOT / 'src'}", "PATH=/usr/bin:/bin", python)
+    return *start, "-m", f"benchmarks.peers.{peer}_ppo", name, seed, json.dumps(settings)
+
+
+def _try(
+    peer: str, name: str, settings: Results, limit: float, seed: int, cores: list[int]
+) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        command = _peer(peer, name, seed, settings, Path(folder))
+        return _to_goal(command, name, cores=cores, limit=limit, cache=Path(folder))
 
 
 def search(peer: str, name: str) -> list[Results]:
@@ -82,14 +90,8 @@ def search(peer: str, name: str) -> list[Results]:
     settings = {key: values[0] for key, values in choices.items()}
     for _ in range(ROUNDS):
         limit = min([LIMIT / 3, *(1.3 * _rank(x)[0] for x in tried)])
-        with tempfile.TemporaryDirectory() as cache:
-
-            def play(seed: int, cores: list[int], given: Any = (settings, limit, cache)) -> Results:
-                command = _peer(peer, name, seed, given[0])
-                own = Path(given[2], str(seed))
-                return _to_goal(command, name, cores=cores, limit=given[1], cache=own)
-
-            tried.append({"settings": settings, "runs": side_by_side(play, SEARCH_SEEDS)})
+        play = partial(_try, peer, name, settings, limit)
+        tried.append({"settings": settings, "runs": side_by_side(play, SEARCH_SEEDS)})
         print(peer, name, tried[-1], flush=True)
         settings = dict(min(tried, key=_rank)["settings"])
         for key in rng.sample(sorted(choices), 3):
@@ -114,7 +116,7 @@ def race(peer: str, name: str, scratch: Path) -> Results:
         for cache in ("cold", "warm")[: 1 + (env == name)]:
             ours = (*BELIEFRL, "train", "varibad", env, "--seed", seed)
             sides = {
-                "theirs": _peer(peer, name, seed, min(tried, key=_rank)["settings"]),
+                "theirs": _peer(peer, name, seed, min(tried, key=_rank)["settings"], scratch),
                 "ours": (*ours, "--out", scratch / f"{cache}{seed}"),
             }
             for side, command in sides.items():

@@ -20,6 +20,7 @@ from beliefrl.errors import EnvironmentFailure
 from beliefrl.learners import ppo
 from beliefrl.learners.orthogonal import orthogonalised
 from beliefrl.runs import plateau, stopping
+from beliefrl.runs.display import Display
 from beliefrl.runs.iterating import Iteration
 from beliefrl.runs.metrics import read_columns
 from beliefrl.runs.plateau import Plateau
@@ -287,3 +288,15 @@ def test_a_buffer_that_could_not_grow_to_the_limit_is_refused_at_the_start(tmp_p
     with pytest.raises(beliefrl.UsageError, match="GB of memory"):
         beliefrl.train("varibad", levers(3, 4, limit=50_000), out=tmp_path / "run", config=settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_time_left_leaves_out_a_compilation(monkeypatch, capsys):
+    monkeypatch.setattr("rich.console.monotonic", lambda: now)
+    now = 1
+    display = Display("run", 0, 1000, shown=True)
+    for now, frames in ((2, 100), (12, 200), (13, 300), (14, 400)):
+        if now == 12:
+            display.forget_speed()
+        display.advance(frames)
+    display.evaluated(400, 1.0)
+    assert "400 of 1,000 frames, return 1 (0:00:06 left)" in capsys.readouterr().err

@@ -49,6 +49,12 @@ class Display:
         self._total = total or self._total
         self._bar.update(self._task, completed=done, total=total)
 
+    def forget_speed(self) -> None:
+        """After a compilation, which says nothing of the time left."""
+        started = (task := self._bar.tasks[0]).start_time
+        self._bar.reset(self._task, completed=int(task.completed))
+        task.start_time = started
+
     def describe(self, note: str) -> None:
         self._bar.update(self._task, description=note)
 

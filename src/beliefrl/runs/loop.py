@@ -41,6 +41,7 @@ class Training:
         """The next to learn from, once it is collected."""
         self._monitor, self._started = Monitor(setup), time.monotonic() - self.progress.seconds
         self._phase_ends = [phase.until_frames for phase in setup.learner.phases]
+        self._compiled: set[int] = set()
 
     @property
     def end(self) -> int:
@@ -89,6 +90,9 @@ class Training:
         run, progress = self.setup.config.run, self.progress
         self.state, evaluations_done = state, progress.frames * run.evaluations // run.frames
         learns = self._phase_ends[self.phase] == math.inf
+        if self.phase not in self._compiled:
+            self._compiled.add(self.phase)
+            self._display.forget_speed()
         progress.iteration += 1
         progress.frames += frames
         progress.seconds = time.monotonic() - self._started
