@@ -28,7 +28,7 @@ class Buffer(NamedTuple):
 
     def lengthened(self, steps: int) -> "Buffer":
         """With room for trials of so many steps. `add` makes it too, but is then compiled twice."""
-        if steps <= self.rows.valid.shape[1]:
+        if steps <= self.rows.valid.shape[-1]:
             return self
         return self._replace(rows=jax.device_put(with_length(jax.device_get(self.rows), steps)))
 

@@ -115,6 +115,9 @@ class ControllersLearner:
         states = [self._each.init(rng) for _ in range(self._tasks)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *states)
 
+    def lengthened(self, state: State, steps: int) -> State:
+        return self._each.lengthened(state, steps)
+
     def policy(self, state: State) -> Controllers:
         return Controllers(state.policy, self._config.replaying.share)
 
