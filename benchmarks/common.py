@@ -50,7 +50,11 @@ def execute(
 
     The first line after `limit` seconds ends it too.
     """
-    environment = os.environ | ({"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {})
+    environment = dict(os.environ)
+    if cache:
+        # As in the library's own cache; JAX alone would leave out programs of under a second.
+        environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+        environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
     started, lines, stopped = time.monotonic(), [], False
     process = subprocess.Popen(

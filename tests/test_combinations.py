@@ -11,7 +11,7 @@ from beliefrl.data.acting import Percept, privileged
 from beliefrl.data.trials import blank_trials
 from beliefrl.envs import registry
 from beliefrl.errors import UsageError
-from beliefrl.methods.base import RunConfig
+from beliefrl.methods.base import KeepsTrials, RunConfig
 from beliefrl.methods.registry import BUILT_IN
 from beliefrl.runs.setup import make_collector, plan
 
@@ -37,6 +37,8 @@ def trace_an_iteration(setup):
     """Every phase's update on a batch that the policy could have played, without compiling."""
     learner, spec = setup.learner, setup.record.spec
     state = learner.init(np.random.default_rng(0))
+    if isinstance(learner, KeepsTrials):
+        state = learner.lengthened(state, spec.trial_steps)
 
     def iteration(state):
         policy, key = learner.policy(state), jax.random.key(0)
