@@ -62,18 +62,24 @@ def _to_goal(runs: list[Results]) -> float:
     return median(run["to_goal"] or math.inf for run in runs)
 
 
+def _times(runs: list[Results]) -> str:
+    short = sum(run["to_goal"] is None for run in runs)
+    to_goal = [f"{_to_goal(runs):.0f} s"] * math.isfinite(_to_goal(runs))
+    notes = to_goal + [f"{short} of {len(runs)} never"] * bool(short)
+    return f"{median(run['seconds'] for run in runs):.0f} s ({'; '.join(notes)})"
+
+
 def render(results: Results) -> str:
-    rows, ratios = [], []
+    rows, ratios, strict = [], [], []
     for name in filter(results.get, FAMILIES):
         sides = then, now = results[name]["then"], results[name]["now"]
-        wholes = [median(run["seconds"] for run in side) for side in sides]
-        ratios.append(wholes[0] / _to_goal(now))
+        ratios.append(median(run["seconds"] for run in then) / _to_goal(now))
+        strict.append(_to_goal(then) / _to_goal(now))
         rows.append(
             [
                 name,
                 *(", ".join(f"{run['trial_return']:.2f}" for run in side) for side in sides),
-                f"{wholes[0]:.0f} s ({_to_goal(then):.0f} s)",
-                f"{wholes[1]:.0f} s " + (f"({_to_goal(now):.0f} s)" if ratios[-1] else "(never)"),
+                *map(_times, sides),
                 f"{ratios[-1]:.1f}×" if ratios[-1] else "",
             ]
         )
@@ -83,7 +89,8 @@ def render(results: Results) -> str:
     missing = [name for name in FAMILIES if name not in results]
     return (
         f"{table(header, rows)}\n\nThe median is {median(ratios):.1f}×, and {least}. "
-        + f"The target, a median of 5× and none under 2.5×, is {outcome}."
+        + f"The target, a median of 5× and none under 2.5×, is {outcome}. "
+        + f"Against 0.1.0's own time to the goal, the median is {median(strict):.1f}×."
         + f" Not measured: {', '.join(missing)}." * bool(missing)
     )
 
