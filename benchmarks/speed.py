@@ -159,10 +159,10 @@ def render(results: Results) -> str:
         )
     rates = results["cheetah"]
     slower = rates["collector"] / rates["ray"] - 1
-    measured = f"{'the same' if rates['same'] else 'other'} trials, {slower:.0%} slower"
+    measured = f"{'the same' if rates['same'] else 'other'} trials, {slower:+.0%} in time"
     met = rates["same"] and slower <= 0.2
     rows.append(
-        ("cheetah-vel on Ray, against local workers", measured, "the same; ≤ 20%", verdict(met))
+        ("cheetah-vel on Ray, against local workers", measured, "the same; ≤ +20%", verdict(met))
     )
     share = results["cheetah_training"]["training"] / results["cheetah_training"]["bare"]
     longer, peak = results["long_limit"], results["memory"]
