@@ -143,6 +143,7 @@ class Baselines(Vector):
     def declared_limit(self) -> int | None:
         if hasattr(self._inner, "envs"):
             return _latest([time_limit(env) for env in self._inner.envs])
+        # A user's own VecEnv may have no `get_attr` or no spec, and then declares no limit.
         with suppress(AttributeError, NotImplementedError):
             return _latest([x and x.max_episode_steps for x in self._inner.get_attr("spec")])
         return None
