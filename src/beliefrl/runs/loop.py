@@ -198,7 +198,7 @@ def _learn(
     """Updates each run with its batch. Returns any failure to collect the next meanwhile."""
     batches, failure = [cast(Trials, run.batch) for run in runs], None
     lessons = [run.lesson(iteration, x) for run, x in zip(runs, batches, strict=True)]
-    device = jax.config.jax_default_device
+    device = jax.config.values["jax_default_device"]
 
     @with_our_options
     def update() -> tuple[list[Updated], float]:
