@@ -24,8 +24,8 @@ quick-tests: $(VENV)/.dev
 # false alarm on well-known environments.
 promises: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow \
-		tests/test_conformance.py tests/test_released.py tests/test_docs.py tests/test_export.py \
-		tests/test_own_state.py
+		tests/methods/test_conformance.py tests/store/test_released.py tests/test_docs.py \
+		tests/deploy/test_export.py tests/envs/test_own_state.py
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from beliefrl.data.acting import Stream
+from beliefrl.core.randomness import Stream
 from beliefrl.envs.compiled.relay import BEACONS
+from beliefrl.evaluation.protocols import Protocol
+from beliefrl.evaluation.scoring import Schedule, score
 from beliefrl.reporting.beliefs import queries
 from beliefrl.reporting.imagined import imagined_rewards
 from beliefrl.reporting.replay import memories
-from beliefrl.runs.folder import Folder
-from beliefrl.runs.protocols import Protocol
-from beliefrl.runs.reopening import reopen
-from beliefrl.runs.saving import load_policy
-from beliefrl.runs.scoring import Schedule, score
+from beliefrl.store.agents import load_policy
+from beliefrl.store.folder import Folder
+from beliefrl.training.reopening import reopen
 
 # With deterministic actions a task has one history, and a probe would be tested on its own data.
 SAMPLED = Protocol("sdvt", "sampled actions")
@@ -41,8 +41,9 @@ def spread(policy: Any, histories: jax.Array, usage: np.ndarray, asked: Any) -> 
 
     def paid(hidden: jax.Array) -> jax.Array:
         same_history = hidden[None].repeat(len(imagined), axis=0)
-        latents = policy.encoder.heads.posterior(same_history, imagined)[0]
-        return policy.decoders.expected_reward(latents, asked, policy.features).clip(0, 10)
+        model = policy.belief_model
+        latents = model.posterior.given(same_history, imagined)[0]
+        return model.terms["reward"].expected(model, policy.normaliser, latents, asked).clip(0, 10)
 
     return float(np.std(jax.jit(jax.vmap(paid))(histories), axis=1).mean())
 

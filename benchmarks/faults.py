@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import beliefrl
-from beliefrl.runs.folder import Folder
+from beliefrl.store.folder import Folder
 from benchmarks.common import BELIEFRL, Results, contents, execute, main, table, verdict
 
 OFTEN = {"run.trials_per_iteration": 8, "run.checkpoint_seconds": 0.02, "run.evaluation_trials": 8}

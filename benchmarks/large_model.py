@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
+from beliefrl.distillation.controller import Blueprint
+from beliefrl.distillation.learner import Student
+from beliefrl.distillation.unrolling import network_model
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
-from beliefrl.methods.distillation.controller import Blueprint
-from beliefrl.methods.distillation.learner import Student
-from beliefrl.methods.distillation.objectives import OBJECTIVES
-from beliefrl.methods.distillation.unrolling import network_model
+from beliefrl.methods.registry import built_in
 from beliefrl.settings.tree import override
 from beliefrl.verify import files, solving, storm
 from beliefrl.verify.labels import Labels
@@ -29,8 +29,10 @@ spec = Spec(
     task_size=0,
 )
 labels = Labels(expressions={f"l{i}": f"obs[{i}] > 0" for i in range(6)})
-config = override(OBJECTIVES["vae"].defaults(spec), {"latent.bits": 9, "latent.actions": 5})
-objective = OBJECTIVES["vae"].objective(Blueprint(config, spec, labels))
+config = override(
+    built_in("distill")["vae"].defaults(spec), {"latent.bits": 9, "latent.actions": 5}
+)
+objective = built_in("distill")["vae"].objective(Blueprint(config, spec, labels))
 student = Student(np.random.default_rng(0), objective, None)
 # Episodes last about 150 steps, so the chain mixes slowly.
 last = student.model["transition"].of_labels.layers[-1]

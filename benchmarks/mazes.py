@@ -8,7 +8,7 @@ from statistics import mean
 import numpy as np
 from scipy import stats
 
-from beliefrl.runs.metrics import read_columns
+from beliefrl.store.metrics import read_columns
 from benchmarks.common import BELIEFRL, Results, execute, main, side_by_side, table, verdict
 
 SEEDS, TRIALS, ABLATION_FRAMES = range(3), 128, 300_000

@@ -11,9 +11,9 @@ from statistics import mean
 import numpy as np
 import psutil
 
-from beliefrl.runs.folder import Folder
-from beliefrl.runs.metrics import read_columns
-from beliefrl.runs.storage import load_arrays, load_facts, save_tree
+from beliefrl.store.files import load_arrays, load_facts, save_tree
+from beliefrl.store.folder import Folder
+from beliefrl.store.metrics import read_columns
 from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table, verdict
 
 PROTOCOLS = ("sdvt", "farama")

@@ -11,7 +11,7 @@ import numpy as np
 import beliefrl
 from beliefrl.envs.host.locomotion import CheetahVel
 from beliefrl.envs.host.vary import Varied
-from beliefrl.runs.metrics import read_columns
+from beliefrl.store.metrics import read_columns
 from benchmarks.common import CORES, ROOT, Results, main, table, train_and_evaluate, verdict
 
 SEEDS, TASKS, GOAL = range(3), 16, -100

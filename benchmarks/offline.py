@@ -87,10 +87,10 @@ def online(scratch: Path) -> Results:
 
 
 def _write_random_walks(folder: Path, episodes: int) -> None:
-    from beliefrl.data.logs.config import DataConfig
-    from beliefrl.data.logs.table import Logs
-    from beliefrl.data.logs.writing import Destination, write_logs
-    from beliefrl.data.trials import Transition
+    from beliefrl.core.trials import Transition
+    from beliefrl.logs.config import DataConfig
+    from beliefrl.logs.table import Logs
+    from beliefrl.logs.writing import Destination, write_logs
 
     rng, count = np.random.default_rng(0), TASKS * episodes
     angles, task = rng.uniform(0, np.pi, TASKS), np.repeat(np.arange(TASKS), episodes)

@@ -19,8 +19,8 @@ from beliefrl.envs.host.checks import QUICK
 from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.host.pool import examine_family
 from beliefrl.envs.registry import find_env
-from beliefrl.runs.folder import Folder
-from beliefrl.runs.setup import rebuild_learner
+from beliefrl.store.agents import rebuild_learner
+from beliefrl.store.folder import Folder
 from benchmarks import common, stateful
 from benchmarks.stateful import GUSTY
 
@@ -59,7 +59,7 @@ def repeat(run: Path, seeds: range) -> dict[str, Counter[str]]:
     # The video and compiling anew would take most of a call, and have no part in the interval.
     with (
         mock.patch("beliefrl.workflows.certify._film"),
-        mock.patch("beliefrl.runs.reopening.rebuild_learner", lambda *arguments: learner),
+        mock.patch("beliefrl.training.reopening.rebuild_learner", lambda *arguments: learner),
         contextlib.redirect_stderr(io.StringIO()),
     ):
         for kind, (name, (env, rate)) in enumerate(kinds().items()):

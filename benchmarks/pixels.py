@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 import beliefrl
-from beliefrl.data.acting import Request
+from beliefrl.core.collector import Request
 from beliefrl.envs.tour.family import Tour
-from beliefrl.runs.folder import Folder
-from beliefrl.runs.setup import plan
-from beliefrl.runs.storage import load_facts
+from beliefrl.store.files import load_facts
+from beliefrl.store.folder import Folder
+from beliefrl.training.setup import plan
 from benchmarks.common import CORES, Results, execute, main, table, train_and_evaluate, verdict
 
 SEEDS, TURNS, UPDATES = range(3), 3, 4
@@ -45,18 +45,18 @@ def update(scratch: Path) -> Results:
         request = Request(np.zeros(2, np.uint32), "train", np.zeros(1, int), False)
         trials = setup.collector.collect(learner.policy(state), request)
     state, replay = learner.measure(state, trials, jax.random.key(0))[0], learner.new_replay()
-    state, ours, theirs = learner.practise(state, replay, trials, rng)[0], [], []
+    state, ours, theirs = learner.train_from_replay(state, replay, trials, rng)[0], [], []
     python = os.environ.get("TORCH_PYTHON", sys.executable)
     for _ in range(TURNS):
         started = time.perf_counter()
-        state = learner.practise(state, replay, trials, rng)[0]
+        state = learner.train_from_replay(state, replay, trials, rng)[0]
         ours.append((time.perf_counter() - started) / UPDATES)
         seconds, parameters, version = (
             execute(python, "benchmarks/torch_drq.py").lines[-1][1].split()
         )
         theirs.append(float(seconds))
     nets = state.networks
-    trained = jax.tree.leaves((nets.senses.encoder, nets.actor, nets.critic))
+    trained = jax.tree.leaves((nets.encoder.convolutions, nets.actor, nets.critic))
     assert sum(leaf.size for leaf in trained) == int(parameters)
     return {"ours": median(ours), "torch": median(theirs), "version": version, "cores": len(CORES)}
 

@@ -5,9 +5,9 @@ import sys
 import jax
 import numpy as np
 
+from beliefrl.agents.relabelling import memories
 from beliefrl.compiling import compile_program
-from beliefrl.methods.offpolicy.relabelling import memories
-from beliefrl.runs.setup import plan
+from beliefrl.training.setup import plan
 
 _BATCH = 512
 

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 import psutil
 
-from beliefrl.data.acting import Request
+from beliefrl.core.collector import Request
 from beliefrl.envs.classes import deal
 from beliefrl.envs.registry import find_env
-from beliefrl.runs.setup import plan
+from beliefrl.training.setup import plan
 from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table, verdict
 
 # Batches in which workers still build simulators; the bare ones are built beforehand too.

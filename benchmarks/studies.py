@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from beliefrl.runs.folder import Folder
+from beliefrl.store.folder import Folder
 from benchmarks.common import (
     BELIEFRL,
     STUDIES,

@@ -13,10 +13,19 @@ from gymnasium import spaces
 from safetensors.numpy import load_file
 
 import beliefrl
+from beliefrl.belief.decoders import DecoderConfig
+from beliefrl.belief.encoder import EncoderConfig
+from beliefrl.belief.model import BeliefConfig
 from beliefrl.cli.main import main
-from beliefrl.data.acting import Policy, Request
-from beliefrl.runs.setup import plan
+from beliefrl.core.collector import Request
+from beliefrl.core.policy import Policy
+from beliefrl.methods.bimrl.config import BIMRLConfig
+from beliefrl.nets.actor_critic import PolicyConfig
+from beliefrl.rl.ppo import PPOConfig
+from beliefrl.training.setup import plan
 
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 TINY = {
     "run.frames": 19_200,
     "run.trials_per_iteration": 8,
@@ -83,6 +92,12 @@ def prepared(method, env, settings=None, count=8):
     trials = collector.collect(state.policy, request(count, 0, tasks))
     state, _ = jax.jit(learner.measure)(state, trials, jax.random.key(0))
     return learner, state, collector.collect(state.policy, request(count, 1, tasks))
+
+
+def varibad_config():
+    """With each section's own defaults."""
+    sections = {"encoder": EncoderConfig(), "decoder": DecoderConfig(), "belief": BeliefConfig()}
+    return BIMRLConfig(policy=PolicyConfig(), ppo=PPOConfig(), **sections)
 
 
 def same(one, other):

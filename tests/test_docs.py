@@ -13,7 +13,8 @@ import trimesh
 from log_samples import HEADER, sample_rows, save
 
 from beliefrl.cli.main import main
-from beliefrl.runs import setup, teaching
+from beliefrl.distillation import teaching
+from beliefrl.training import setup
 
 ROOT = Path(__file__).parents[1]
 # The tutorial has a test of its own, at its full budget.

@@ -1,30 +1,31 @@
 """Every line of public_surface.txt must stay. Run this file to add new ones to it."""
 
 import dataclasses
-import importlib
 import inspect
 import typing
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
 import beliefrl
 from beliefrl import extend
 from beliefrl.cli import parsing
-from beliefrl.cli.main import COMMANDS
-from beliefrl.data.logs.config import DataConfig
+from beliefrl.cli.main import COMMANDS, main
+from beliefrl.core.method import RunConfig
 from beliefrl.envs import registry as envs
-from beliefrl.methods.base import RunConfig
+from beliefrl.evaluation.results import Adaptation, ClassScore
+from beliefrl.logs.config import DataConfig
 from beliefrl.methods.controllers import CONTROLLERS
-from beliefrl.methods.distillation.objectives import OBJECTIVES
-from beliefrl.methods.registry import BUILT_IN
-from beliefrl.runs.outcomes import Outcome
-from beliefrl.runs.results import Adaptation, ClassScore
-from beliefrl.runs.setup import make_collector
+from beliefrl.methods.registry import built_in
 from beliefrl.settings.tree import flatten
+from beliefrl.store.outcomes import Outcome
+from beliefrl.training.setup import make_collector
 from beliefrl.verify.certificate import Bound, Claim, Loss
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 BUILT_BY_USERS = ("TaskFamily", "LatentEnv", "Run", "Method", "MethodConfig", "RunConfig")
+LAYERS = ("GRU", "MLP", "Linear")
+"""Of these, only the constructor and the calls that the manual names are public."""
 INSIDE_RESULTS = (Adaptation, Bound, Claim, ClassScore, Loss, Outcome)
 
 
@@ -45,15 +46,17 @@ def choices_among(config, prefix=""):
 def parameters(function):
     """A positional one with its place, and one that must be given with a mark."""
     for place, given in enumerate(inspect.signature(function).parameters.values()):
-        required = given.default is given.empty and given.kind != given.VAR_POSITIONAL
+        required = given.default is given.empty and "VAR" not in given.kind.name
         if given.name != "self":
-            yield f"{place}:" * (given.kind != given.KEYWORD_ONLY) + given.name + "!" * required
+            yield f"{place}:" * ("POSITIONAL" in given.kind.name) + given.name + "!" * required
             yield from choices(given.name, given.annotation)
 
 
 def of_object(value):
     if inspect.isfunction(value):
         return list(parameters(value))
+    if value.__name__ in LAYERS:
+        return [f".__init__({x})" for x in parameters(value.__init__)]
     ours = [kind for kind in value.__mro__ if kind.__module__.startswith("beliefrl")]
     names = {x for kind in ours for x in (*vars(kind), *inspect.get_annotations(kind))}
     is_built = value.__name__ in BUILT_BY_USERS
@@ -68,9 +71,10 @@ def of_object(value):
 
 
 def of_command(command, *words):
-    with mock.patch.object(parsing.tyro, "cli") as parser:
-        importlib.import_module(f"beliefrl.cli.{command.replace('-', '_')}").main(list(words))
-    return list(parameters(parser.call_args.args[0]))
+    with mock.patch.object(parsing.tyro, "cli", side_effect=EOFError) as parser, suppress(EOFError):
+        main([command, *words])
+    found = parameters(parser.call_args.args[0])
+    return ["property" if name == "properties" else name for name in found]
 
 
 def surface():
@@ -84,7 +88,7 @@ def surface():
     commands = [[x] for x in COMMANDS if x != "data"] + [["data", "info"], ["data", "convert"]]
     found |= {f"command {' '.join(words)}": of_command(*words) for words in commands}
     spec = make_collector(envs.find_env("semicircle"), RunConfig(train_tasks=2)).spec
-    for name, method in (BUILT_IN | OBJECTIVES | {"collect": CONTROLLERS}).items():
+    for name, method in (built_in() | built_in("distill") | {"collect": CONTROLLERS}).items():
         found[f"settings of {name}"] = [
             *flatten(config := method.defaults(spec)),
             *choices_among(config),

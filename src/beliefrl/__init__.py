@@ -6,26 +6,27 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from beliefrl.deploy.agent import Agent, load
+    from beliefrl.deploy.export import export
+    from beliefrl.distillation.distill import distill
+    from beliefrl.distillation.latent_env import LatentEnv
     from beliefrl.envs.compiled.base import CompiledEnv
     from beliefrl.envs.host.family import TaskFamily
     from beliefrl.errors import BeliefRLError, TrainingError, UsageError
-    from beliefrl.exporting.bundle import export
+    from beliefrl.evaluation.results import Evaluation
     from beliefrl.reporting.page import report
-    from beliefrl.runs.adaptation import adapt
-    from beliefrl.runs.agent import Agent, load
-    from beliefrl.runs.evaluation import Evaluation, evaluate
-    from beliefrl.runs.folder import Run
-    from beliefrl.runs.training import resume, train
+    from beliefrl.store.folder import Run
     from beliefrl.studies.study import Study, study
     from beliefrl.verify.certificate import Certificate
+    from beliefrl.workflows.adapt import adapt
     from beliefrl.workflows.certify import certify
     from beliefrl.workflows.check import EnvCheck, check_env
     from beliefrl.workflows.collect import collect
     from beliefrl.workflows.demo import demo
-    from beliefrl.workflows.distill import distill
-    from beliefrl.workflows.latent_env import LatentEnv
+    from beliefrl.workflows.evaluate import evaluate
     from beliefrl.workflows.logs import DataInfo, data_convert, data_info
     from beliefrl.workflows.tour import Tours, tour
+    from beliefrl.workflows.train import resume, train
 
 __all__ = [
     "Agent",
@@ -69,21 +70,22 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _HOMES = {
     "envs.compiled.base": ["CompiledEnv"],
     "envs.host.family": ["TaskFamily"],
-    "exporting.bundle": ["export"],
+    "deploy.export": ["export"],
     "workflows.check": ["EnvCheck", "check_env"],
     "errors": ["BeliefRLError", "TrainingError", "UsageError"],
     "reporting.page": ["report"],
-    "runs.agent": ["Agent", "load"],
-    "runs.evaluation": ["Evaluation", "evaluate"],
-    "runs.folder": ["Run"],
-    "runs.training": ["resume", "train"],
+    "deploy.agent": ["Agent", "load"],
+    "evaluation.results": ["Evaluation"],
+    "workflows.evaluate": ["evaluate"],
+    "store.folder": ["Run"],
+    "workflows.train": ["resume", "train"],
     "workflows.collect": ["collect"],
     "workflows.logs": ["DataInfo", "data_convert", "data_info"],
-    "workflows.distill": ["distill"],
+    "distillation.distill": ["distill"],
     "workflows.certify": ["certify"],
-    "workflows.latent_env": ["LatentEnv"],
+    "distillation.latent_env": ["LatentEnv"],
     "verify.certificate": ["Certificate"],
-    "runs.adaptation": ["adapt"],
+    "workflows.adapt": ["adapt"],
     "workflows.tour": ["Tours", "tour"],
     "studies.study": ["Study", "study"],
     "workflows.demo": ["demo"],

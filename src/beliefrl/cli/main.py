@@ -56,6 +56,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name == "--version":
         print(importlib.import_module("beliefrl").__version__)
     elif name in COMMANDS:
-        importlib.import_module(f"beliefrl.cli.{name.replace('-', '_')}").main(arguments[1:])
+        commands = importlib.import_module("beliefrl.cli.commands")
+        getattr(commands, {"list": "list_all"}.get(name, name.replace("-", "_")))(arguments[1:])
     else:
         raise unknown_name("command", name, COMMANDS)

@@ -3,31 +3,18 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
-from typing import TextIO
+from contextlib import contextmanager, suppress
 
 from beliefrl.errors import TrainingError
-
-_results: list[TextIO] = []
 
 
 def print_result(result: object) -> None:
     try:
-        print(result, file=_results[-1] if _results else sys.stdout, flush=True)
+        print(result, flush=True)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise TrainingError(f"Cannot write the result: {error.strerror}.") from error
-
-
-@contextmanager
-def prints_diverted() -> Iterator[None]:
-    _results.append(sys.stdout)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        _results.pop()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from beliefrl.errors import UsageError
 _LEAST_SIDE = 12
 
 
-class Part(NamedTuple):
+class ObservationPart(NamedTuple):
     name: str
     start: int
     shape: tuple[int, ...]
@@ -44,17 +44,19 @@ class Part(NamedTuple):
         return xp.clip(xp.floor((values - low) * (255 / (high - low)) + 0.5), 0, 255)
 
 
-def find_parts(space: Space) -> list[Part]:
-    parts: list[Part] = []
+def find_parts(space: Space) -> list[ObservationPart]:
+    parts: list[ObservationPart] = []
     start = 0
     for name, leaf in _leaves(space, ""):
         shape = tuple(leaf.get("shrunk") or leaf["shape"])
-        parts.append(Part(name or "observation", start, shape, categories(leaf), _shades(leaf)))
+        parts.append(
+            ObservationPart(name or "observation", start, shape, categories(leaf), _shades(leaf))
+        )
         start += len(parts[-1].categories)
     return parts
 
 
-def picture_shape(images: Sequence[Part]) -> tuple[int, int, int]:
+def picture_shape(images: Sequence[ObservationPart]) -> tuple[int, int, int]:
     """Of the images as the channels of one; zeros without any."""
     shapes = [part.picture_shape for part in images] or [(0, 0, 0)]
     if len({shape[:2] for shape in shapes}) > 1:

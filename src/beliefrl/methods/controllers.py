@@ -10,24 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from beliefrl.data.acting import Percept, Policy
-from beliefrl.data.trials import Transition, Trials
+from beliefrl.agents.defaults import difficulty, is_small, td_discount, trials_for
+from beliefrl.agents.off_policy import OffPolicyState, ValuePolicy
+from beliefrl.agents.off_policy_config import OffPolicyConfig, ReplayConfig
+from beliefrl.agents.policy import Memory
+from beliefrl.core.method import Method, Metrics, Phase, RunConfig, Update
+from beliefrl.core.policy import Percept, Policy
+from beliefrl.core.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
-from beliefrl.learners.descent import Metrics
-from beliefrl.learners.dqn import DQNConfig
-from beliefrl.learners.sac import SACConfig
-from beliefrl.learners.td import TDConfig
-from beliefrl.methods.base import Method, Phase, RunConfig, Update
-from beliefrl.methods.context import Memory
-from beliefrl.methods.defaults import difficulty, is_small
-from beliefrl.methods.offpolicy.config import OffPolicyConfig, ReplayConfig
-from beliefrl.methods.offpolicy.defaults import discount, trials_for
-from beliefrl.methods.offpolicy.learner import State
-from beliefrl.methods.offpolicy.online import OnlineLearner
-from beliefrl.methods.offpolicy.policy import ValuePolicy
 from beliefrl.methods.presets import read_presets
+from beliefrl.methods.single_task import SingleTask
 from beliefrl.nets.values import ValuePolicyConfig
+from beliefrl.rl.algorithm import TDConfig
+from beliefrl.rl.dqn import DQNConfig
+from beliefrl.rl.sac import SACConfig
 from beliefrl.settings.values import Fraction
 
 
@@ -38,20 +35,15 @@ class ReplayingConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _EachConfig(OffPolicyConfig):
-    replay: ReplayConfig = field(default_factory=ReplayConfig)
-    dqn: DQNConfig = field(default_factory=DQNConfig)
-    sac: SACConfig = field(default_factory=SACConfig)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ControllersConfig(_EachConfig):
+class ControllersConfig(OffPolicyConfig):
     """Frames and trials in `run` and `replay.warmup_frames` count all tasks together."""
 
     replaying: ReplayingConfig = field(default_factory=ReplayingConfig)
 
 
 class Controllers(Policy):
+    """The tasks' policies, stacked. The task's index says which of them acts."""
+
     stacked: ValuePolicy
     replaying: float = eqx.field(static=True)
 
@@ -102,8 +94,7 @@ class ControllersLearner:
         each = dataclasses.replace(
             run, trials_per_iteration=run.trials_per_iteration // self._tasks
         )
-        settings = {x.name: getattr(config, x.name) for x in dataclasses.fields(_EachConfig)}
-        self._each = OnlineLearner(dataclasses.replace(_EachConfig(**settings), run=each), spec)
+        self._each = SingleTask(dataclasses.replace(config, run=each), spec)
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -111,24 +102,24 @@ class ControllersLearner:
             x._replace(update=partial(self._for_each, x.update)) for x in self._each.phases
         )
 
-    def init(self, rng: np.random.Generator) -> State:
+    def init(self, rng: np.random.Generator) -> OffPolicyState:
         states = [self._each.init(rng) for _ in range(self._tasks)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *states)
 
-    def lengthened(self, state: State, steps: int) -> State:
+    def lengthened(self, state: OffPolicyState, steps: int) -> OffPolicyState:
         return self._each.lengthened(state, steps)
 
-    def policy(self, state: State) -> Controllers:
+    def policy(self, state: OffPolicyState) -> Controllers:
         return Controllers(state.policy, self._config.replaying.share)
 
     def _for_each(
-        self, update: Update, state: State, trials: Trials, key: PRNGKeyArray
-    ) -> tuple[State, Metrics]:
+        self, update: Update, state: OffPolicyState, trials: Trials, key: PRNGKeyArray
+    ) -> tuple[OffPolicyState, Metrics]:
         rows = jnp.argsort(trials.task_id).reshape(self._tasks, -1)
         by_task = jax.tree.map(lambda leaf: leaf[rows], trials)
         updated, metrics = jax.vmap(update)(state, by_task, jax.random.split(key, self._tasks))
         # All anneal by the run's frames, however long their own episodes are.
-        updated = updated._replace(frames=state.frames + trials.valid.sum())
+        updated = updated.replace(frames=state.frames + trials.valid.sum())
         return updated, {name: values.mean() for name, values in metrics.items()}
 
 
@@ -148,7 +139,7 @@ def defaults(spec: Spec) -> ControllersConfig:
             inputs=("state",), layers=(32, 32) if is_small(spec) else (64, 64)
         ),
         td=TDConfig(
-            discount=discount(spec),
+            discount=td_discount(spec),
             learning_rate=5e-3,
             final_rate=0.2,
             target_rate=0.05,
@@ -161,6 +152,7 @@ def defaults(spec: Spec) -> ControllersConfig:
             warmup_frames=tasks * frames // 5,
         ),
         dqn=DQNConfig(final_epsilon=0.1),
+        sac=SACConfig(),
     )
 
 
@@ -170,4 +162,3 @@ CONTROLLERS = Method(
     build=ControllersLearner,
     presets=read_presets("controllers"),
 )
-NAME = f"{__name__}:CONTROLLERS"

@@ -1,47 +1,115 @@
-"""LDM (Lee and Chung, 2021): RL² that also practises on blends of a belief model's tasks."""
+"""LDM (Lee and Chung, 2021): RL² that also trains on blends of a belief model's tasks."""
 
-import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from beliefrl.agents.defaults import (
+    belief_defaults,
+    encoder_defaults,
+    for_speed,
+    ppo_agent_defaults,
+)
+from beliefrl.agents.policy import Memory
+from beliefrl.agents.virtual import (
+    Flags,
+    Latents,
+    VirtualAgentConfig,
+    VirtualConfig,
+    VirtualLearner,
+    VirtualState,
+    flat_dirichlet,
+    random_subsets,
+    with_imagined_rewards,
+)
+from beliefrl.belief.decoders import DecoderConfig
+from beliefrl.belief.encoder import RecurrentConfig
+from beliefrl.core.method import Method, Metrics
+from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import Spec
-from beliefrl.learners.belief import BeliefConfig
-from beliefrl.learners.decoding import DecoderConfig
-from beliefrl.methods.base import Method
-from beliefrl.methods.defaults import encoder_defaults
-from beliefrl.methods.onpolicy import defaults as untuned
-from beliefrl.methods.onpolicy.config import OnPolicyConfig
-from beliefrl.methods.onpolicy.learner import OnPolicyLearner
+from beliefrl.errors import UsageError
 from beliefrl.methods.presets import read_presets
-from beliefrl.methods.virtual.blends import BlendConfig
-from beliefrl.nets.encoder import EncoderConfig, RecurrentConfig
+from beliefrl.settings.values import Fraction, Positive, Range
+
+Weights = Float[Array, "trial latent source"]
+
+
+class LatentDynamicsMixture(VirtualLearner):
+    """For test tasks that lie between the training tasks, and differ from them in reward."""
+
+    def update(
+        self, state: VirtualState, trials: Trials, key: PRNGKeyArray
+    ) -> tuple[VirtualState, Metrics]:
+        """Virtual `trials` were paid by the reward decoder, for blends of real ones' beliefs."""
+        (policy_key, belief_key), acted = jax.random.split(key), state.policy
+        # 1. Improve the policy and its own memory by PPO, on real and virtual trials alike.
+        imagined = with_imagined_rewards(trials)
+        state, of_policy = self.improve_policy(state, imagined, policy_key, real=trials)
+        state = self.update_scales(state, trials, acted)
+        # 2. Set how many of the next trials are virtual.
+        state, of_virtual = self.plan_virtual_trials(state, trials, acted, policy_key)
+        # 3. Improve the belief model's ELBO on real trials alone. The policy never reads it.
+        state, of_belief = self.improve_belief(self.store(state, trials), trials, belief_key)
+        return state, of_policy | of_virtual | of_belief
 
 
 @dataclass(frozen=True, kw_only=True)
-class LDMConfig(OnPolicyConfig):
-    memory: RecurrentConfig = field(default_factory=RecurrentConfig)
-    encoder: EncoderConfig = field(default_factory=EncoderConfig)
-    decoder: DecoderConfig = field(default_factory=DecoderConfig)
-    belief: BeliefConfig = field(default_factory=BeliefConfig)
-    virtual: BlendConfig = field(default_factory=BlendConfig)
+class BlendConfig(VirtualConfig):
+    start_ratio: Fraction = 0.125
+    """The share of each batch's trials that are virtual at the start."""
+    final_ratio: Fraction = 0.125
+    """That share at the end; it moves linearly in between."""
+    sources: Annotated[int, Range(2)] = 14
+    """How many of the batch's real trials an imagined task blends, at most."""
+    extrapolation: Positive = 1.0
+    """Beta: above 1, a blend can lie outside its sources."""
+
+    def check(self, parts: Any) -> None:
+        super().check(parts)
+        if self.active and parts.run.trials_per_iteration < 3:
+            raise UsageError(
+                "A virtual trial blends two real ones or more. Raise run.trials_per_iteration to 3."
+            )
+
+    def choose(self, key: PRNGKeyArray, count: int, ratio: Array) -> Flags:
+        rounding, which = jax.random.split(key)
+        number = jnp.minimum(jnp.floor(ratio * count + jax.random.uniform(rounding)), count - 2)
+        return random_subsets(which, jnp.ones(count, bool), number)
+
+    def invent(
+        self, key: PRNGKeyArray, policy: Any, sampler_state: None, virtual: Flags
+    ) -> Weights:
+        """beta Dirichlet(1, ..., 1) - (beta - 1) / n over n real trials, for each dimension."""
+        count, keys, latent = len(virtual), jax.random.split(key), policy.config.encoder.latent_size
+        sources = random_subsets(keys[0], jnp.broadcast_to(~virtual, (count, count)), self.sources)
+        sources = jnp.broadcast_to(sources[:, None], (count, latent, count))
+        even = sources / sources.sum(axis=-1, keepdims=True)
+        return even + self.extrapolation * (flat_dirichlet(keys[1], sources) - even)
+
+    def latents(self, policy: Any, memory: Memory, tasks: Weights, noise: Array) -> Latents:
+        mean, log_std = policy.belief_model.posterior(memory.hidden)
+        return jnp.einsum("tls,sl->tl", tasks, mean + jnp.exp(log_std) * noise)
 
 
-def defaults(spec: Spec) -> LDMConfig:
+def defaults(spec: Spec) -> VirtualAgentConfig:
     encoder = encoder_defaults(spec)
-    return LDMConfig(
-        run=untuned.run_defaults(spec),
-        policy=untuned.policy_defaults(spec, "state", "clock", "memory"),
-        ppo=untuned.ppo_defaults(spec),
+    return VirtualAgentConfig(
+        **ppo_agent_defaults(spec, "state", "clock", "memory"),
         memory=RecurrentConfig(hidden_size=encoder.hidden_size),
         encoder=encoder,
         decoder=DecoderConfig(dropout=0.3, state="none"),
-        belief=dataclasses.replace(untuned.belief_defaults(spec), policy_gradient=False),
+        belief=replace(belief_defaults(spec), policy_gradient=False),
+        virtual=BlendConfig(),
     )
 
 
 LDM = Method(
     summary="a recurrent policy, with practice on blends of the tasks it has seen",
     defaults=defaults,
-    build=OnPolicyLearner,
-    untuned=untuned.for_speed,
+    build=LatentDynamicsMixture,
+    untuned=for_speed,
     presets=read_presets("ldm"),
 )

@@ -1,45 +1,68 @@
-"""From the names of a method and a preset to a method and its settings."""
+"""The one registry: from the names of a method and a preset to the method and its settings."""
 
-from typing import Any
+import importlib
+from functools import cache
+from typing import Any, Literal
 
+from beliefrl.core.method import Configurable, Method, MethodConfig
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import import_object
-from beliefrl.methods.base import Configurable, Method, MethodConfig
-from beliefrl.methods.baselines import MEMORYLESS, ORACLE
-from beliefrl.methods.bimrl import BIMRL
-from beliefrl.methods.borel import BOREL, OFF_POLICY_VARIBAD
-from beliefrl.methods.drqv2 import DRQV2
-from beliefrl.methods.ldm import LDM
-from beliefrl.methods.mql import MQL
-from beliefrl.methods.rl2 import RL2
-from beliefrl.methods.sdvt import SDVT
-from beliefrl.methods.single_task import DQN, SAC
-from beliefrl.methods.varibad import VARIBAD
+from beliefrl.methods.bimrl.method import with_bimrl_settings
 from beliefrl.settings.tree import override
 
 EVERY_ENV = "*"
-BUILT_IN = {
-    "varibad": VARIBAD,
-    "rl2": RL2,
-    "sdvt": SDVT,
-    "ldm": LDM,
-    "bimrl": BIMRL,
-    "oracle": ORACLE,
-    "memoryless": MEMORYLESS,
-    "borel": BOREL,
-    "varibad-off-policy": OFF_POLICY_VARIBAD,
-    "mql": MQL,
-    "drqv2": DRQV2,
-    "dqn": DQN,
-    "sac": SAC,
+Command = Literal["train", "distill", "collect"]
+CONTROLLERS_NAME = "beliefrl.methods.controllers:CONTROLLERS"
+"""What the run of a `collect` stores as its method."""
+_REGISTRY: dict[Command, dict[str, str]] = {
+    "train": {
+        "varibad": "methods.varibad:VARIBAD",
+        "rl2": "methods.rl2:RL2",
+        "sdvt": "methods.sdvt.method:SDVT",
+        "ldm": "methods.ldm:LDM",
+        "bimrl": "methods.bimrl.method:BIMRL",
+        "oracle": "methods.baselines:ORACLE",
+        "memoryless": "methods.baselines:MEMORYLESS",
+        "borel": "methods.borel.method:BOREL",
+        "varibad-off-policy": "methods.varibad_off_policy:OFF_POLICY_VARIBAD",
+        "mql": "methods.mql.method:MQL",
+        "drqv2": "methods.drqv2:DRQV2",
+        "dqn": "methods.single_task:DQN_METHOD",
+        "sac": "methods.single_task:SAC_METHOD",
+    },
+    "distill": {
+        "imitation": "distillation.objectives:IMITATION",
+        "vae": "distillation.objectives:VAE_MDP",
+        "wae": "distillation.objectives:WAE_MDP",
+    },
+    "collect": {CONTROLLERS_NAME: "methods.controllers:CONTROLLERS"},
 }
+"""Each is imported on first use: distillation is built on stored runs, so it lies above us."""
+_WITH_BIMRL_SETTINGS = ("varibad", "rl2")
+
+
+def built_in(command: Command = "train") -> dict[str, Any]:
+    return {name: find_built_in(name, command) for name in _REGISTRY[command]}
+
+
+def is_built_in_method(name: str, command: Command) -> bool:
+    return name in _REGISTRY[command]
+
+
+@cache
+def find_built_in(name: str, command: Command) -> Any:
+    if not is_built_in_method(name, command):
+        raise unknown_name(
+            "objective" if command == "distill" else "method", name, _REGISTRY[command]
+        )
+    module, _, attribute = _REGISTRY[command][name].partition(":")
+    method = getattr(importlib.import_module(f"beliefrl.{module}"), attribute)
+    return with_bimrl_settings(method) if name in _WITH_BIMRL_SETTINGS else method
 
 
 def find_method(name: str) -> Method:
-    if ":" not in name and name not in BUILT_IN:
-        raise unknown_name("method", name, BUILT_IN)
-    method = BUILT_IN.get(name) or import_object(name)
+    method = import_object(name) if ":" in name else find_built_in(name, "train")
     if not isinstance(method, Method):
         raise UsageError(f"{name} is a {type(method).__name__}, not a Method.")
     return method

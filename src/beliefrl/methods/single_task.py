@@ -1,39 +1,79 @@
 """DQN and SAC on the observation alone, for a family of one task."""
 
-from dataclasses import dataclass, field
+from typing import Any
 
-from beliefrl.learners.dqn import DQNConfig
-from beliefrl.learners.sac import SACConfig
-from beliefrl.methods.base import Method
-from beliefrl.methods.defaults import until_a_plateau
-from beliefrl.methods.offpolicy.config import OffPolicyConfig, ReplayConfig
-from beliefrl.methods.offpolicy.defaults import single_task
-from beliefrl.methods.offpolicy.online import OnlineLearner
+import jax
+from jaxtyping import PRNGKeyArray
+
+from beliefrl.agents.defaults import (
+    buffer_trials,
+    difficulty,
+    layers_for,
+    td_discount,
+    trials_for,
+    until_a_plateau,
+)
+from beliefrl.agents.off_policy import OffPolicyState, OnlineLearner
+from beliefrl.agents.off_policy_config import OffPolicyConfig, ReplayConfig
+from beliefrl.core.method import Method, Metrics, Phase, RunConfig
+from beliefrl.core.trials import Trials
+from beliefrl.envs.spec import Spec
 from beliefrl.methods.presets import read_presets
+from beliefrl.nets.values import ValuePolicyConfig
+from beliefrl.rl.algorithm import TDConfig
+from beliefrl.rl.dqn import DQNConfig
+from beliefrl.rl.sac import SACConfig
 
 
-@dataclass(frozen=True, kw_only=True)
-class DQNMethodConfig(OffPolicyConfig):
-    replay: ReplayConfig = field(default_factory=ReplayConfig)
-    dqn: DQNConfig = field(default_factory=DQNConfig)
+class SingleTask(OnlineLearner):
+    """The usual off-policy loop. `rl/dqn.py` and `rl/sac.py` have the losses."""
+
+    def update(
+        self, state: OffPolicyState, trials: Trials, key: PRNGKeyArray
+    ) -> tuple[OffPolicyState, Metrics]:
+        (state, _), (_, sample_key, policy_key) = (
+            self.store(state, trials, key),
+            jax.random.split(key, 3),
+        )
+        drawn = state.buffer.sample(sample_key, (self.config.replay.batch_trials,))
+        return self.improve_policy(state, drawn, self.progress(state), policy_key)
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        warm_up = Phase("warm up", self.store, self.config.replay.warmup_frames, trims=True)
+        return warm_up, Phase("train", self.update, trims=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SACMethodConfig(OffPolicyConfig):
-    replay: ReplayConfig = field(default_factory=ReplayConfig)
-    sac: SACConfig = field(default_factory=SACConfig)
+def _defaults(spec: Spec, **algorithm: Any) -> OffPolicyConfig:
+    frames = int(round(60_000 * difficulty(spec), -4))
+    return OffPolicyConfig(
+        run=RunConfig(
+            frames=frames, trials_per_iteration=trials_for(spec, 800), evaluation_trials=16
+        ),
+        # Without layer norm, DQN's values can grow without bound under a long horizon.
+        policy=ValuePolicyConfig(
+            inputs=("state",), layers=layers_for(spec), layer_norm=all(spec.action_categories)
+        ),
+        td=TDConfig(discount=td_discount(spec), target_rate=0.01, updates=128, batch_steps=128),
+        replay=ReplayConfig(
+            buffer_trials=buffer_trials(spec),
+            batch_trials=trials_for(spec, 16_000),
+            warmup_frames=frames // 50,
+        ),
+        **algorithm,
+    )
 
 
-DQN = Method(
+DQN_METHOD = Method(
     summary="Q-learning for one task [needs discrete actions]",
-    defaults=lambda spec: DQNMethodConfig(dqn=DQNConfig(gap=0.5), **single_task(spec)),
-    build=OnlineLearner,
+    defaults=lambda spec: _defaults(spec, dqn=DQNConfig(gap=0.5)),
+    build=SingleTask,
     untuned=until_a_plateau,
     presets=read_presets("dqn"),
 )
-SAC = Method(
+SAC_METHOD = Method(
     summary="soft actor-critic for one task [needs continuous actions]",
-    defaults=lambda spec: SACMethodConfig(**single_task(spec)),
-    build=OnlineLearner,
+    defaults=lambda spec: _defaults(spec, sac=SACConfig()),
+    build=SingleTask,
     untuned=until_a_plateau,
 )

@@ -1,14 +1,44 @@
-"""VariBAD (Zintgraf et al., 2020): PPO on the belief of a sequential VAE."""
+"""VariBAD (Zintgraf et al., 2020): PPO on the belief of a sequential VAE.
 
-from beliefrl.methods.base import Method
-from beliefrl.methods.onpolicy.defaults import belief_agent_defaults, for_speed
-from beliefrl.methods.onpolicy.learner import OnPolicyLearner
+Read on in this order: `agents/on_policy.py` has the steps below, `agents/policy.py` what the actor
+reads, `belief/model.py` the ELBO, and `belief/encoder.py` and `belief/decoders.py` its networks.
+"""
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from beliefrl.agents.defaults import belief_agent_defaults, for_speed
+from beliefrl.agents.on_policy import OnPolicyLearner, OnPolicyState
+from beliefrl.core.method import Method, Metrics
+from beliefrl.core.trials import Trials
 from beliefrl.methods.presets import read_presets
+
+
+class VariBAD(OnPolicyLearner):
+    """Acts on its state and on its belief about the task, so it learns when exploring pays.
+
+    The first choice for a family with a simulator.
+    """
+
+    def update(
+        self, state: OnPolicyState, trials: Trials, key: PRNGKeyArray
+    ) -> tuple[OnPolicyState, Metrics]:
+        """`trials` were played by pi(a | s, q(z | history)), each in a task of its own."""
+        (policy_key, belief_key), acted = jax.random.split(key), state.policy
+        # 1. Improve the policy by PPO, with the belief as part of its state.
+        state, of_policy = self.improve_policy(state, trials, policy_key)
+        state = self.update_scales(state, trials, acted)
+        # 2. Store the trials.
+        state = self.store(state, trials)
+        # 3. Improve the ELBO on stored trials: each belief must predict its whole trial.
+        state, of_belief = self.improve_belief(state, trials, belief_key)
+        return state, of_policy | of_belief
+
 
 VARIBAD = Method(
     summary="PPO on a learned Gaussian belief over the task",
     defaults=belief_agent_defaults,
-    build=OnPolicyLearner,
+    build=VariBAD,
     untuned=for_speed,
     presets=read_presets("varibad"),
 )

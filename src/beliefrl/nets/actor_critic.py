@@ -13,45 +13,52 @@ from jaxtyping import Array, Float
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.nets.distributions import Categorical, Gaussian
-from beliefrl.nets.features import feature_size
 from beliefrl.nets.hyper import HyperMLP
 from beliefrl.nets.inputs import SITUATION, InputConfig
 from beliefrl.nets.layers import MLP, TANH_GAIN, Embedding, Linear, parameter
-from beliefrl.nets.vision import WINDOW, Vision
-from beliefrl.settings.values import OptionalWidth, Positive, Range, Width
+from beliefrl.nets.normaliser import feature_size
+from beliefrl.nets.observations import GridEncoder, require_grid
+from beliefrl.settings.values import Common, OptionalWidth, Positive, Range, Rare, Width, read_range
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyConfig(InputConfig):
-    embedding_size: OptionalWidth = 0
+    embedding_size: Rare[OptionalWidth] = 0
     """Width of a tanh layer for each input, shared by actor and critic; 0 for no such layer."""
-    layers: tuple[Width, ...] = (64, 64)
+    layers: Common[tuple[Width, ...]] = (64, 64)
     """Hidden layers of the actor, and of the critic."""
     network: Literal["mlp", "hyper"] = "mlp"
     """`hyper` generates all weights of actor and critic from the context inputs."""
-    hyper_size: Width = 8
+    hyper_size: Rare[Width] = 8
     """Width of the context that the hypernetwork reads."""
-    output_gain: Positive = 0.01
+    output_gain: Rare[Positive] = 0.01
     """Initial norm of the actor's last layer."""
     initial_log_std: Annotated[float, Range(-10, 3)] = 0.0
     """Initial noise on continuous actions, whose bounds are -1 and 1 here."""
-    std_range: tuple[Positive, ...] | None = None
+    std_range: Rare[tuple[Positive, ...] | None] = None
     """The least and the most of that noise, as standard deviations; none leaves it free."""
     vision: Literal["flat", "convolution", "attention"] = "flat"
-    """How an observation that is a grid is read. `attention` asks from the other inputs."""
+    """How actor and critic read a grid. `attention` takes its queries from the other inputs."""
 
-    def check_vision(self, grid: tuple[int, int] | None, inputs: set[str]) -> None:
-        if self.vision != "flat" and (grid is None or min(grid) < WINDOW or "state" not in inputs):
-            raise UsageError(
-                f"policy.vision = {self.vision} needs state in policy.inputs, and an observation "
-                f"that is one grid of at least {WINDOW} by {WINDOW} cells. Use flat."
-            )
+    def check(self, spec: Spec, inputs: set[str]) -> None:
+        read_range("policy.std_range", self.std_range)
+        if self.vision != "flat":
+            require_grid(f"policy.vision = {self.vision}", spec)
+        if self.vision != "flat" and "state" not in inputs:
+            raise UsageError(f"policy.vision = {self.vision} needs state in policy.inputs.")
         if self.vision == "attention" and inputs == {"state"}:
             raise UsageError("Attention has no input to ask from. Use policy.vision = convolution.")
+        if self.network == "hyper" and not (inputs & set(SITUATION) and inputs - set(SITUATION)):
+            raise UsageError(
+                "policy.network = hyper needs state or clock in policy.inputs, and an input about "
+                "the task, such as belief or memory, to generate weights from."
+            )
 
 
 class ActorCritic(eqx.Module):
-    vision: Vision | None
+    """PPO's networks: a distribution over actions and a value, from the same named inputs."""
+
+    vision: GridEncoder | None
     embedding: Embedding
     context: Linear | None
     actor: MLP | HyperMLP
@@ -67,14 +74,11 @@ class ActorCritic(eqx.Module):
         sizes: Mapping[str, int],
         spec: Spec,
     ) -> None:
-        hyper, action_categories, self.vision = (
-            config.network == "hyper",
-            spec.action_categories,
-            None,
-        )
+        hyper, action_categories = config.network == "hyper", spec.action_categories
+        self.vision = None
         if config.vision != "flat" and spec.grid is not None:
             asking = (sum(sizes.values()) - sizes["state"]) * (config.vision == "attention")
-            self.vision = Vision(rng, spec.grid, sizes["state"], asking)
+            self.vision = GridEncoder(rng, spec.grid, sizes["state"], asking)
             sizes = {**sizes, "state": self.vision.size}
         direct = {name: size for name, size in sizes.items() if name in SITUATION or not hyper}
         widths = dict.fromkeys(direct, config.embedding_size)
@@ -100,7 +104,7 @@ class ActorCritic(eqx.Module):
         """The action distribution and the value. Compilation drops whichever is not used."""
         if self.vision is not None:
             others = [inputs[name] for name in sorted(inputs) if name != "state"]
-            inputs = {**inputs, "state": self.vision(inputs["state"], others)}
+            inputs = {**inputs, "state": self.vision.encode(inputs["state"], others)}
         arguments = [self.embedding(inputs)]
         if self.context is not None:
             parts = [inputs[name] for name in sorted(inputs) if name not in SITUATION]

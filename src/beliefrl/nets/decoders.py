@@ -20,6 +20,7 @@ class StepDecoder(eqx.Module):
     from_step: Linear
     from_latent: Linear
     rest: MLP
+    dropout: float = eqx.field(static=True)
 
     def __init__(
         self,
@@ -29,7 +30,9 @@ class StepDecoder(eqx.Module):
         embedding_size: int,
         layers: Sequence[int],
         outputs: int,
+        dropout: float = 0.0,
     ) -> None:
+        self.dropout = dropout
         self.embedding = Embedding(rng, sizes, dict.fromkeys(sizes, embedding_size), relu)
         self.from_step = Linear(rng, self.embedding.size, layers[0], RELU_GAIN)
         self.from_latent = Linear(rng, latent_size, layers[0], 0.5)
@@ -46,6 +49,9 @@ class StepDecoder(eqx.Module):
         by_step = self.from_step(embedded if mask is None else embedded * mask)[..., None, :, :]
         return self.rest(relu(self.from_latent(latent)[..., None, :] + by_step))
 
-
-def dropout_mask(key: PRNGKeyArray, rate: float, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
-    return (jax.random.uniform(key, shape) >= rate) / ((1 - rate) or 1)
+    def mask(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array | None:
+        """Dropout for steps of this shape; None if it has none."""
+        if not self.dropout:
+            return None
+        kept = jax.random.uniform(key, (*shape, self.embedding.size)) >= self.dropout
+        return kept / ((1 - self.dropout) or 1)

@@ -1,64 +1,56 @@
-"""A gated recurrent unit (Cho et al., 2014) whose gradient through time is written out."""
+"""The GRU, with its gradient through time written out for speed."""
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from beliefrl.nets.layers import Linear, parameter
+from beliefrl.nets.sequences import Hidden, SequenceModel
 
-Hidden = Float[Array, "*batch hidden"]
 Gates = list[Hidden]
 """The input's share of the reset, keep and new gates. Slices of one array would not vectorise."""
 
 
-class GRU(eqx.Module):
+class GRU(SequenceModel):
+    """A gated recurrent unit (Cho et al., 2014): the default memory. Its carry is its summary.
+
+    Units start with time constants spread up to `horizon` steps (Tallec and Ollivier, 2018).
+    """
+
     from_input: Linear
     recurrent: Float[Array, "hidden three_hidden"]
 
     def __init__(self, rng: np.random.Generator, inputs: int, hidden: int, horizon: int) -> None:
-        """Units start with time constants spread up to `horizon` steps (Tallec, Ollivier, 2018)."""
         keep = np.log(np.geomspace(1, max(horizon, 1), hidden))
         bias = np.concatenate([np.zeros(hidden), keep, np.zeros(hidden)])
-        self.from_input = Linear(rng, inputs, 3 * hidden, 1.0, bias)
+        self.size, self.from_input = hidden, Linear(rng, inputs, 3 * hidden, 1.0, bias)
         blocks = [np.linalg.qr(rng.standard_normal((hidden, hidden)))[0] for _ in range(3)]
         self.recurrent = parameter(np.concatenate(blocks, axis=1))
 
-    @property
-    def size(self) -> int:
-        return self.recurrent.shape[0]
-
-    def step(self, hidden: Hidden, x: Float[Array, "*batch inputs"]) -> Hidden:
-        return _cell(hidden, jnp.split(self.from_input(x), 3, axis=-1), hidden @ self.recurrent)
+    def step(self, carry: Hidden, x: Float[Array, "*batch inputs"]) -> tuple[Hidden, Hidden]:
+        hidden = _cell(carry, jnp.split(self.from_input(x), 3, axis=-1), carry @ self.recurrent)
+        return hidden, hidden
 
     def unroll(
         self, x: Float[Array, "trial time inputs"], backprop_steps: int | None = None
-    ) -> Float[Array, "trial time_plus_1 hidden"]:
-        """The states from zero onwards. No gradient crosses a multiple of `backprop_steps`."""
+    ) -> Float[Array, "trial time hidden"]:
         time = np.arange(x.shape[1])
-        passes = time % (backprop_steps or len(time)) != 0
-        driven = jnp.split(self.from_input(x.swapaxes(0, 1)), 3, axis=-1)
-        states = _unroll(self.recurrent, driven, jnp.asarray(passes, jnp.float32))
-        return jnp.pad(states.swapaxes(0, 1), ((0, 0), (1, 0), (0, 0)))
+        passes = jnp.asarray(time % (backprop_steps or len(time)) != 0, jnp.float32)
+        input_projection = jnp.split(self.from_input(x.swapaxes(0, 1)), 3, axis=-1)
+        return _unroll(self.recurrent, input_projection, passes).swapaxes(0, 1)
 
-    def last(
-        self, x: Float[Array, "batch time inputs"], present: Bool[Array, "batch time"]
-    ) -> Float[Array, "batch hidden"]:
-        """The state after the steps that are present, which must be the last ones."""
-        reset, keep, new = jnp.split(self.from_input(x.swapaxes(0, 1)), 3, axis=-1)
-        read = present.T[..., None]
-        # With nothing to drive it, a state of zero stays zero.
-        driven = [jnp.where(read, reset, 0), jnp.where(read, keep, 0), jnp.where(read, new, 0)]
-        if len(x) > 1:
-            return _unroll(self.recurrent, driven, jnp.ones(x.shape[1]))[-1]
-        # An agent in use takes this way, since an export can hold no scan.
-        hidden = jnp.zeros((1, self.size))
-        for time in range(x.shape[1]):
-            hidden = _cell(hidden, [gate[time] for gate in driven], hidden @ self.recurrent)
-        return hidden
+
+def fast_last_summary(
+    gru: GRU, x: Float[Array, "batch time inputs"], present: Bool[Array, "batch time"]
+) -> Float[Array, "batch hidden"]:
+    """`last_summary` with the written-out gradient. The absent steps must be the first ones."""
+    # With an input projection of zero, a state of zero stays zero.
+    projections = jnp.split(gru.from_input(x.swapaxes(0, 1)), 3, axis=-1)
+    masked = [jnp.where(present.T[..., None], gate, 0) for gate in projections]
+    return _unroll(gru.recurrent, masked, jnp.ones(x.shape[1]))[-1]
 
 
 def _sigmoid(x: Array) -> Array:
@@ -66,40 +58,46 @@ def _sigmoid(x: Array) -> Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 
-def _cell(hidden: Hidden, driven: Gates, echoed: Float[Array, "*batch three_hidden"]) -> Hidden:
-    _, keep, new, _ = gates(driven, echoed)
+def _cell(
+    hidden: Hidden, input_projection: Gates, hidden_projection: Float[Array, "*batch three_hidden"]
+) -> Hidden:
+    _, keep, new, _ = gates(input_projection, hidden_projection)
     return new + keep * (hidden - new)
 
 
-def gates(driven: Gates, echoed: Array) -> tuple[Hidden, Hidden, Hidden, Hidden]:
-    h_reset, h_keep, h_new = jnp.split(echoed, 3, axis=-1)
-    reset, keep = _sigmoid(driven[0] + h_reset), _sigmoid(driven[1] + h_keep)
-    return reset, keep, jnp.tanh(driven[2] + reset * h_new), h_new
+def gates(
+    input_projection: Gates, hidden_projection: Array
+) -> tuple[Hidden, Hidden, Hidden, Hidden]:
+    h_reset, h_keep, h_new = jnp.split(hidden_projection, 3, axis=-1)
+    reset, keep = _sigmoid(input_projection[0] + h_reset), _sigmoid(input_projection[1] + h_keep)
+    return reset, keep, jnp.tanh(input_projection[2] + reset * h_new), h_new
 
 
 # Automatic differentiation would store every gate at every step and add up the weight gradient
 # step by step. Here each scan holds one small product, and the rest is done for all steps at once.
 @jax.custom_vjp
 def _unroll(
-    recurrent: Array, driven: Gates, passes: Float[Array, " time"]
+    recurrent: Array, input_projection: Gates, passes: Float[Array, " time"]
 ) -> Float[Array, "time trial hidden"]:
-    return _unroll_forward(recurrent, driven, passes)[0]
+    return _unroll_forward(recurrent, input_projection, passes)[0]
 
 
-def _unroll_forward(recurrent: Array, driven: Gates, passes: Array) -> tuple[Array, Any]:
+def _unroll_forward(recurrent: Array, input_projection: Gates, passes: Array) -> tuple[Array, Any]:
     def step(hidden: Hidden, x: Gates) -> tuple[Hidden, Any]:
-        echoed = hidden @ recurrent
-        hidden = _cell(hidden, x, echoed)
-        return hidden, (hidden, echoed)
+        hidden_projection = hidden @ recurrent
+        hidden = _cell(hidden, x, hidden_projection)
+        return hidden, (hidden, hidden_projection)
 
-    states, echoed = jax.lax.scan(step, jnp.zeros_like(driven[0][0]), driven)[1]
-    return states, (recurrent, driven, passes, states, echoed)
+    states, hidden_projection = jax.lax.scan(
+        step, jnp.zeros_like(input_projection[0][0]), input_projection
+    )[1]
+    return states, (recurrent, input_projection, passes, states, hidden_projection)
 
 
 def _unroll_backward(saved: Any, cotangents: Array) -> tuple[Array, Gates, None]:
-    recurrent, driven, passes, states, echoed = saved
+    recurrent, input_projection, passes, states, hidden_projection = saved
     before = jnp.pad(states[:-1], ((1, 0), (0, 0), (0, 0)))
-    reset, keep, new, h_new = gates(driven, echoed)
+    reset, keep, new, h_new = gates(input_projection, hidden_projection)
     # How the new state moves with the input of each gate.
     by_new = (1 - keep) * (1 - new**2)
     by_reset = by_new * h_new * reset * (1 - reset)
@@ -107,16 +105,16 @@ def _unroll_backward(saved: Any, cotangents: Array) -> tuple[Array, Gates, None]
     transposed = recurrent.T
 
     def step(later: Hidden, at: Any) -> tuple[Hidden, Any]:
-        direct, by_echo, kept, passing = at
+        direct, by_hidden, kept, passing = at
         total = direct + later
-        to_echo = (total[:, None] * by_echo).reshape(len(total), -1)
-        return passing * (total * kept + to_echo @ transposed), (total, to_echo)
+        to_hidden = (total[:, None] * by_hidden).reshape(len(total), -1)
+        return passing * (total * kept + to_hidden @ transposed), (total, to_hidden)
 
     along = (cotangents, jnp.stack([by_reset, by_keep, by_new * reset], axis=2), keep, passes)
-    totals, to_echo = jax.lax.scan(step, jnp.zeros_like(states[0]), along, reverse=True)[1]
+    totals, to_hidden = jax.lax.scan(step, jnp.zeros_like(states[0]), along, reverse=True)[1]
     # The barrier makes the transpose a copy, after which the product is much faster on a CPU.
     columns = jax.lax.optimization_barrier(before.reshape(-1, len(recurrent)).T)
-    to_recurrent = columns @ to_echo.reshape(-1, len(transposed))
+    to_recurrent = columns @ to_hidden.reshape(-1, len(transposed))
     return to_recurrent, [totals * by_reset, totals * by_keep, totals * by_new], None
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from beliefrl.settings.values import Rare
+
 InputName = Literal[
     "state",
     "clock",
@@ -24,7 +26,7 @@ FROM_ENCODER = ("belief", "sample", "composition", "reward_map", "memory", "read
 class InputConfig:
     inputs: tuple[InputName, ...] = ("state", "clock", "belief")
     """What the policy reads. `task` and `exact_belief` come from the environment."""
-    standardise: tuple[InputName, ...] = ("belief", "sample", "task")
+    standardise: Rare[tuple[InputName, ...]] = ("belief", "sample", "task")
     """Context inputs to standardise by running moments. Real-valued states always are."""
-    one_hot: bool = True
+    one_hot: Rare[bool] = True
     """Encode discrete observations as one-hot vectors, in place of standardised numbers."""

@@ -1,7 +1,10 @@
 """Dense layers that accept any leading axes."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,6 +14,22 @@ from jaxtyping import Array, Float
 
 TANH_GAIN = 5 / 3
 RELU_GAIN = 2**0.5
+
+
+class Module(eqx.Module):
+    """A pytree of arrays, of which changed copies can be made.
+
+    A stored array is named by its path of fields. `stored_as` gives the name that a field has in
+    files where that differs; an empty name leaves the field out of the path.
+    """
+
+    stored_as: ClassVar[Mapping[str, str]] = {}
+
+    def replace(self, **fields: Any) -> Self:
+        assert fields.keys() <= {x.name for x in dataclasses.fields(self)}, fields.keys()
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
 
 
 def parameter(values: Float[np.ndarray, "..."]) -> Float[Array, "..."]:
@@ -26,6 +45,8 @@ def normc(
 
 
 class Linear(eqx.Module):
+    """x W + b, over any leading axes. Each output's weights start with the norm `gain`."""
+
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"]
 
@@ -34,7 +55,7 @@ class Linear(eqx.Module):
         rng: np.random.Generator,
         inputs: int,
         outputs: int,
-        gain: float,
+        gain: float = 1.0,
         bias: Float[np.ndarray, " outputs"] | None = None,
     ) -> None:
         self.weight = parameter(normc(rng, inputs, outputs, gain))
@@ -57,7 +78,7 @@ def normalised(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
 
 
 class MLP(eqx.Module):
-    """The last layer is linear, and starts with the norm `output_gain`."""
+    """Dense layers of these `sizes`, inputs first. The last has no activation."""
 
     layers: list[Linear]
     activation: Callable[[Array], Array] = eqx.field(static=True)

@@ -1,4 +1,4 @@
-"""A recurrent cell of modules that compete for their input (Mittal et al., 2020)."""
+"""A recurrent cell made of modules."""
 
 import equinox as eqx
 import jax
@@ -9,16 +9,16 @@ from jaxtyping import Array, Bool, Float
 from beliefrl.nets.attention import lowest
 from beliefrl.nets.gru import gates
 from beliefrl.nets.layers import Linear, normc, parameter
+from beliefrl.nets.sequences import Hidden, SequenceModel
 
 _KEY, _VALUE, _HEADS, _HEAD_SIZE = 16, 32, 4, 8
-Hidden = Float[Array, " hidden"]
 
 
-class ModularCell(eqx.Module):
-    """Each module attends to the input, to the level above, and to a row of zeros.
+class ModularCell(SequenceModel):
+    """A memory of modules that compete for their input, as in BRIMs (Mittal et al., 2020).
 
-    Those that attend least to the zeros take a GRU step and then read from all modules. The others
-    stay as they are.
+    Each module attends to the input, to the level above, and to a row of zeros. Those that attend
+    least to the zeros take a GRU step and then read from all modules. The others keep their state.
     """
 
     from_above: Linear | None
@@ -41,8 +41,8 @@ class ModularCell(eqx.Module):
         active: int,
         horizon: int,
     ) -> None:
-        """`shape` is (modules, the size of each). `above` is 0 without a top-down link."""
-        modules, size = shape
+        """`shape` is (modules, the size of each). A step's input ends in `above` top-down units."""
+        (modules, size), self.size = shape, shape[0] * shape[1]
 
         def each(rows: int, columns: int, gain: float = 1.0) -> Array:
             return parameter(np.stack([normc(rng, rows, columns, gain) for _ in range(modules)]))
@@ -56,32 +56,30 @@ class ModularCell(eqx.Module):
         self.to_message = each(size, 3 * _HEADS * _HEAD_SIZE)
         self.from_message = each(_HEADS * _HEAD_SIZE, size, 0.01)
 
-    @property
-    def size(self) -> int:
-        return self.recurrent.shape[0] * self.recurrent.shape[1]
-
     def active(self, hidden: Hidden) -> Bool[Array, " module"]:
         """The modules that the next step changes. The key of the zeros is the bias alone."""
         queries = _by_module(hidden.reshape(len(self.bias), -1), self.to_query)
         return lowest((queries * self.to_key.bias[None]).sum(axis=1), self.active_count)
 
-    def step(self, hidden: Hidden, x: Float[Array, " inputs"], above: Hidden | None) -> Hidden:
-        old, active = hidden.reshape(len(self.bias), -1), self.active(hidden)[:, None]
-        top_down = [] if self.from_above is None or above is None else [self.from_above(above)]
+    def step(self, carry: Hidden, x: Float[Array, " inputs"]) -> tuple[Hidden, Hidden]:
+        old, active = carry.reshape(len(self.bias), -1), self.active(carry)[:, None]
+        x, above = jnp.split(x, [len(self.to_key.weight)])
+        top_down = [] if self.from_above is None else [self.from_above(above)]
         rows = jnp.stack([x, *top_down, jnp.zeros_like(x)])
         scores = _by_module(old, self.to_query) @ self.to_key(rows).T / _KEY**0.5
         read = jnp.where(active, jax.nn.softmax(scores) @ self.to_value(rows), 0)
-        driven = jnp.split(_by_module(read, self.from_input) + self.bias, 3, axis=-1)
-        _, keep, candidate, _ = gates(driven, _by_module(old, self.recurrent))
+        input_projection = jnp.split(_by_module(read, self.from_input) + self.bias, 3, axis=-1)
+        _, keep, candidate, _ = gates(input_projection, _by_module(old, self.recurrent))
         new = candidate + keep * (old - candidate)
         new = jnp.where(active, new, jax.lax.stop_gradient(new))
         messages = _by_module(new, self.to_message).reshape(len(old), 3, _HEADS, _HEAD_SIZE)
         queries, keys, values = jnp.unstack(messages, axis=1)
         weights = jax.nn.softmax(jnp.einsum("ihk,jhk->hij", queries, keys) / _HEAD_SIZE**0.5)
         heard = jnp.einsum("hij,jhv->ihv", weights, values).reshape(len(old), -1)
-        # Added as it is, what a module hears makes gradients explode over a long trial.
+        # Ungated, the messages between modules make gradients explode over a long trial.
         heard = (1 - keep) * jnp.tanh(_by_module(heard, self.from_message))
-        return jnp.where(active, new + heard, old).ravel()
+        hidden = jnp.where(active, new + heard, old).ravel()
+        return hidden, hidden
 
 
 def _by_module(

@@ -11,14 +11,14 @@ from jaxtyping import Array, Float, Int
 from beliefrl.nets.distributions import TanhGaussian
 from beliefrl.nets.inputs import InputConfig
 from beliefrl.nets.layers import MLP, normalised, relu
-from beliefrl.settings.values import Width
+from beliefrl.settings.values import Common, Width
 
-Inputs = Float[Array, "*batch inputs"]
+Vectors = Float[Array, "*batch inputs"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayersConfig:
-    layers: tuple[Width, ...] = (64, 64)
+    layers: Common[tuple[Width, ...]] = (64, 64)
     """Hidden layers of each network."""
     layer_norm: bool = False
     """Normalise the value networks' hidden layers, which bounds their guesses far from the data."""
@@ -47,18 +47,12 @@ class ActionValues(eqx.Module):
     counts: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(
-        self,
-        rng: np.random.Generator,
-        config: ValuePolicyConfig,
-        inputs: int,
-        counts: tuple[int, ...],
+        self, rng: np.random.Generator, config: LayersConfig, inputs: int, counts: tuple[int, ...]
     ) -> None:
-        self.network, self.counts = (
-            _value_network(rng, config, inputs, 1 + math.prod(counts)),
-            counts,
-        )
+        self.network = _value_network(rng, config, inputs, 1 + math.prod(counts))
+        self.counts = counts
 
-    def __call__(self, x: Inputs) -> Float[Array, "*batch choice"]:
+    def __call__(self, x: Vectors) -> Float[Array, "*batch choice"]:
         value, advantages = jnp.split(self.network(x), [1], axis=-1)
         return value + advantages - advantages.mean(axis=-1, keepdims=True)
 
@@ -80,7 +74,7 @@ class TwinCritic(eqx.Module):
         self.networks = [_value_network(rng, config, inputs + actions, 1) for _ in range(2)]
 
     def __call__(
-        self, x: Inputs, action: Float[Array, "*batch action"]
+        self, x: Vectors, action: Float[Array, "*batch action"]
     ) -> Float[Array, "2 *batch"]:
         joined = jnp.concatenate([x, action], axis=-1)
         return jnp.stack([network(joined)[..., 0] for network in self.networks])
@@ -90,10 +84,10 @@ class SquashedActor(eqx.Module):
     network: MLP
 
     def __init__(
-        self, rng: np.random.Generator, config: ValuePolicyConfig, inputs: int, actions: int
+        self, rng: np.random.Generator, config: LayersConfig, inputs: int, actions: int
     ) -> None:
         self.network = MLP(rng, [inputs, *config.layers, 2 * actions], relu, output_gain=0.01)
 
-    def __call__(self, x: Inputs) -> TanhGaussian:
+    def __call__(self, x: Vectors) -> TanhGaussian:
         mean, log_std = jnp.split(self.network(x), 2, axis=-1)
         return TanhGaussian(mean, jnp.clip(log_std, -20, 2))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from beliefrl.envs.images import Part, picture_shape
+from beliefrl.envs.images import ObservationPart, picture_shape
 
 
 class Rows(NamedTuple):
@@ -35,8 +35,8 @@ Window = Rows
 class Layout:
     """How an observation becomes a row, and how many earlier rows a window has."""
 
-    images: tuple[Part, ...]
-    vectors: tuple[Part, ...]
+    images: tuple[ObservationPart, ...]
+    vectors: tuple[ObservationPart, ...]
     actions: int
     repeat: int
     lookback: int

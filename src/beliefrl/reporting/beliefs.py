@@ -10,8 +10,9 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from beliefrl.data.acting import Policy
-from beliefrl.data.trials import Transition, Trials
+from beliefrl.agents.policy import ContextPolicy
+from beliefrl.core.policy import Policy
+from beliefrl.core.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.replay import Replay, decoded_rewards
@@ -43,7 +44,7 @@ def latent(run: RunData, trial: Replay) -> Picture:
         "deviation. Grey lines end episodes. The mean should move, and the spread fall, when the "
         "agent learns something."
     )
-    if run.record.settings.get("belief.latent") == "deterministic":
+    if isinstance(run.policy, ContextPolicy) and run.policy.config.belief.latent == "deterministic":
         panels[1].set_ylabel("scale")
         caption = (
             "Each line is one feature of the history. This latent is deterministic, so its scale "

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from beliefrl.evaluation.results import CLASS_HEADER, ClassScore, class_rows
 from beliefrl.reporting import html
 from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.source import RunData
-from beliefrl.runs.results import CLASS_HEADER, ClassScore, class_rows
 
 SPLIT_COLOURS = {"train": colour(0), "test": colour(1)}
 

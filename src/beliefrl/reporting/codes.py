@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from beliefrl.methods.distillation.controller import Blueprint
+from beliefrl.distillation.controller import Blueprint
 from beliefrl.reporting.drawing import COLOURS, WIDTH, Picture, colour
-from beliefrl.runs.certificates import Example, Graph
+from beliefrl.store.certificates import Example, Graph
 from beliefrl.verify.latent import unpacked
 
 _NODES, _BARS, _LEAST_CHANCE, _OBSERVATIONS = 24, 60, 0.03, 8

@@ -12,9 +12,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from beliefrl.envs.spec import References
+from beliefrl.evaluation.results import reference_name
 from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.source import RunData
-from beliefrl.runs.results import reference_name
 
 _DASHES: Any = {"oracle": ":", "random": "-.", "thompson": (0, (8, 3))}
 _POINTS = 150

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from beliefrl.agents.on_policy import PPOPolicy
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Percept, Policy
-from beliefrl.data.trials import Transition
+from beliefrl.core.policy import Percept, Policy
+from beliefrl.core.trials import Transition
 from beliefrl.reporting.source import RunData
 
 # Of a standard deviation of 0.05.
@@ -27,14 +28,14 @@ def diagnose(run: RunData) -> Iterator[tuple[str, str]]:
             "the reward easier to find: start nearer the goal, or pay for getting closer.",
         )
     yield from _of_memory(run)
-    if "ppo.entropy_weight" in run.record.settings:
+    if isinstance(run.policy, PPOPolicy):
         yield from _of_actions(run)
 
 
 def _of_memory(run: RunData) -> Iterator[tuple[str, str]]:
     if run.policy.privileges or run.policy.without_history(run.policy.start()) is None:
         return
-    if run.record.reads_images:
+    if run.traits.images:
         # Its examples are single steps, from which no memory can be rebuilt.
         return
     valid = run.examples.valid

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from beliefrl.compiling import compile_program
-from beliefrl.methods.distillation.controller import Controller
+from beliefrl.distillation.controller import Controller
+from beliefrl.distillation.sampling import encoded
 from beliefrl.reporting import codes, html
 from beliefrl.reporting.source import RunData
-from beliefrl.runs.certificates import VIDEO, latest_certificate, read_certificate
-from beliefrl.runs.folder import Folder
-from beliefrl.runs.sampling import encoded
-from beliefrl.runs.saving import policy_hash
+from beliefrl.store.agents import policy_hash
+from beliefrl.store.certificates import VIDEO, latest_certificate, read_certificate
+from beliefrl.store.folder import Folder
 from beliefrl.verify.certificate import about_model, grounds, heading, tables
 from beliefrl.verify.latent import packed
 

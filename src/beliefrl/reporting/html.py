@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from beliefrl.reporting.drawing import Picture, data_url
-from beliefrl.runs.storage import write_atomically
+from beliefrl.store.files import write_atomically
 
 
 def write_page(path: Path, title: str, body: Iterable[str]) -> None:

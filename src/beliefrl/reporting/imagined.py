@@ -8,18 +8,17 @@ import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
+from beliefrl.agents.on_policy import Notes
+from beliefrl.agents.policy import ContextPolicy
+from beliefrl.agents.virtual import VirtualAgentConfig, VirtualTrials
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import observe_batch
-from beliefrl.data.trials import Transition, Trials
-from beliefrl.methods.context import ContextPolicy
-from beliefrl.methods.onpolicy.config import Assembly
-from beliefrl.methods.onpolicy.policy import Notes
-from beliefrl.methods.virtual.base import VirtualTrials
+from beliefrl.core.policy import observe_batch
+from beliefrl.core.trials import Transition, Trials
+from beliefrl.evaluation.scoring import CLASS_EXAMPLES
 from beliefrl.reporting.beliefs import place_mesh, queries
 from beliefrl.reporting.drawing import WIDTH, Picture
 from beliefrl.reporting.replay import memories
 from beliefrl.reporting.source import RunData
-from beliefrl.runs.scoring import CLASS_EXAMPLES
 
 _TASKS = 12
 _TITLE = "What imagined tasks look like"
@@ -31,7 +30,10 @@ _SOURCE = (
 
 def imagined_tasks(run: RunData) -> Picture | None:
     policy: Any = run.policy
-    if not isinstance(getattr(policy, "assembly", None), Assembly) or not policy.assembly.imagines:
+    if (
+        not isinstance(getattr(policy, "config", None), VirtualAgentConfig)
+        or not policy.config.virtual.active
+    ):
         return None
     trials, names = run.named_examples(CLASS_EXAMPLES)
     if len(run.record.spec.observation_categories) == 2:
@@ -58,12 +60,12 @@ def imagined_tasks(run: RunData) -> Picture | None:
 def imagined_rewards(
     policy: ContextPolicy, trials: Trials, asked: Transition
 ) -> Float[np.ndarray, "task step"]:
-    """What some imagined tasks pay for the steps `asked`. Real `trials` are their material."""
+    """What some imagined tasks pay for the steps `asked`. They are made from real `trials`."""
     return np.asarray(compile_program(_imagine)(policy, trials, asked))
 
 
 def _imagine(policy: Any, trials: Trials, asked: Transition) -> Array:
-    config, count = policy.assembly.virtual, len(trials.valid)
+    config, count = policy.config.virtual, len(trials.valid)
     keys = jax.random.split(jax.random.key(0), 3)
     before = jax.tree.map(lambda leaf: leaf[:, :-1], memories(policy, trials))
     imagination = VirtualTrials.create(config, policy, count)
@@ -72,7 +74,7 @@ def _imagine(policy: Any, trials: Trials, asked: Transition) -> Array:
     # The real trials play beside virtual ones that repeat their steps.
     rows = np.arange(count + _TASKS)
     virtual = jnp.asarray(rows >= count)
-    tasks = config.invent(keys[1], policy, imagination.material, virtual)
+    tasks = config.invent(keys[1], policy, imagination.sampler_state, virtual)
     _, noise = imagination.draw(policy, keys[2], len(rows), trials.valid.shape[1])
 
     def step(memory: Any, at: Any) -> Any:

@@ -13,9 +13,9 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from beliefrl.envs.host.family import POSES
+from beliefrl.evaluation.scoring import EXAMPLES
 from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.source import RunData
-from beliefrl.runs.scoring import EXAMPLES
 
 Cells = dict[tuple[int, int], tuple[int, int]]
 """(object, colour) by (column, row), in MiniGrid's codes."""

@@ -6,8 +6,11 @@ from html import escape
 from pathlib import Path
 
 from beliefrl.errors import UsageError
+from beliefrl.evaluation.results import Evaluation, reference_name
+from beliefrl.evaluation.scoring import EXAMPLES
 from beliefrl.jax_options import with_our_options
-from beliefrl.reporting import beliefs, classes, core, curves, distilled, html, mazes, subtasks
+from beliefrl.reporting import beliefs, classes, curves, distilled, html, mazes, subtasks
+from beliefrl.reporting import levels as core
 from beliefrl.reporting.comparing.gathering import gather, is_study
 from beliefrl.reporting.comparing.page import write_comparison
 from beliefrl.reporting.diagnosis import diagnose
@@ -16,9 +19,7 @@ from beliefrl.reporting.imagined import imagined_tasks
 from beliefrl.reporting.replay import replay
 from beliefrl.reporting.source import RunData
 from beliefrl.reporting.strips import film_strips
-from beliefrl.runs.folder import PathLike
-from beliefrl.runs.results import Evaluation, reference_name
-from beliefrl.runs.scoring import EXAMPLES
+from beliefrl.store.folder import PathLike
 from beliefrl.verify.labels import Labels
 
 _MOST_IN_DETAIL = 12

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Belief, Policy
-from beliefrl.data.trials import Transition, Trials
+from beliefrl.core.policy import Belief, Policy
+from beliefrl.core.trials import Transition, Trials
 
 _SAMPLES = 50
 

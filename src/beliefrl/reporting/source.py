@@ -6,15 +6,15 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from beliefrl.data.acting import Policy
-from beliefrl.data.trials import Trials
-from beliefrl.runs.folder import LATEST, Folder, PathLike
-from beliefrl.runs.metrics import read_columns
-from beliefrl.runs.record import Record
-from beliefrl.runs.results import Evaluation
-from beliefrl.runs.saving import load_examples, load_policy
-from beliefrl.runs.scoring import EXAMPLES
-from beliefrl.runs.setup import rebuild_learner
+from beliefrl.core.method import Traits, traits_of
+from beliefrl.core.policy import Policy
+from beliefrl.core.trials import Trials
+from beliefrl.evaluation.results import Evaluation
+from beliefrl.evaluation.scoring import EXAMPLES
+from beliefrl.store.agents import load_examples, load_policy, rebuild_learner
+from beliefrl.store.folder import LATEST, Folder, PathLike
+from beliefrl.store.metrics import read_columns
+from beliefrl.store.record import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,7 @@ class RunData:
     class_examples: Trials | None = None
     """Trials on training tasks, of as many classes as possible."""
     policy: Policy
+    traits: Traits
     caveats: list[str]
 
     def named_examples(self, most: int) -> tuple[Trials, list[str]]:
@@ -65,5 +66,6 @@ class RunData:
             evaluation=evaluation,
             **examples,
             policy=policy,
+            traits=traits_of(learner),
             caveats=folder.read_sources().caveats,
         )

@@ -3,18 +3,12 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from beliefrl.envs.images import find_parts
 from beliefrl.reporting.drawing import WIDTH, Picture
 from beliefrl.reporting.source import RunData
 
 
 def film_strips(run: RunData) -> Picture | None:
-    parts, ignored = (
-        find_parts(run.record.spec.observation_space),
-        run.record.settings.get("inputs.ignored", ()),
-    )
-    images = [part for part in parts if part.shades and part.name not in ignored]
-    if not run.record.reads_images or not images:
+    if not (images := run.traits.images):
         return None
     trials, names = run.named_examples(3)
     if run.evaluation is None:

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from beliefrl.compiling import compile_program
-from beliefrl.data.acting import Policy
-from beliefrl.data.trials import Trials
+from beliefrl.core.policy import Policy
+from beliefrl.core.trials import Trials
 from beliefrl.reporting.classes import label_rows
 from beliefrl.reporting.drawing import WIDTH, Picture
 from beliefrl.reporting.replay import memories

@@ -19,7 +19,7 @@ from beliefrl.envs.tour.rules import Pose
 from beliefrl.envs.tour.scene import EXTRA, Picture, Scene
 from beliefrl.importing import import_extra
 from beliefrl.reporting.drawing import colour, style
-from beliefrl.runs.storage import write_atomically
+from beliefrl.store.files import write_atomically
 
 POSES_VERSION = 1
 _FRAMES_PER_STEP, _FRAMES_PER_SECOND = 10, 25

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from beliefrl.runs.certificates import Example
+from beliefrl.store.certificates import Example
 from beliefrl.verify.latent import unpacked
 
 _MOST_PICTURES, _SIDE, _PANEL, _LINE = 100, 240, 190, 17

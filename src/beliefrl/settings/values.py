@@ -6,7 +6,7 @@ import re
 import types
 import typing
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from beliefrl.errors import UsageError, unknown_name
 
@@ -34,6 +34,14 @@ OptionalWidth = Annotated[int, Range(0, 16_384)]
 Positive = Annotated[float, Range(0, includes_low=False)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
+
+T = TypeVar("T")
+Common = Annotated[T, "common"]
+"""A setting that `--help` lists first."""
+Rare = Annotated[T, "rare"]
+"""A setting, or a section of them, that only `--help-all` lists."""
+Frames = Annotated[T, "frames"]
+"""A count of training frames, which grows and shrinks with `run.frames`."""
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 

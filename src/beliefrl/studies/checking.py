@@ -9,22 +9,20 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from beliefrl.data.acting import Stream, generator
-from beliefrl.data.logs.config import DataConfig
+from beliefrl.core.method import RunConfig
+from beliefrl.core.randomness import Stream, generator
+from beliefrl.distillation.teachers import teacher_from
+from beliefrl.distillation.teaching import plan_distillation
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.registry import Env, default_env_settings, find_env
 from beliefrl.envs.spec import References, Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import absolute_reference
-from beliefrl.methods.base import RunConfig
-from beliefrl.methods.distillation.objectives import OBJECTIVES
+from beliefrl.logs.config import DataConfig
 from beliefrl.methods.registry import find_method, untuned_settings
-from beliefrl.runs.outcomes import differences, protocol_of, result_settings
-from beliefrl.runs.setup import Setup, make_collector, plan
-from beliefrl.runs.teachers import teacher_from
-from beliefrl.runs.teaching import plan_distillation
-from beliefrl.runs.user_code import modules_behind, script_facts
 from beliefrl.settings.tree import flatten, override, section
+from beliefrl.store.outcomes import differences, protocol_of, result_settings
+from beliefrl.store.user_code import modules_behind, script_facts
 from beliefrl.studies import searching
 from beliefrl.studies.cells import Cell, cell_key
 from beliefrl.studies.definition import (
@@ -39,6 +37,7 @@ from beliefrl.studies.definition import (
     Settings,
 )
 from beliefrl.studies.watching import file_facts
+from beliefrl.training.setup import Setup, make_collector, plan
 from beliefrl.verify.labels import Labels
 from beliefrl.verify.properties import parse_property
 from beliefrl.workflows import collect
@@ -262,7 +261,7 @@ class Checker:
             facts |= {f"evaluate.{name}": value for name, value in evaluation.items()}
         if not isinstance(env.env, str):
             facts["the random policy's return"] = record.references
-        method = OBJECTIVES.get(facts.get("objective", "")) or find_method(record.method)
+        method = record.built_in_method or find_method(record.method)
         defaults = flatten(method.defaults(record.spec)) | default_env_settings(record.env or "")
         defaults |= flatten(DataConfig(), "data.") | flatten(Evaluating(), "evaluate.")
         if source := fields.get("source"):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 
 from beliefrl.errors import UsageError, unknown_name
-from beliefrl.runs.protocols import ProtocolName
+from beliefrl.evaluation.protocols import ProtocolName
 from beliefrl.settings.tree import dotted
 from beliefrl.settings.values import Count, Natural, Range, read_value
 

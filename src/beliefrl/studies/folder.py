@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from beliefrl.errors import UsageError
-from beliefrl.runs.folder import PathLike
-from beliefrl.runs.outcomes import RESULTS, differences
-from beliefrl.runs.storage import PARTIAL, DamagedFile, read_versioned, write_versioned, writing
+from beliefrl.store.files import PARTIAL, DamagedFile, read_versioned, write_versioned, writing
+from beliefrl.store.folder import PathLike
+from beliefrl.store.outcomes import RESULTS, differences
 from beliefrl.studies.cells import Cell
 
 OUTCOME = "outcome.json"

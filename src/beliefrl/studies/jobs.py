@@ -10,20 +10,21 @@ from typing import Any
 
 import jax
 
+from beliefrl.distillation.distill import distill
 from beliefrl.envs.host.worker import register
 from beliefrl.envs.registry import find_env
 from beliefrl.errors import BeliefRLError
 from beliefrl.importing import describe_failure
-from beliefrl.runs.evaluation import evaluate
-from beliefrl.runs.folder import Folder, Run
-from beliefrl.runs.outcomes import Outcome, protocol_of
-from beliefrl.runs.storage import write_versioned
-from beliefrl.runs.training import resume, train, train_together
 from beliefrl.settings.tree import override
+from beliefrl.store.files import write_versioned
+from beliefrl.store.folder import Folder, Run
+from beliefrl.store.outcomes import Outcome, protocol_of
 from beliefrl.studies.folder import OUTCOME
+from beliefrl.training.starting import train_together
 from beliefrl.workflows.certify import certify
 from beliefrl.workflows.collect import collect
-from beliefrl.workflows.distill import distill
+from beliefrl.workflows.evaluate import evaluate
+from beliefrl.workflows.train import resume, train
 
 LOGS = "logs.parquet"
 Failures = dict[int, str]

@@ -14,13 +14,13 @@ import cloudpickle
 import jax
 
 from beliefrl.importing import describe_failure
-from beliefrl.runs.folder import Folder
-from beliefrl.runs.storage import read_versioned, write_versioned, writing
-from beliefrl.shipping import Parcel, mirrored, source_files, unzip, zipped
+from beliefrl.ray_code_upload import Parcel, mirrored, source_files, unzip, zipped
+from beliefrl.store.files import read_versioned, write_versioned, writing
+from beliefrl.store.folder import Folder
 from beliefrl.studies.cells import Unit
 from beliefrl.studies.folder import OUTCOME
 from beliefrl.studies.jobs import Failures, Job, perform, process_variables
-from beliefrl.studies.processes import Done
+from beliefrl.studies.local import Done
 
 # A run comes home this often, so a node that dies takes no more with it.
 SLICE_SECONDS = 600

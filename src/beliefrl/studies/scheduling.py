@@ -8,16 +8,16 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from beliefrl.envs.host.members import registrations
-from beliefrl.runs.display import Display
-from beliefrl.runs.folder import Folder
-from beliefrl.runs.outcomes import Outcome
-from beliefrl.runs.storage import DamagedFile, read_versioned, write_versioned
+from beliefrl.store.files import DamagedFile, read_versioned, write_versioned
+from beliefrl.store.folder import Folder
+from beliefrl.store.outcomes import Outcome
 from beliefrl.studies.cells import Cell, Unit
 from beliefrl.studies.definition import Definition
 from beliefrl.studies.folder import OUTCOME, StudyFolder
 from beliefrl.studies.jobs import LOGS, Job
-from beliefrl.studies.processes import Done
+from beliefrl.studies.local import Done
 from beliefrl.studies.watching import Watch
+from beliefrl.training.display import Display
 
 
 class Executor(Protocol):

@@ -17,17 +17,17 @@ from beliefrl.errors import UsageError
 from beliefrl.jax_options import with_our_options
 from beliefrl.machine import usable_cores
 from beliefrl.reporting.comparing.page import write_comparison
-from beliefrl.runs.display import Display
-from beliefrl.runs.folder import Folder, PathLike
-from beliefrl.runs.outcomes import Results
 from beliefrl.settings.files import read_toml
 from beliefrl.settings.values import Count, read_value
+from beliefrl.store.folder import Folder, PathLike
+from beliefrl.store.outcomes import Results
 from beliefrl.studies.checking import Checker
 from beliefrl.studies.definition import read_definition
 from beliefrl.studies.folder import StudyFolder
+from beliefrl.studies.local import Processes
 from beliefrl.studies.on_ray import RayTasks
-from beliefrl.studies.processes import Processes
 from beliefrl.studies.scheduling import Executor, Schedule
+from beliefrl.training.display import Display
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from beliefrl.errors import UsageError
-from beliefrl.shipping import files_under, source_files
+from beliefrl.ray_code_upload import files_under, source_files
 from beliefrl.studies.cells import Cell
 
 

@@ -1,1 +1,1 @@
-"""Jobs that compose runs and reports."""
+"""The commands that compose training, stored runs and reports."""

@@ -5,12 +5,12 @@ from beliefrl.envs.host.meta_world import MetaWorld
 from beliefrl.envs.host.mini_grid import MiniGrid
 from beliefrl.importing import how_to_add
 from beliefrl.methods import registry as methods
-from beliefrl.methods.distillation.objectives import OBJECTIVES
 
 
 def catalogue() -> str:
+    """Show the methods, environments and presets, and the extra that each needs."""
     lines = ["Methods, each for every environment that has what it needs"]
-    lines += [f"  {name:<18} {method.summary}" for name, method in methods.BUILT_IN.items()]
+    lines += [f"  {name:<18} {method.summary}" for name, method in methods.built_in().items()]
     lines += ["", "Environments"]
     for name, kind in envs.BUILT_IN.items():
         extra = f" [extra: {kind.extra}]" if hasattr(kind, "extra") else ""
@@ -21,12 +21,12 @@ def catalogue() -> str:
     lines.append(f"  {'gymnax:ID':<18} Any gymnax environment, likewise.")
     lines.append(f"  {'file.py:name':<18} Your own; module:name works too.")
     lines += ["", "Presets", f"  {'default':<18} every method on every environment"]
-    for name, method in methods.BUILT_IN.items():
+    for name, method in methods.built_in().items():
         for preset, by_env in method.presets.items():
             if preset != "default":
                 where = "every environment" if methods.EVERY_ENV in by_env else ", ".join(by_env)
                 lines.append(f"  {preset:<18} {name} on {where}")
-    for name, objective in OBJECTIVES.items():
+    for name, objective in methods.built_in("distill").items():
         for preset, by_env in objective.presets.items():
             if preset != "default":
                 lines.append(f"  {preset:<18} distill --objective {name} on {', '.join(by_env)}")

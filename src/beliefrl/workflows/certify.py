@@ -8,28 +8,28 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from beliefrl.data.acting import Stream, generator
-from beliefrl.data.host import HostCollector
-from beliefrl.data.plain_loop import PlainLoopCheck
+from beliefrl.collection.host import HostCollector
+from beliefrl.collection.plain_loop import PlainLoopCheck
+from beliefrl.core.randomness import Stream, generator
+from beliefrl.distillation.learner import Distiller, Student
+from beliefrl.distillation.sampling import Gallery, Played, Sampler, Shown, graph_of
+from beliefrl.distillation.teaching import function_again, with_labels
+from beliefrl.distillation.unrolling import network_model
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError, warn
 from beliefrl.jax_options import with_our_options
-from beliefrl.methods.distillation.learner import Distiller, Student
-from beliefrl.methods.distillation.unrolling import network_model
-from beliefrl.runs import certificates
-from beliefrl.runs.display import Display
-from beliefrl.runs.folder import Folder, PathLike, given_or_held
-from beliefrl.runs.reopening import reopen
-from beliefrl.runs.sampling import Gallery, Played, Sampler, Shown, graph_of
-from beliefrl.runs.saving import load_agent, policy_hash
-from beliefrl.runs.setup import Setup, env_label
-from beliefrl.runs.sources import ENVIRONMENT, LABELS
-from beliefrl.runs.storage import writing
-from beliefrl.runs.teaching import function_again, with_labels
-from beliefrl.runs.user_code import WHOLE
 from beliefrl.settings.tree import flatten
 from beliefrl.settings.values import Natural, Range, read_range, read_value
+from beliefrl.store import certificates
+from beliefrl.store.agents import load_agent, policy_hash
+from beliefrl.store.files import writing
+from beliefrl.store.folder import Folder, PathLike, given_or_held
+from beliefrl.store.sources import ENVIRONMENT, LABELS
+from beliefrl.store.user_code import WHOLE
+from beliefrl.training.display import Display
+from beliefrl.training.reopening import reopen
+from beliefrl.training.setup import Setup, env_label
 from beliefrl.verify import caveats, files, solving, storm
 from beliefrl.verify.audit import Audit, Terms
 from beliefrl.verify.certificate import Certificate

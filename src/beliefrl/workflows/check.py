@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from beliefrl.data import host
+from beliefrl.agents.defaults import run_defaults
+from beliefrl.collection import host
+from beliefrl.core.method import RunConfig
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.as_host import as_family
 from beliefrl.envs.compiled.base import CompiledEnv
@@ -15,11 +17,11 @@ from beliefrl.envs.host.pool import examine_family
 from beliefrl.envs.registry import find_env
 from beliefrl.errors import BeliefRLError
 from beliefrl.jax_options import with_our_options
-from beliefrl.methods.base import RunConfig
-from beliefrl.methods.onpolicy.defaults import run_defaults
-from beliefrl.runs.memory import require_room_for_batch
-from beliefrl.runs.setup import host_options
-from beliefrl.settings.tree import dotted, override, section
+from beliefrl.settings.files import gather_settings
+from beliefrl.settings.tree import override, section
+from beliefrl.store.folder import PathLike
+from beliefrl.training.memory_limits import require_room_for_batch
+from beliefrl.training.setup import host_options
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,15 @@ class EnvCheck:
 
 
 @with_our_options
-def check_env(env: Any, *, config: Mapping[str, Any] | None = None) -> EnvCheck:
+def check_env(env: Any, *, config: Mapping[str, Any] | PathLike | None = None) -> EnvCheck:
     """Play random actions on several of a family's tasks, and say what is wrong with it.
 
     Args:
         env: Anything that `train` takes as its environment.
-        config: Its `env.*` settings, and the `run.*` settings that training will have.
+        config: Its `env.*` settings, and the `run.*` settings that training will have, as a dict
+            or a TOML file.
     """
-    settings = dotted(config or {})
+    settings = gather_settings(config)
     run = override(RunConfig(), of_run := section(settings, "run."), "run.")
     own = {name: value for name, value in settings.items() if not name.startswith("run.")}
     family: Any = override(find_env(env), own, "env.")

@@ -7,26 +7,26 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from beliefrl.data.logs.config import DataConfig
-from beliefrl.data.logs.writing import Destination, Format, write_logs
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.host.family import as_task_family
 from beliefrl.envs.registry import find_env
 from beliefrl.errors import UsageError
 from beliefrl.jax_options import with_our_options
+from beliefrl.logs.config import DataConfig
+from beliefrl.logs.writing import Destination, Format, write_logs
 from beliefrl.machine import total_memory
-from beliefrl.methods import controllers
 from beliefrl.methods.controllers import CONTROLLERS
-from beliefrl.runs.folder import Folder, PathLike
-from beliefrl.runs.setup import Setup, plan
-from beliefrl.runs.step_log import read_step_log
-from beliefrl.runs.stopping import Stopper
-from beliefrl.runs.training import start_or_continue
+from beliefrl.methods.registry import CONTROLLERS_NAME
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.settings.values import Count, Natural, read_value
+from beliefrl.store.folder import Folder, PathLike
+from beliefrl.store.step_log import read_step_log
+from beliefrl.training.setup import Setup, plan
+from beliefrl.training.starting import start_or_continue
+from beliefrl.training.stopping import Stopper
 
-METHOD = controllers.NAME
+METHOD = CONTROLLERS_NAME
 _COMPILED_TASKS, _HOST_TASKS = 80, 20
 
 

@@ -3,9 +3,9 @@
 import itertools
 from pathlib import Path
 
-from beliefrl.runs.evaluation import evaluate
-from beliefrl.runs.folder import PathLike, Run
-from beliefrl.runs.training import train
+from beliefrl.store.folder import PathLike, Run
+from beliefrl.workflows.evaluate import evaluate
+from beliefrl.workflows.train import train
 
 
 def demo(*, out: PathLike | None = None, seed: int = 0) -> Run:

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from beliefrl.data.logs.config import DataConfig
-from beliefrl.data.logs.fitting import infer_spec
-from beliefrl.data.logs.overlap import ambiguity_warning, overlap
-from beliefrl.data.logs.reading import read_logs
-from beliefrl.data.logs.writing import Destination, Format, write_logs
 from beliefrl.envs.spaces import Space, action_scaling
 from beliefrl.errors import warn
-from beliefrl.runs.folder import PathLike
+from beliefrl.logs.config import DataConfig
+from beliefrl.logs.fitting import infer_spec
+from beliefrl.logs.overlap import ambiguity_warning, overlap
+from beliefrl.logs.reading import read_logs
+from beliefrl.logs.writing import Destination, Format, write_logs
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import override, section
 from beliefrl.settings.values import read_value
+from beliefrl.store.folder import PathLike
 
 _TASKS_SHOWN = 12
 
@@ -68,6 +68,9 @@ class DataInfo:
 
 def data_info(data: PathLike, *, config: Mapping[str, Any] | PathLike | None = None) -> DataInfo:
     """Check logs, and say what they hold and whether they can tell their tasks apart.
+
+    A table has one row a step, and the columns task, episode, obs_0, obs_1, ..., action_0, ...,
+    reward, terminated and truncated. The settings `data.columns.*` name other columns.
 
     Args:
         data: A CSV, Parquet or NPZ file, a Minari data set, or a folder of them.

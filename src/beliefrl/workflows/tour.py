@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from beliefrl.deploy.agent import load
 from beliefrl.envs.spaces import shrink_images
 from beliefrl.envs.spec import describe_observations
 from beliefrl.envs.tour.family import Tour, TourEnv
@@ -23,13 +24,12 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import import_extra
 from beliefrl.jax_options import with_our_options
 from beliefrl.reporting.tours import write_tours
-from beliefrl.runs.agent import load
-from beliefrl.runs.folder import Folder, PathLike
-from beliefrl.runs.record import Record
-from beliefrl.runs.storage import require_empty
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override
 from beliefrl.settings.values import Natural, Positive, Range, read_value
+from beliefrl.store.files import require_empty
+from beliefrl.store.folder import Folder, PathLike
+from beliefrl.store.record import Record
 
 Video = Literal["mp4", "gif", "none"]
 _ABOUT_THE_SCENE = ("env.scene", "env.up", "env.box", "env.box_turn")

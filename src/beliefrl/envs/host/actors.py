@@ -12,7 +12,7 @@ import numpy as np
 from beliefrl.envs.host import worker
 from beliefrl.envs.host.members import Call
 from beliefrl.envs.host.simulator import NO_TRIAL
-from beliefrl.shipping import Parcel
+from beliefrl.ray_code_upload import Parcel
 
 _START_SECONDS = 300
 

@@ -25,7 +25,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.envs.registration import EnvSpec
 
-from beliefrl.shipping import is_users
+from beliefrl.ray_code_upload import is_users
 
 Generators = dict[str, Any]
 """By the path that leads to each. A Gymnasium space counts as one."""

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -29,6 +28,7 @@ from beliefrl.envs.host.family import TaskFamily
 from beliefrl.envs.host.simulator import NO_TRIAL
 from beliefrl.importing import files_named_in
 from beliefrl.jax_options import callers_options
+from beliefrl.processes import death_notice, start_process
 
 _START_SECONDS, _LOOKS = 120, 8
 Call = Callable[..., Any]
@@ -110,36 +110,25 @@ def _thread_pools() -> ThreadpoolController:
 
 
 class InWorker:
-    """A fresh interpreter: unlike multiprocessing, it never runs the user's script again."""
+    """A simulator in a worker process, which is watched for hangs and crashes."""
 
     def __init__(self, shipment: bytes, timeout: float) -> None:
         self._timeout = timeout
         self._channel, theirs = socket.socketpair()
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115
         single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-        paths = {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "JAX_PLATFORMS": "cpu",
-        }
         with theirs, tempfile.TemporaryFile() as shared:
             shared.write(np.array([NO_TRIAL, 0], np.int64).tobytes())
             shared.flush()
             self.whereabouts = np.frombuffer(mmap.mmap(shared.fileno(), 16), np.int64)
             descriptors = (theirs.fileno(), shared.fileno(), self._stack.fileno())
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    worker.__name__,
-                    *map(str, (os.getpid(), *descriptors)),
-                ],
-                env=single | os.environ | paths,
+            self._process = start_process(
+                worker.__name__,
+                descriptors,
+                single | os.environ | {"JAX_PLATFORMS": "cpu"},
                 stdin=subprocess.DEVNULL,
-                # What an environment prints must not end up among the results.
                 stdout=2,
                 pass_fds=descriptors,
-                start_new_session=True,
             )
         self._channel.settimeout(max(timeout, _START_SECONDS))
         self._loading = (files_named_in(shipment), shipment)
@@ -176,9 +165,7 @@ class InWorker:
                     return "failed", watch.message + self._stack_text()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
-        code = self._process.returncode or 0
-        how = f"of signal {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-        return "failed", f"Its process died {how}.{self._stack_text()}"
+        return "failed", death_notice(self._process.returncode or 0) + self._stack_text()
 
     def close(self) -> None:
         self._channel.close()

@@ -33,7 +33,7 @@ from beliefrl.envs.host.simulator import NO_TRIAL, Simulator, Ticket, whole_grou
 from beliefrl.envs.spec import Spec, Split
 from beliefrl.errors import EnvironmentFailure, UsageError
 from beliefrl.machine import usable_cores
-from beliefrl.shipping import Parcel, modules_named_in
+from beliefrl.ray_code_upload import Parcel, modules_named_in
 
 Noise = Callable[[int], Arrays]
 """Gives the noise that follows what it gave before, up to at least this step of the trials."""

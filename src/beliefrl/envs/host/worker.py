@@ -1,16 +1,10 @@
 """The program of a worker process, and the messages that it exchanges with its parent."""
 
-import ctypes
 import faulthandler
-import importlib
 import mmap
-import os
 import pickle
 import signal
 import socket
-import sys
-import threading
-import time
 import traceback
 import warnings
 from pathlib import Path
@@ -23,8 +17,6 @@ from beliefrl.envs.host.batched import simulator_for
 from beliefrl.envs.host.simulator import Simulator
 from beliefrl.errors import UsageError
 from beliefrl.importing import import_file
-
-_PR_SET_PDEATHSIG = 1
 
 
 def send(channel: socket.socket, message: Any) -> None:
@@ -82,25 +74,7 @@ def register(registered: dict[str, bytes]) -> None:
             gymnasium.registry[name] = pickle.loads(entry)
 
 
-def end_with(parent: int) -> None:
-    """Even if the parent is killed while the environment hangs."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        if os.name == "posix":
-            while os.getppid() == parent:
-                time.sleep(0.5)
-        else:
-            # Windows keeps a dead parent's number, and may put a launcher between us.
-            importlib.import_module("psutil").Process(parent).wait()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def serve(parent: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> None:
-    end_with(parent)
+def serve(output_fd: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> None:
     # A scheduler signals every process of a job; the parent needs us until it has saved.
     signal.signal(signal.SIGTERM, lambda *details: None)
     faulthandler.enable(stack_fd, all_threads=False)
@@ -119,7 +93,3 @@ def serve(parent: int, channel_fd: int, whereabouts_fd: int, stack_fd: int) -> N
     except (EOFError, ConnectionError):
         if isinstance(simulator, Simulator):
             simulator.close()
-
-
-if __name__ == "__main__":
-    serve(*map(int, sys.argv[1:]))

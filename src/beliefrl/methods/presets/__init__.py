@@ -9,7 +9,7 @@ import tomllib
 from importlib import resources
 from typing import Any
 
-from beliefrl.methods.base import Settings
+from beliefrl.core.method import Settings
 from beliefrl.settings.tree import dotted
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from beliefrl.reporting.comparing.statistics import Estimate
-from beliefrl.runs.score_files import as_text
+from beliefrl.store.score_files import as_text
 from beliefrl.text import aligned
 
 Cell = str | int | float | Estimate | None

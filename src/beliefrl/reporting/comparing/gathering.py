@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from beliefrl.errors import UsageError
-from beliefrl.runs.folder import LATEST, Folder
-from beliefrl.runs.outcomes import RESULTS, Outcome, Results, protocol_of, result_settings
-from beliefrl.runs.record import Record
-from beliefrl.runs.storage import load_facts
+from beliefrl.store.files import load_facts
+from beliefrl.store.folder import LATEST, Folder
+from beliefrl.store.outcomes import RESULTS, Outcome, Results, protocol_of, result_settings
+from beliefrl.store.record import Record
 
 
 def is_study(path: Path) -> bool:

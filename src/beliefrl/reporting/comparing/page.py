@@ -13,8 +13,8 @@ from beliefrl.reporting.comparing.formats import Table
 from beliefrl.reporting.comparing.scores import Comparison
 from beliefrl.reporting.comparing.tables import all_tables
 from beliefrl.reporting.drawing import Picture, style
-from beliefrl.runs.outcomes import Results
-from beliefrl.runs.storage import write_atomically, writing
+from beliefrl.store.files import write_atomically, writing
+from beliefrl.store.outcomes import Results
 
 _OPEN_ROWS = 40
 _SAVING: dict[str, dict[str, Any]] = {

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from beliefrl.errors import UsageError
+from beliefrl.evaluation.results import reference_name
 from beliefrl.reporting.comparing import statistics
 from beliefrl.reporting.comparing.statistics import Estimate, Runs
-from beliefrl.runs.outcomes import Outcome, Results, differences, protocol_differences
-from beliefrl.runs.results import reference_name
+from beliefrl.store.outcomes import Outcome, Results, differences, protocol_differences
 
 AGGREGATES = {
     "Interquartile mean": statistics.interquartile_mean,

@@ -7,7 +7,7 @@ import numpy as np
 from beliefrl.reporting.comparing import statistics
 from beliefrl.reporting.comparing.formats import Cell, Table
 from beliefrl.reporting.comparing.scores import AGGREGATES, Comparison
-from beliefrl.runs.outcomes import Outcome
+from beliefrl.store.outcomes import Outcome
 
 
 def all_tables(compared: Comparison) -> dict[str, Table]:

@@ -1,0 +1,1 @@
+"""Policies and learning steps that several methods share."""

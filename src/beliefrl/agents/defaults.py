@@ -1,0 +1,145 @@
+"""The settings for a family that nobody has tuned, from its spaces and its trial length."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from beliefrl.agents.config import OnPolicyConfig
+from beliefrl.belief.decoders import DecoderConfig
+from beliefrl.belief.encoder import EncoderConfig
+from beliefrl.belief.model import BeliefConfig
+from beliefrl.core.method import RunConfig, Settings
+from beliefrl.envs.spec import Spec
+from beliefrl.nets.actor_critic import PolicyConfig
+from beliefrl.nets.inputs import InputName
+from beliefrl.nets.observations import WINDOW
+from beliefrl.rl.ppo import PPOConfig, lagged_momentum
+
+_BUFFER_BYTES, _ITERATION_FRAMES, _ITERATIONS = 64e6, 4096, 400
+_MINIBATCH_FRAMES, _MAZE_ITERATION_FRAMES = 1024, 10_000
+
+
+def is_small(spec: Spec) -> bool:
+    return len(spec.observation_categories) <= 12 and len(spec.action_categories) <= 3
+
+
+def is_maze(spec: Spec) -> bool:
+    """Whether it shows a grid of symbols, as MiniGrid does. Such rewards are mostly sparse."""
+    return min(spec.grid or [0]) >= WINDOW and all(spec.observation_categories)
+
+
+def difficulty(spec: Spec) -> float:
+    """Longer trials and more actions need more frames, but far from in proportion."""
+    return (max(1, spec.trial_steps / 64) * max(1, len(spec.action_categories) / 2)) ** 0.5
+
+
+def until_a_plateau(spec: Spec) -> Settings:
+    return {"run.stop": "plateau"}
+
+
+def buffer_trials(spec: Spec) -> int:
+    step_bytes = 4 * (2 * len(spec.observation_categories) + len(spec.action_categories) + 2)
+    return int(np.clip(_BUFFER_BYTES / (step_bytes * spec.trial_steps), 1, 4096))
+
+
+def encoder_defaults(spec: Spec) -> EncoderConfig:
+    if is_maze(spec):
+        return EncoderConfig(change_embedding=0)
+    return EncoderConfig(hidden_size=32 if is_small(spec) else 64)
+
+
+def td_discount(spec: Spec) -> float:
+    return round(float(np.clip(1 - 1 / spec.max_episode_steps, 0.9, 0.99)), 4)
+
+
+def trials_for(spec: Spec, frames: int) -> int:
+    return math.ceil(frames / spec.trial_steps)
+
+
+def layers_for(spec: Spec) -> tuple[int, ...]:
+    return (64, 64) if is_small(spec) else (128, 128)
+
+
+def run_defaults(spec: Spec) -> RunConfig:
+    if is_maze(spec):
+        trials = int(np.clip(2 ** round(np.log2(_MAZE_ITERATION_FRAMES / spec.trial_steps)), 8, 32))
+        return RunConfig(
+            frames=1_000_000, trials_per_iteration=trials, evaluations=10, evaluation_trials=trials
+        )
+    trials = int(np.clip(2 ** round(np.log2(_ITERATION_FRAMES / spec.trial_steps)), 32, 512))
+    frames = _ITERATIONS * _ITERATION_FRAMES * difficulty(spec)
+    return RunConfig(
+        frames=int(round(frames, -5)), trials_per_iteration=trials, evaluation_trials=2 * trials
+    )
+
+
+def for_speed(spec: Spec) -> Settings:
+    if is_maze(spec):
+        return until_a_plateau(spec)
+    return {
+        **until_a_plateau(spec),
+        "run.overlap": True,
+        "ppo.momentum": lagged_momentum(ppo_defaults(spec).minibatches),
+        "run.batch_steps": _ITERATION_FRAMES,
+        "ppo.trim_padding": True,
+        "ppo.orthogonal": 1.5,
+    }
+
+
+def ppo_defaults(spec: Spec) -> PPOConfig:
+    if is_maze(spec):
+        minibatches = 4 if run_defaults(spec).trials_per_iteration > 8 else 2
+        return PPOConfig(
+            learning_rate=2e-3,
+            epochs=3 if minibatches == 4 else 4,
+            minibatches=minibatches,
+            discount=0.97,
+            gae_lambda=0.9,
+            entropy_weight=0.02,
+            final_entropy=0.0,
+            trim_padding=True,
+        )
+    discrete = all(spec.action_categories)
+    # Long trials make large batches. Those need more, and so smaller, steps: on the pendulum,
+    # four large ones stall.
+    batch = run_defaults(spec).trials_per_iteration * spec.trial_steps
+    minibatches = int(np.clip(2 ** round(np.log2(batch / _MINIBATCH_FRAMES)), 4, 16))
+    return PPOConfig(
+        learning_rate=3e-3 if is_small(spec) and minibatches == 4 else 1.5e-3,
+        minibatches=minibatches,
+        discount=round(float(np.clip(1 - 1 / spec.trial_steps, 0.97, 0.99)), 4),
+        gae_lambda=0.8 if discrete else 0.9,
+        entropy_weight=0.05 if discrete else 0.02,
+        final_entropy=0.0,
+        action_prior=0.3,
+    )
+
+
+def policy_defaults(spec: Spec, *inputs: InputName) -> PolicyConfig:
+    if is_maze(spec):
+        return PolicyConfig(inputs=inputs, layers=(64,), vision="convolution")
+    return PolicyConfig(inputs=inputs, layers=(48, 48) if is_small(spec) else (128, 128))
+
+
+def belief_defaults(spec: Spec) -> BeliefConfig:
+    config = BeliefConfig(buffer_trials=buffer_trials(spec), kl_weight=0.02, policy_gradient=True)
+    return (
+        replace(config, buffer_trials=128, batch_trials=8, updates=1) if is_maze(spec) else config
+    )
+
+
+def ppo_agent_defaults(spec: Spec, *inputs: InputName) -> dict[str, Any]:
+    """The sections that every PPO method has."""
+    policy = policy_defaults(spec, *inputs)
+    return {"run": run_defaults(spec), "policy": policy, "ppo": ppo_defaults(spec)}
+
+
+def belief_agent_defaults(spec: Spec) -> OnPolicyConfig:
+    return OnPolicyConfig(
+        **ppo_agent_defaults(spec, "state", "clock", "belief", "memory"),
+        encoder=encoder_defaults(spec),
+        decoder=DecoderConfig(state_target="next_state" if is_maze(spec) else "change"),
+        belief=belief_defaults(spec),
+    )

@@ -1,0 +1,45 @@
+"""What every built-in learner has: its settings, and schedules that follow its frames."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from beliefrl.core.method import Traits
+from beliefrl.envs.spec import Spec
+from beliefrl.nets.layers import parameter
+from beliefrl.nets.normaliser import Normaliser
+from beliefrl.rl.bonus import Bonus
+from beliefrl.rl.buffer import Buffer
+from beliefrl.rl.optimiser import progress_between
+
+
+class AgentLearner:
+    """Its state has `frames`, which is only for the schedules; the loop keeps the exact count."""
+
+    def __init__(self, config: Any, spec: Spec) -> None:
+        config.check(spec)
+        self.config, self.spec = config, spec
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(remembers=self.config.encoder is not None)
+
+    def progress(self, state: Any) -> Float[Array, ""]:
+        return progress_between(state.frames, 0, self.config.run.frames)
+
+    def annealed(self, state: Any, progress: float) -> Any:
+        return state.replace(frames=parameter(np.array(progress * self.config.run.frames)))
+
+    def lengthened(self, state: Any, steps: int) -> Any:
+        def is_buffer(node: Any) -> bool:
+            return isinstance(node, Buffer)
+
+        return jax.tree.map(
+            lambda x: x.lengthened(steps) if is_buffer(x) else x, state, is_leaf=is_buffer
+        )
+
+    def new_bonus(self, rng: np.random.Generator, normaliser: Normaliser) -> Bonus | None:
+        config, inputs = self.config.bonus, normaliser.sizes["state"]
+        return None if config.kind == "none" else Bonus(rng, config, self.spec, inputs)

@@ -1,0 +1,131 @@
+"""The steps that the updates of the DQN and SAC methods are made of, and their policy."""
+
+import math
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from beliefrl.agents.learner import AgentLearner
+from beliefrl.agents.off_policy_config import OffPolicyConfig
+from beliefrl.agents.policy import ContextPolicy, Memory, descend_elbo
+from beliefrl.agents.relabelling import memories, transitions
+from beliefrl.core.method import Metrics
+from beliefrl.core.policy import Percept
+from beliefrl.core.trials import Trials
+from beliefrl.envs.spec import Spec
+from beliefrl.nets.layers import Module, parameter
+from beliefrl.nets.normaliser import Inputs
+from beliefrl.rl.algorithm import OneLossAlgorithm, Stage, TDState
+from beliefrl.rl.bonus import Bonus
+from beliefrl.rl.buffer import Buffer, uniform_places
+from beliefrl.rl.optimiser import AdamState, Parts, adam_state
+
+
+class ValuePolicy(ContextPolicy):
+    """Acts by DQN's values or by SAC's actor."""
+
+    network: Any
+    progress: Float[Array, ""]
+    """How far training has come, from 0 to 1, which sets how much DQN explores."""
+    algorithm: OneLossAlgorithm = eqx.field(static=True)
+
+    def __init__(self, rng: np.random.Generator, config: OffPolicyConfig, spec: Spec) -> None:
+        super().__init__(rng, config, spec)
+        self.algorithm, self.progress = config.algorithm(spec), parameter(np.zeros(()))
+        self.network = self.algorithm.networks(rng, sum(self.input_sizes().values()))["policy"]
+
+    def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+        return self.algorithm.noise(key, shape)
+
+    def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, None]:
+        x, now = self.joined(self.inputs(memory, percept, noise)), Stage(self.progress)
+        return self.algorithm.act(self.network, x, self.for_action(noise), now), None
+
+    def joined(self, inputs: Inputs) -> Float[Array, "*batch inputs"]:
+        return jnp.concatenate([x for _, x in sorted(self.scaled(inputs).items())], axis=-1)
+
+
+class OffPolicyState(Module):
+    policy: ValuePolicy
+    critics: Parts
+    """Every network but the one that acts."""
+    targets: Parts
+    adam: AdamState
+    belief_adam: Any
+    frames: Float[Array, ""]
+    bonus: Bonus | None
+    buffer: Any = None
+    """Of its own trials, if it learns online."""
+
+
+S = TypeVar("S", bound=OffPolicyState)
+
+
+class OffPolicyLearner(AgentLearner):
+    """A method that learns by DQN or SAC derives from this, and builds on these steps."""
+
+    def improve_policy(
+        self, state: S, trials: Trials, progress: Array, key: PRNGKeyArray
+    ) -> tuple[S, Metrics]:
+        """Gradient steps on transitions from `trials`, whose beliefs are computed afresh."""
+        (relabel_key, step_key), td, policy = jax.random.split(key), self.config.td, state.policy
+        bonus, payment = state.bonus, None
+        of_bonus: Metrics = {}
+        if bonus is not None:
+            surprise = policy.surprise(memories(policy, trials)[0], trials.steps)
+            bonus, payment, of_bonus = bonus.pay(
+                policy.normaliser, trials, progress, jax.random.fold_in(key, 2), surprise
+            )
+        policy, batch = transitions(policy, trials, relabel_key, payment)
+        (row_key, loss_key), valid = jax.random.split(step_key), trials.valid.ravel()
+        drawn = uniform_places(row_key, (td.updates, td.batch_steps), valid.sum())
+        rows = jnp.nonzero(valid, size=len(valid))[0][drawn]
+        batches = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[rows], batch)
+        before = TDState(state.critics | {"policy": policy.network}, state.targets, state.adam)
+        after, metrics = policy.algorithm.update(before, batches, loss_key, Stage(progress))
+        policy = policy.replace(network=after.networks.pop("policy"), progress=progress)
+        learned = {"critics": after.networks, "targets": after.targets, "adam": after.adam}
+        return state.replace(policy=policy, bonus=bonus, **learned), of_bonus | metrics
+
+    def improve_belief(
+        self, state: S, batches: Trials, progress: Array, key: PRNGKeyArray
+    ) -> tuple[S, Metrics]:
+        policy, adam, metrics = descend_elbo(
+            state.policy, state.belief_adam, batches, progress, key
+        )
+        return state.replace(policy=policy, belief_adam=adam), metrics
+
+    def count(self, state: S, trials: Trials) -> S:
+        return state.replace(frames=state.frames + trials.valid.sum())
+
+    def update_scales(self, state: S, trials: Trials) -> S:
+        return self.count(state, trials).replace(policy=state.policy.with_step_scales(trials))
+
+    def init(self, rng: np.random.Generator) -> OffPolicyState:
+        policy = ValuePolicy(rng, self.config, self.spec)
+        inputs = sum(policy.input_sizes().values())
+        critics, targets, adam = policy.algorithm.init(rng, inputs, policy=policy.network)
+        del critics["policy"]
+        belief_adam = policy.belief_model and adam_state(policy.elbo_parts)
+        frames, bonus = parameter(np.zeros(())), self.new_bonus(rng, policy.normaliser)
+        return OffPolicyState(policy, critics, targets, adam, belief_adam, frames, bonus)
+
+    def policy(self, state: OffPolicyState) -> ValuePolicy:
+        return state.policy
+
+
+class OnlineLearner(OffPolicyLearner):
+    """Learns from a buffer of its own trials."""
+
+    def store(self, state: S, trials: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
+        buffer = state.buffer.add(trials, trials.valid[:, 0])
+        return self.update_scales(state, trials).replace(buffer=buffer), {}
+
+    def init(self, rng: np.random.Generator) -> OffPolicyState:
+        batch = self.config.run.trials_per_iteration
+        capacity = batch * math.ceil(self.config.replay.buffer_trials / batch)
+        return super().init(rng).replace(buffer=Buffer.of_trials(self.spec, capacity, 1))

@@ -1,0 +1,273 @@
+"""The steps that the updates of the PPO methods are made of, and the policy that they train."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from beliefrl.agents.config import OnPolicyConfig
+from beliefrl.agents.learner import AgentLearner
+from beliefrl.agents.policy import ContextPolicy, Memory, descend_elbo
+from beliefrl.core.method import Metrics, Phase
+from beliefrl.core.policy import Percept
+from beliefrl.core.trials import Trials, real_trials, with_length
+from beliefrl.envs.spaces import action_scaling
+from beliefrl.envs.spec import Spec
+from beliefrl.nets.actor_critic import ActorCritic
+from beliefrl.nets.inputs import FROM_ENCODER
+from beliefrl.nets.layers import Module, parameter
+from beliefrl.nets.normaliser import Inputs, feature_size
+from beliefrl.nets.parts import Weighted
+from beliefrl.nets.running_mean_std import RunningMeanStd
+from beliefrl.rl import ppo
+from beliefrl.rl.bonus import Bonus
+from beliefrl.rl.buffer import Buffer
+from beliefrl.rl.optimiser import AdamState, Parts, adam_state
+
+
+class Notes(NamedTuple):
+    """What PPO needs in order to replay a decision."""
+
+    memory: Memory
+    noise: Float[Array, "*batch noise"]
+    sampled_action: Float[Array, "*batch action"]
+    """Before clipping."""
+    log_prob: Float[Array, "*batch"]
+
+
+class PPOPolicy(ContextPolicy):
+    """Acts by PPO's actor, and can compute its decisions again for PPO's loss."""
+
+    actor_critic: ActorCritic
+
+    def __init__(self, rng: np.random.Generator, config: OnPolicyConfig, spec: Spec) -> None:
+        super().__init__(rng, config, spec)
+        self.actor_critic = ActorCritic(rng, config.policy, self.input_sizes(), spec)
+
+    def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+        draw = jax.random.gumbel if all(self.spec.action_categories) else jax.random.normal
+        return draw(key, (*shape, feature_size(self.spec.action_categories)))
+
+    def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, Notes]:
+        distribution, _ = self.actor_critic(self.scaled(self.inputs(memory, percept, noise)))
+        sampled = distribution.sample(self.for_action(noise))
+        centre, radius, low, high = action_scaling(self.spec.action_space)
+        action = jnp.clip(sampled, (low - centre) / radius, (high - centre) / radius)
+        return action, Notes(memory, noise, sampled, distribution.log_prob(sampled))
+
+    @property
+    def ppo_parts(self) -> Parts:
+        """The networks that PPO's loss trains."""
+        parts: Parts = {"policy": self.actor_critic, "own_memory": self.own_memory}
+        if self.belief_model and self.config.policy_trains_encoder:
+            parts["memory"] = self.belief_model.encoder
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def with_parts(self, parts: Parts) -> Self:
+        return super().with_parts(
+            {"actor_critic" if k == "policy" else k: x for k, x in parts.items()}
+        )
+
+    def inputs_along(self, trials: Trials, memory: Memory | None = None) -> Inputs:
+        """At each step, by default from the memory that it acted with."""
+        notes = trials.extras
+        return self.inputs(memory or notes.memory, self.percept(trials), notes.noise)
+
+    def replayed(self, parts: Parts, trials: Trials) -> Any:
+        """(distribution, value, further losses) under `parts`, with a gradient through time."""
+        current = self.with_parts(parts)
+        memory, losses = current.unrolled(trials, acted=self)
+        return *current.actor_critic(self.scaled(current.inputs_along(trials, memory))), losses
+
+    def unrolled(self, trials: Trials, acted: Self) -> tuple[Memory, Weighted]:
+        """The memory before each step, computed anew wherever PPO trains it."""
+        memory, model, steps = trials.extras.memory, self.belief_model, trials.steps
+        if model and self.config.policy_trains_encoder:
+            memory = memory._replace(hidden=model.summaries(self.normaliser, steps)[:, :-1])
+        if model and self.own_memory:
+            own = self.own_memory.unroll(model.read(self.normaliser, steps), steps.episode_end)
+            memory = memory._replace(own=own[:, :-1])
+        return memory, {}
+
+    def after_each_step(self, trials: Trials) -> Memory:
+        return jax.vmap(jax.vmap(self.observe))(trials.extras.memory, trials.steps)
+
+
+class PPOState(NamedTuple):
+    adam: AdamState
+    return_moments: RunningMeanStd
+
+
+class BeliefState(Module):
+    stored_as: ClassVar = {"buffer": "buffers.0"}
+    adam: AdamState
+    buffer: Buffer
+    task_moments: RunningMeanStd
+
+
+class OnPolicyState(Module):
+    stored_as: ClassVar = {"ppo": "branches.0"}
+    policy: Any
+    ppo: PPOState
+    belief: Any
+    """A `BeliefState`, or None without a belief model."""
+    frames: Float[Array, ""]
+    bonus: Bonus | None
+
+
+S = TypeVar("S", bound=OnPolicyState)
+
+
+class OnPolicyLearner(AgentLearner, ABC):
+    """A method that learns by PPO derives from this, and writes its `update` from these steps."""
+
+    policy_class: ClassVar[type[PPOPolicy]] = PPOPolicy
+
+    @abstractmethod
+    def update(self, state: Any, trials: Trials, key: PRNGKeyArray) -> tuple[Any, Metrics]: ...
+
+    def improve_policy(
+        self, state: S, trials: Trials, key: PRNGKeyArray, real: Trials | None = None
+    ) -> tuple[S, Metrics]:
+        """PPO on one batch. `real` has the real rewards, if `trials` has imagined ones."""
+        state, batch, of_bonus = self.estimate_advantages(state, trials, key, real or trials)
+        state, of_ppo = self.descend_ppo(state, trials, batch, key)
+        return state, of_bonus | of_ppo
+
+    def update_scales(
+        self, state: S, trials: Trials, acted: PPOPolicy, ignored: tuple[str, ...] = ()
+    ) -> S:
+        """Count the batch into the normalisers. This follows PPO, whose ratios must start at 1."""
+        policy = state.policy.with_input_scales(acted.inputs_along(trials), trials.valid, ignored)
+        frames = state.frames + trials.valid.sum()
+        return state.replace(policy=policy.with_step_scales(trials), frames=frames)
+
+    def store(self, state: S, trials: Trials) -> S:
+        """Keep the real trials for the belief model."""
+        buffer = state.belief.buffer.add(trials, real_trials(trials))
+        task_moments = state.belief.task_moments.update(trials.task, trials.valid[:, 0])
+        return state.replace(belief=state.belief.replace(buffer=buffer, task_moments=task_moments))
+
+    def improve_belief(self, state: S, fresh: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
+        """A few steps on the ELBO, with stored trials that are cut to the length of `fresh`."""
+        (sample_key, loss_key), config = jax.random.split(key), self.config.belief
+        drawn = self.sample(state, sample_key, (config.updates, config.batch_trials))
+        drawn = drawn._replace(task=state.belief.task_moments.standardise(drawn.task))
+        batches = with_length(drawn, fresh.valid.shape[1])
+        policy, adam, metrics = descend_elbo(
+            state.policy, state.belief.adam, batches, self.progress(state), loss_key
+        )
+        return state.replace(policy=policy, belief=state.belief.replace(adam=adam)), metrics
+
+    def sample(self, state: Any, key: PRNGKeyArray, shape: tuple[int, int]) -> Trials:
+        return state.belief.buffer.sample(key, shape)
+
+    def estimate_advantages(
+        self, state: S, trials: Trials, key: PRNGKeyArray, real: Trials
+    ) -> tuple[S, ppo.Batch, Metrics]:
+        policy, paid = state.policy, trials
+        metrics: Metrics = {}
+        if state.bonus is not None:
+            surprise, key = (
+                policy.surprise(real.extras.memory, real.steps),
+                jax.random.fold_in(key, 2),
+            )
+            bonus, payment, metrics = state.bonus.pay(
+                policy.normaliser, real, self.progress(state), key, surprise
+            )
+            state, paid, real = state.replace(bonus=bonus), *map(payment.added_to, (trials, real))
+        returns = ppo.track_returns(self.config.ppo, state.ppo.return_moments, real)
+        state = state.replace(ppo=state.ppo._replace(return_moments=returns))
+        return state, self.targets(policy, trials, paid, returns), metrics
+
+    def targets(
+        self, policy: PPOPolicy, trials: Trials, paid: Trials, returns: RunningMeanStd
+    ) -> ppo.Batch:
+        """The batch for PPO, with axes (trial, time). `paid` has the rewards to learn from."""
+        config, notes, inputs = (
+            self.config,
+            trials.extras,
+            policy.scaled(policy.inputs_along(trials)),
+        )
+        if config.run.overlap and config.is_recurrent:
+            distribution, value, _ = policy.replayed(policy.ppo_parts, trials)
+        else:
+            distribution, value = policy.actor_critic(inputs)
+        final_value = None
+        if config.bootstraps:
+            percept = policy.percept(trials, after=True)
+            final_inputs = policy.inputs(policy.after_each_step(trials), percept, notes.noise)
+            _, final_value = policy.actor_critic(policy.scaled(final_inputs))
+        steps_left = self.spec.max_episode_steps - 1 - notes.memory.clock[..., 0]
+        advantage, target = ppo.estimate(config.ppo, paid, returns, value, final_value, steps_left)
+        action = notes.sampled_action
+        batch = ppo.Batch(inputs, action, notes.log_prob, value, advantage, target, trials.valid)
+        return ppo.decoupled(batch, distribution.log_prob(action)) if config.run.overlap else batch
+
+    def descend_ppo(
+        self, state: S, trials: Trials, batch: ppo.Batch, key: PRNGKeyArray
+    ) -> tuple[S, Metrics]:
+        """Minibatches are of whole trials where the loss reaches through time, else of steps."""
+        policy, config, run = state.policy, self.config.ppo, self.config.run
+        evaluate: Any = lambda parts, inputs: (*parts["policy"](inputs), {})  # noqa: E731
+        if self.config.is_recurrent:
+            evaluate, batch = policy.replayed, batch._replace(inputs=trials)
+        else:
+            batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), batch)
+        if run.batch_steps and trials.valid.shape[1] < self.spec.trial_steps:
+            config = ppo.for_short_trials(config, trials.valid.size, run.overlap)
+        parts, adam, metrics = ppo.improve(
+            config, evaluate, policy.ppo_parts, state.ppo.adam, batch, self.progress(state), key
+        )
+        return state.replace(
+            policy=policy.with_parts(parts), ppo=state.ppo._replace(adam=adam)
+        ), metrics
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        belief, trims = self.config.belief, self.config.ppo.trim_padding
+        shapes = (trims, trims and self.takes_wider_batches)
+        return (
+            Phase("measure", self.measure, 1, *shapes),
+            Phase("pretrain", self.pretrain, belief.pretrain_frames if belief else 0, *shapes),
+            Phase("train", self.update, math.inf, *shapes),
+        )
+
+    @property
+    def takes_wider_batches(self) -> bool:
+        return True
+
+    def measure(self, state: S, trials: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
+        """The first batch only sets the scales. The belief model read it unscaled, so its
+        outputs depend on the user's units and are left out."""
+        state = self.update_scales(state, trials, state.policy, ignored=FROM_ENCODER)
+        return self.store(state, trials) if state.belief else state, {}
+
+    def pretrain(self, state: S, trials: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
+        state = self.store(self.update_scales(state, trials, state.policy), trials)
+        return self.improve_belief(state, trials, key)
+
+    def init(self, rng: np.random.Generator) -> OnPolicyState:
+        policy, belief = self.policy_class(rng, self.config, self.spec), None
+        if self.config.belief is not None:
+            (buffer,), tasks = (
+                self.buffers(self.config.run.trials_per_iteration),
+                self.spec.task_size,
+            )
+            belief = BeliefState(adam_state(policy.elbo_parts), buffer, RunningMeanStd.unit(tasks))
+        of_ppo = PPOState(adam_state(policy.ppo_parts), RunningMeanStd.unit(1))
+        bonus = self.new_bonus(rng, policy.normaliser)
+        return OnPolicyState(policy, of_ppo, belief, parameter(np.zeros(())), bonus)
+
+    def buffers(self, *sizes: int) -> list[Buffer]:
+        """One for each policy whose trials the belief model learns from, by its trials a batch."""
+        length = 1 if self.config.ppo.trim_padding else None
+        batches = math.ceil(self.config.belief.buffer_trials / sum(sizes))
+        return [Buffer.of_trials(self.spec, size * batches, length) for size in sizes]
+
+    def policy(self, state: OnPolicyState) -> PPOPolicy:
+        return state.policy

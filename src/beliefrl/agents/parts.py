@@ -1,0 +1,98 @@
+"""Settings with room for a bonus and for a user's own parts, and building those parts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from beliefrl.core.method import MethodConfig
+from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
+from beliefrl.importing import describe_failure
+from beliefrl.nets.gru import GRU
+from beliefrl.nets.layers import parameter
+from beliefrl.nets.modular import ModularCell
+from beliefrl.nets.observations import ObservationEncoder
+from beliefrl.nets.parts import Part, Sizes
+from beliefrl.nets.sequences import Cell, MakeMemory, SequenceModel
+from beliefrl.rl.bonus import BonusConfig
+from beliefrl.settings.tree import NOT_A_SETTING
+
+_MODULES, _ACTIVE = 4, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComposedConfig(MethodConfig):
+    bonus: BonusConfig = field(default_factory=BonusConfig)
+    parts: tuple[tuple[str, Any], ...] = field(default=(), metadata=NOT_A_SETTING)
+    """The user's classes, each by the name of its section of settings."""
+
+    def parts_of(self, role: type[Part]) -> dict[str, Any]:
+        return {name: kind for name, kind in self.parts if issubclass(kind, role)}
+
+    def refuse_parts(self, role: type[Part], reason: str) -> None:
+        for kind in self.parts_of(role).values():
+            raise UsageError(f"{kind.__name__} cannot be added: {reason}.")
+
+    def built_parts(
+        self, role: type[Part], rng: np.random.Generator, sizes: Sizes
+    ) -> dict[str, Any]:
+        kinds = self.parts_of(role).items()
+        return {name: _built(kind, rng, getattr(self, name), sizes) for name, kind in kinds}
+
+    def memory_maker(self, cell: Cell, horizon: int, sizes: Sizes) -> MakeMemory:
+        """The user's sequence model if there is one, and else the built-in `cell`."""
+        if cell != "gru":
+            self.refuse_parts(SequenceModel, f"the {cell} cell is asked for too")
+
+        def make(rng: np.random.Generator, inputs: int) -> SequenceModel:
+            for own in self.built_parts(SequenceModel, rng, replace(sizes, inputs=inputs)).values():
+                return own
+            if cell == "gru":
+                return GRU(rng, inputs, sizes.hidden, horizon)
+            shape = (_MODULES, math.ceil(sizes.hidden / _MODULES))
+            return ModularCell(rng, inputs, 0, shape, _ACTIVE, horizon)
+
+        return make
+
+
+def sizes_for(widths: Mapping[str, int], hidden: int, spec: Spec) -> Sizes:
+    """`widths` are those of a normalised step."""
+    state, action = widths["state"], widths["action"]
+    return Sizes(inputs=state, hidden=hidden, state=state, action=action, spec=spec)
+
+
+def _built(kind: Any, rng: np.random.Generator, settings: Any, sizes: Sizes) -> Part:
+    """Tried once on zeros, so that a mistake is named before training starts."""
+    try:
+        part = kind(rng, settings, sizes)
+        for path, leaf in jax.tree.leaves_with_path(part):
+            if not (eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)):
+                raise TypeError(
+                    f"self{jax.tree_util.keystr(path)} is no array of floats, so it cannot be "
+                    "trained. Declare it with equinox.field(static=True)"
+                )
+        jax.eval_shape(partial(_try_out, sizes=sizes), part := jax.tree.map(parameter, part))
+    except Exception as error:
+        raise UsageError(f"The part {kind.__name__} failed: {describe_failure(error)}") from error
+    return part
+
+
+def _try_out(part: Part, sizes: Sizes) -> None:
+    if isinstance(part, SequenceModel):
+        carry, output = part.step(start := part.start(), jnp.zeros(sizes.inputs))
+        before, after = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", (start, carry))
+        if before != after:
+            raise TypeError(f"step must return a carry like start's, {before}, not {after}")
+    elif isinstance(part, ObservationEncoder):
+        output = part(jnp.zeros(len(sizes.spec.observation_categories)), jnp.zeros(sizes.inputs))
+    else:
+        return
+    if output.shape != (part.size,):
+        raise TypeError(f"its size is {part.size}, but its output has the shape {output.shape}")

@@ -1,0 +1,1 @@
+"""The belief model: a sequential VAE over the hidden task."""

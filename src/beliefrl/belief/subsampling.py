@@ -1,0 +1,40 @@
+"""Drawing a few of the terms of a long sum."""
+
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+
+class Terms(eqx.Module):
+    """Which of the terms of a sum are computed."""
+
+    position: Int[Array, "trial term"]
+    counted: Bool[Array, "trial term"]
+    subsampled: bool = eqx.field(static=True)
+
+    def take(self, values: Float[Array, "trial time ..."]) -> Float[Array, "trial term ..."]:
+        if not self.subsampled:
+            return values
+        return jax.vmap(lambda row, index: row[index])(values, self.position)
+
+    def weights(self, reduction: Literal["mean", "sum"]) -> Float[Array, "trial term"]:
+        weights = self.counted.astype(jnp.float32)
+        return weights / weights.sum(axis=1, keepdims=True) if reduction == "mean" else weights
+
+
+def choose_terms(
+    key: PRNGKeyArray, lengths: Int[Array, " trial"], padded_length: int, count: int | None
+) -> Terms:
+    """All terms below each trial's own length, or `count` of them.
+
+    One is drawn from each of `count` equal slices: as unbiased as independent draws, and steadier.
+    """
+    shape, limit = (len(lengths), count or padded_length), lengths[:, None]
+    slot = jax.lax.broadcasted_iota(jnp.int32, shape, 1)
+    if count is None:
+        return Terms(slot, slot < limit, subsampled=False)
+    index = ((slot + jax.random.uniform(key, shape)) * limit / count).astype(int)
+    return Terms(jnp.minimum(index, limit - 1), jnp.ones(shape, bool), subsampled=True)

@@ -1,0 +1,1 @@
+"""Playing a policy in compiled and in Python environments."""

@@ -1,0 +1,45 @@
+"""What plays a policy in a family of tasks, and what it is asked for."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Int, UInt32
+
+from beliefrl.core.policy import Imagination, Policy
+from beliefrl.core.trials import Trials
+from beliefrl.envs.labelling import Labeller
+from beliefrl.envs.spec import References, Spec, Split
+
+
+class Request(NamedTuple):
+    """One batch of trials to play."""
+
+    key: UInt32[np.ndarray, "2"]
+    split: Split
+    task_ids: Int[np.ndarray, " trial"]
+    """One entry for each trial; its value counts only where the split lists its tasks."""
+    deterministic: bool
+    imagination: Imagination | None = None
+    task_key: UInt32[np.ndarray, "2"] | None = None
+    """Draws the tasks in place of `key`, so that they can be played again with other noise."""
+    trimmed: bool = False
+    """Whether the batch may end soon after its longest trial, and not at the time limit."""
+
+
+class Collector(Protocol):
+    spec: Spec
+    warnings: list[str]
+    """What looks wrong with the family, short of stopping a run."""
+    caveats: list[str]
+    """Those among them that may make its trials unlike those of the user's own loop."""
+    signature: list[float]
+    """Numbers that change if the family's behaviour does; empty where there are none."""
+
+    def collect(self, policy: Policy, request: Request) -> Trials: ...
+
+    def label_with(self, labeller: Labeller) -> None:
+        """From now on, `info["labels"]` has the labels from before and after each step."""
+
+    def references(self, split: Split = "test") -> References: ...
+
+    def close(self) -> None: ...

@@ -1,1 +1,0 @@
-"""Trials, and the ways to collect and keep them."""

@@ -1,0 +1,1 @@
+"""A trained agent in use: loaded, or exported to ONNX."""

@@ -1,0 +1,98 @@
+"""A trained agent, for use one step at a time."""
+
+import copy
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from beliefrl.compiling import compile_program
+from beliefrl.core.policy import Belief, Branch
+from beliefrl.core.randomness import draw_key
+from beliefrl.deploy.calls import AgentCalls
+from beliefrl.deploy.stepwise import Stepwise, Vectors
+from beliefrl.errors import warn
+from beliefrl.jax_options import with_our_options
+from beliefrl.store.agents import load_agent, rebuild_learner
+from beliefrl.store.folder import Folder, PathLike
+
+
+@with_our_options
+def load(
+    run: PathLike,
+    *,
+    checkpoint: str | int | None = None,
+    seed: int | None = None,
+    method: str | None = None,
+    branch: Branch | None = None,
+) -> "Agent":
+    """A run's agent. Needs neither the environment nor its code, and executes nothing stored.
+
+    Args:
+        run: The run, or its folder.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
+            or the best of a distillation.
+        seed: For actions that are sampled.
+        method: The method again, if it is not built in.
+        branch: For an agent with two policies: `exploration` or `exploitation`.
+    """
+    return Agent(load_stepwise(run, checkpoint, method, branch), seed)
+
+
+def load_stepwise(
+    run: PathLike, checkpoint: str | int | None, method: str | None, branch: Branch | None = None
+) -> Stepwise:
+    folder = Folder(run)
+    record = folder.read_record()
+    _, learner = rebuild_learner(record, method)
+    policy, facts = load_agent(folder, checkpoint, learner, branch)
+    if not facts["frames"]:
+        warn(f"{folder.path} was stopped before any training, so its agent is untrained.")
+    return Stepwise(policy, record.spec)
+
+
+class Agent(AgentCalls):
+    """Made by `load`. Call `new_task`, then `act` and `observe` in turn."""
+
+    def __init__(self, stepwise: Stepwise, seed: int | None) -> None:
+        def act(inputs: Vectors, key_data: Any, deterministic: Any) -> Any:
+            noise = stepwise.policy.noise(jax.random.wrap_key_data(key_data), ())
+            return stepwise.act(inputs, jnp.where(deterministic, 0, noise))
+
+        spec = stepwise.spec
+        super().__init__(
+            spec.observation_space, spec.action_space, stepwise.privileges, stepwise.start
+        )
+        self._act_program = compile_program(act)
+        self._observe_program = compile_program(stepwise.observe)
+        self._belief_program = compile_program(stepwise.belief)
+        self._composition_program = compile_program(stepwise.composition)
+        self._rng = np.random.default_rng(seed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":
+        """With a memory of its own, and the same weights and compiled programs."""
+        twin = copy.copy(self)
+        twin._vectors, twin._rng = copy.deepcopy((self._vectors, self._rng), memo)
+        return twin
+
+    @property
+    @with_our_options
+    def belief(self) -> Belief | None:
+        """The Gaussian over the latent task, as NumPy `mean` and `std`; None without one."""
+        return jax.device_get(self._belief_program(self._vectors["memory"]))
+
+    @property
+    @with_our_options
+    def composition(self) -> np.ndarray | None:
+        """The share of each learned subtask in the task; None unless the belief is a mixture."""
+        return jax.device_get(self._composition_program(self._vectors["memory"]))
+
+    @with_our_options
+    def _act(self, deterministic: bool) -> None:
+        action = self._act_program(self._vectors, draw_key(self._rng), deterministic)
+        self._vectors["action"][:] = action
+
+    @with_our_options
+    def _observe(self) -> None:
+        self._vectors["memory"][:] = self._observe_program(self._vectors)

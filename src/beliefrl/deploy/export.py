@@ -1,0 +1,105 @@
+"""Writing an export: two ONNX graphs, their description, and a runner."""
+
+import ast
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from beliefrl.core.policy import Branch
+from beliefrl.deploy import calls
+from beliefrl.deploy.agent import load_stepwise
+from beliefrl.envs import spaces
+from beliefrl.errors import warn
+from beliefrl.importing import import_extra
+from beliefrl.jax_options import with_our_options
+from beliefrl.store.agents import policy_hash
+from beliefrl.store.files import require_empty, writing
+from beliefrl.store.folder import Folder, PathLike
+
+_HEADER = '''"""An agent exported by beliefrl (MIT licence). Needs only NumPy and ONNX Runtime.
+
+    from agent import Agent
+
+    agent = Agent()
+    agent.new_task()  # at the start of each trial
+    action = agent.act(observation)
+    agent.observe(next_observation, reward, episode_end)
+"""
+{imports}
+
+
+class UsageError(ValueError):
+    """A call out of order, or with a wrong value."""
+'''
+
+
+@with_our_options
+def export(
+    run: PathLike,
+    *,
+    out: PathLike,
+    checkpoint: str | int | None = None,
+    method: str | None = None,
+    branch: Branch | None = None,
+) -> Path:
+    """Write a run's agent as ONNX, with an `agent.py` that needs only NumPy and ONNX Runtime.
+
+    Args:
+        run: The run, or its folder.
+        out: A new or empty folder.
+        checkpoint: `last`, `best`, or the frames of an earlier evaluation. By default the last,
+            or the best of a distillation.
+        method: The method again, if it is not built in.
+        branch: For an agent with two policies: `exploration` or `exploitation`.
+    """
+    folder = Path(out).expanduser()
+    require_empty(folder)
+    agent = load_stepwise(run, checkpoint, method, branch)
+    for module in ("onnx", "onnxruntime"):
+        import_extra(module, "onnx")
+    warn(*Folder(run).read_sources().caveats)
+    from beliefrl.deploy import export_runner as runner
+    from beliefrl.deploy.graph import to_onnx
+
+    spec = agent.spec
+    sizes = calls.vector_sizes(spec.observation_space, spec.action_space, agent.start.size)
+    seen = {name: sizes[name] for name in ("memory", "observation")}
+    facts = {
+        "format_version": runner.EXPORT_VERSION,
+        "observation_space": spec.observation_space,
+        "action_space": spec.action_space,
+        "controller": policy_hash(agent.policy),
+        "privileges": agent.privileges,
+        "initial_memory": agent.start.tolist(),
+    }
+    files = {
+        "act.onnx": to_onnx(
+            lambda x: agent.act(x, agent.no_noise), seen | agent.privileges, "action"
+        ),
+        "observe.onnx": to_onnx(agent.observe, sizes, "next_memory"),
+        "agent.json": json.dumps(facts).encode(),
+        "agent.py": _one_file([spaces, calls, runner]).encode(),
+    }
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+        except OSError:
+            for name in files:
+                (folder / name).unlink(missing_ok=True)
+            raise
+    return folder
+
+
+def _one_file(modules: list[Any]) -> str:
+    """The modules' own source, joined, so that an export behaves exactly as `load` does."""
+    imports, bodies = set(), []
+    for module in modules:
+        source = inspect.getsource(module)
+        found = [x for x in ast.parse(source).body if isinstance(x, ast.Import | ast.ImportFrom)]
+        imports |= {text for x in found if "beliefrl" not in (text := ast.unparse(x))}
+        bodies.append("\n".join(source.splitlines()[found[-1].end_lineno :]).strip())
+    header = _HEADER.format(imports="\n" + "\n".join(sorted(imports, reverse=True)))
+    return "\n\n\n".join([header.strip(), *bodies]) + "\n"

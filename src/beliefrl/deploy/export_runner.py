@@ -1,0 +1,66 @@
+"""The part of an export's `agent.py` that runs the ONNX files."""
+
+import importlib
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from beliefrl.deploy.calls import AgentCalls
+from beliefrl.errors import UsageError
+
+# ONNX Runtime reads this as it loads, and otherwise reports on its use over the network.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+onnxruntime = importlib.import_module("onnxruntime")
+EXPORT_VERSION = 1
+
+
+class Agent(AgentCalls):
+    """The agent whose files are in `folder`; by default, beside this file."""
+
+    def __init__(self, folder: str | Path | None = None) -> None:
+        folder = Path(folder or Path(__file__).parent)
+        facts = json.loads((folder / "agent.json").read_text(encoding="utf-8"))
+        if facts["format_version"] > EXPORT_VERSION:
+            raise UsageError(f"{folder} is a newer export. Use the agent.py that came with it.")
+        start = np.array(facts["initial_memory"], np.float32)
+        super().__init__(
+            facts["observation_space"], facts["action_space"], facts["privileges"], start
+        )
+        vectors = self._vectors | {"next_memory": np.zeros_like(start)}
+        self._next_memory = vectors["next_memory"]
+        self._acting = _bound(folder / "act.onnx", vectors)
+        self._observing = _bound(folder / "observe.onnx", vectors)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("An exported agent cannot be copied or pickled. Make another Agent().")
+
+    def _act(self, deterministic: bool) -> None:
+        if not deterministic:
+            raise UsageError("An exported agent acts only deterministically.")
+        self._acting()
+
+    def _observe(self) -> None:
+        self._observing()
+        self._vectors["memory"][:] = self._next_memory
+
+
+def _bound(file: Path, vectors: dict[str, Any]) -> Any:
+    """A call that runs a graph on the memory of `vectors`, which the caller must keep alive."""
+    options = onnxruntime.SessionOptions()
+    # For networks this small, waking a second thread takes longer than the work.
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for bind, ports in (
+        (binding.bind_input, session.get_inputs()),
+        (binding.bind_output, session.get_outputs()),
+    ):
+        for port in ports:
+            vector = vectors[port.name]
+            bind(port.name, "cpu", 0, np.float32, (1, len(vector)), vector.ctypes.data)
+    return partial(session.run_with_iobinding, binding)

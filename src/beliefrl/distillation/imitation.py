@@ -1,0 +1,108 @@
+"""The default objective: imitate on the controller's own states, through bits that are predictable.
+
+The states are the student's and the targets the teacher's, as in DAgger (Ross et al., 2011).
+"""
+
+from dataclasses import dataclass, field
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from beliefrl.core.method import Metrics
+from beliefrl.distillation import objective
+from beliefrl.distillation.config import DistillConfig
+from beliefrl.distillation.controller import (
+    Choice,
+    Code,
+    Controller,
+    action_context,
+    every_action_context,
+)
+from beliefrl.distillation.objective import Batch, Loss, Model, Objective
+from beliefrl.distillation.paths import Paths
+from beliefrl.distillation.relaxations import (
+    bernoulli_log_prob,
+    imbalance,
+    logistic,
+    straight_through,
+)
+from beliefrl.settings.values import Fraction, NonNegative
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImitationConfig:
+    predictability: NonNegative = 0.2
+    """How hard the transition and reward models pull on the bits. More gives fewer, steadier
+    codes, and less a closer imitation."""
+    growth: Fraction = 2e-4
+    """That pull starts at 0, and goes this share of its way with each update."""
+    action_weight: NonNegative = 200.0
+    """For continuous actions: weight on the squared error of the one that the controller takes."""
+    balance: NonNegative = 1.0
+    """For continuous actions: how hard each bit is pulled towards being set half of the time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImitationMethodConfig(DistillConfig):
+    imitation: ImitationConfig = field(default_factory=ImitationConfig)
+
+
+class Imitation(Objective):
+    def init(self, rng: np.random.Generator, state_size: int) -> Model:
+        return {"transition": self._transition(rng), "reward": self._reward(rng)}
+
+    def noise_sizes(self) -> dict[str, int]:
+        return {"bits": 2 * self.latent.bits}
+
+    def loss(self, controller: Controller, model: Model, batch: Batch, policy_only: bool) -> Loss:
+        config = cast(ImitationMethodConfig, self.blueprint.config).imitation
+        moves, origin = batch.moves, batch.moves.origin
+        noise = logistic(objective.both_sides(batch.uniform["bits"]))
+        bit_logits = objective.both_logits(controller, moves)
+        codes = objective.both_codes(moves, straight_through(bit_logits + noise))
+        metrics: Metrics = {}
+        on_bits: ArrayLike = 0.0
+        if self.blueprint.discrete:
+            cost = objective.imitation_cost(controller, codes[0], origin.advice)
+            choice = self.blueprint.choice_of(origin.action)
+        else:
+            cost, error, choice = self._continuous(controller, codes[0], origin)
+            # The latent actions can explain the advice by themselves, and the bits then die out.
+            miss, skew = (batch.weight * error).mean(), imbalance(bit_logits[0], origin.acts)
+            metrics = {"loss/action": miss, "loss/balance": skew}
+            on_bits = config.action_weight * miss + config.balance * skew
+        cost, choice = cost * origin.acts, choice * origin.acts[:, None]
+        # The models learn at full strength; only their gradient into the bits is scaled.
+        pull = config.predictability * (1 - objective.decayed(1, config.growth, batch.time))
+        code, following = pull * codes + (1 - pull) * jax.lax.stop_gradient(codes)
+        logits = model["transition"].logits(self.context(code, choice), following)
+        paid = jax.lax.stop_gradient(self.reward_context(code, choice, following))
+        terms = {
+            "loss/policy": cost,
+            "loss/transition": -bernoulli_log_prob(following, logits),
+            "loss/reward": -model["reward"].log_prob(paid, origin.reward[:, None]),
+        }
+        of_moves = sum(terms.values(), jnp.zeros_like(cost))
+        metrics |= {name: term.mean() for name, term in terms.items()}
+        return Loss((batch.weight * of_moves).mean() + on_bits, metrics, of_moves)
+
+    def _continuous(
+        self, controller: Controller, code: Code, origin: Paths
+    ) -> tuple[Float[Array, " batch"], Float[Array, " batch"], Choice]:
+        """-log sum_k pi(k | z) p(advice | z, k); the squared error of the likeliest k's action;
+        and the latent action nearest the executed one."""
+        count, decoder = self.blueprint.choices, controller.action_decoder
+        assert decoder is not None
+        visible = self.blueprint.visible(code)
+        contexts = every_action_context(visible, count)
+        preferences, means = controller.preferences(visible), decoder.mean(contexts)
+        joint = decoder.log_prob(contexts, origin.advice[:, None]) + jax.nn.log_softmax(preferences)
+        # Only the bits learn from this error: it would draw the decoder to between two modes.
+        likeliest = action_context(visible, jax.nn.one_hot(preferences.argmax(axis=-1), count))
+        taken = jax.lax.stop_gradient(decoder).mean(likeliest)
+        error = ((taken - origin.advice) ** 2).sum(axis=-1) * origin.acts
+        nearest = ((means - origin.action[:, None]) ** 2).sum(axis=-1).argmin(axis=-1)
+        return -jax.nn.logsumexp(joint, axis=-1), error, jax.nn.one_hot(nearest, count)

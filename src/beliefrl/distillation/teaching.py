@@ -1,0 +1,252 @@
+"""Setting up a distillation: its environment, its labels and its teacher."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from beliefrl.core.collector import Collector
+from beliefrl.core.method import RunConfig
+from beliefrl.core.policy import Policy
+from beliefrl.distillation.dagger import Called, CalledWithMemory, History, Teaching
+from beliefrl.distillation.learner import Distiller
+from beliefrl.distillation.model_files import as_observations
+from beliefrl.distillation.teachers import Teacher, find_teacher
+from beliefrl.envs.compiled.as_host import as_family
+from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.batched_checks import sample_batched_states
+from beliefrl.envs.host.family import as_task_family
+from beliefrl.envs.host.probe import sample_states
+from beliefrl.envs.labelling import Labeller
+from beliefrl.envs.registry import Env, find_env
+from beliefrl.envs.spaces import observation_to_vector
+from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
+from beliefrl.importing import absolute_reference
+from beliefrl.methods.registry import find_built_in, preset_config
+from beliefrl.settings.tree import flatten, override, section
+from beliefrl.store.record import Record
+from beliefrl.store.sources import LABEL_FILE, LABELS, TEACHER
+from beliefrl.training.setup import Setup, env_label, env_sources, make_collector, with_settings
+from beliefrl.verify.labels import (
+    Labels,
+    LabelSource,
+    label_function,
+    read_labels,
+    shipped_labels,
+)
+
+_TRAINING_ENV = "training environment"
+
+
+def plan_distillation(
+    env: Any,
+    given_teacher: Any,
+    given_labels: LabelSource | None,
+    objective: str,
+    preset: str,
+    seed: int,
+    settings: Mapping[str, Any],
+    evaluation_env: Any = None,
+) -> Setup:
+    """Check and resolve all that a distillation was given. Writes nothing."""
+    definition = find_built_in(objective, "distill")
+    name, of_env = _name(env), section(settings, "env.")
+    found = find_env(env)
+    if given_labels is None and name not in shipped_labels():
+        raise UsageError(
+            'Give labels with --labels: a TOML file with lines such as unsafe = "obs[0] > 1.5", '
+            "or file.py:function."
+        )
+    labels, function = read_labels(given_labels if given_labels is not None else str(name))
+    teacher = given_teacher if isinstance(given_teacher, Teacher) else find_teacher(given_teacher)
+    family = _as_taught(found, name, teacher, of_env)
+    run = override(RunConfig(), section(settings, "run."), "run.")
+    training = collector = make_collector(family, run)
+    spec, scored_in = training.spec, family
+    if evaluation_env is not None:
+        found = find_env(evaluation_env)
+        scored_in = _as_taught(found, _name(evaluation_env), teacher, {})
+        collector = make_collector(scored_in, run)
+        _require_alike(spec, collector.spec)
+        spec = collector.spec
+    states = _sample_states(family, spec)
+    labels, warnings = _checked(labels, function, spec, *states[0])
+    teaching = _teaching(training, teacher, labels, function)
+    warnings += _try_teacher(teacher, teaching.teacher, spec, states)
+    own = {key: value for key, value in settings.items() if key not in of_env}
+    config: Any = with_settings(preset_config(definition, preset, name, spec), own)
+    if config.run.stop == "plateau":
+        raise UsageError("A distillation cannot stop on a plateau. Leave out run.stop.")
+    learner = definition.learner(config, spec, labels, teacher.tracker)
+    facts = {
+        "objective": objective,
+        "labels": dataclasses.asdict(labels),
+        "warnings": warnings,
+        "teacher": teacher.name,
+        "teacher_fingerprint": teacher.fingerprint,
+        "tracker": teacher.tracker and teacher.record and dataclasses.asdict(teacher.record),
+    }
+    if evaluation_env is not None:
+        facts["training"] = {"env": name, "env_settings": flatten(family, "env.")}
+    shown = env if evaluation_env is None else evaluation_env
+    try:
+        references = collector.references()
+    finally:
+        collector.close()
+    record = Record(
+        method="distill",
+        env=_name(shown),
+        env_label=env_label(shown),
+        preset=preset,
+        seed=seed,
+        settings=flatten(config),
+        env_settings=flatten(scored_in, "env."),
+        spec=spec,
+        references=references,
+        distillation=facts,
+    )
+    sources = env_sources(shown, found, scored_in, collector)
+    sources = sources.with_code(_TRAINING_ENV, None if evaluation_env is None else env)
+    sources = sources.with_code(TEACHER, teacher.code).with_code(
+        LABELS, labels.function or function
+    )
+    if isinstance(given_labels, str | os.PathLike) and Path(given_labels).expanduser().is_file():
+        sources = sources.with_code(LABEL_FILE, Path(given_labels).expanduser())
+    return Setup(record, config, learner, collector, scored_in, source=teaching, sources=sources)
+
+
+def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
+    """A reopened run that can go on training."""
+    facts = setup.record.distillation
+    if not facts:
+        if teacher is not None or labels is not None:
+            raise UsageError("This run is no distillation. Leave out --teacher and --labels.")
+        return setup
+    if teacher is None and facts["teacher"] is None:
+        raise UsageError("This run's teacher was built in Python. Give it again with teacher=.")
+    found = find_teacher(facts["teacher"] if teacher is None else teacher)
+    if found.fingerprint != facts["teacher_fingerprint"]:
+        raise UsageError(
+            f"{found.name or 'This'} is not the teacher that the run started with. Give that one "
+            "with --teacher."
+        )
+    family, collector, learner = setup.env, setup.collector, setup.learner
+    assert family is not None and collector is not None and isinstance(learner, Distiller)
+    if training := facts.get("training"):
+        family = override(find_env(training["env"]), training["env_settings"], "env.")
+        collector = make_collector(family, setup.config.run)
+    stored = learner.objective.blueprint.labels
+    function = function_again(stored, labels)
+    teaching = _teaching(collector, found, stored, function)
+    setup = with_labels(setup, labels)
+    return dataclasses.replace(
+        setup,
+        source=teaching,
+        learner=Distiller(learner.objective, found.tracker),
+        sources=setup.sources.with_code(TEACHER, found.code),
+    )
+
+
+def with_labels(setup: Setup, given: Any) -> Setup:
+    """Notes where the label function is now, if it was given again."""
+    if given is None:
+        return setup
+    labels, function = read_labels(given)
+    sources = setup.sources.with_code(LABELS, labels.function or function)
+    return dataclasses.replace(setup, sources=sources)
+
+
+def function_again(labels: Labels, given: Any) -> Callable[..., Any] | None:
+    """The label function of a stored run, if it has one."""
+    if given is None:
+        if labels.function_names and labels.function is None:
+            raise UsageError(
+                "This run's label function was given in Python. Give it again with labels= or "
+                "--labels."
+            )
+        return label_function(labels.function) if labels.function else None
+    again, function = read_labels(given)
+    parts = ("definitions", "expressions", "reward_range", "return_range")
+    changed = [x for x in parts if getattr(again, x) and getattr(again, x) != getattr(labels, x)]
+    if changed or (function is None) == bool(labels.function_names):
+        raise UsageError(
+            f"These labels differ from the run's in their {(*changed, 'function')[0]}. --labels "
+            "only says where the run's label function is now; other labels need a new distillation."
+        )
+    return function
+
+
+def _checked(
+    labels: Labels, function: Callable[..., Any] | None, spec: Spec, observation: Any, info: Any
+) -> tuple[Labels, list[str]]:
+    """With the function's names; and warnings from an episode's first state."""
+    space, early = spec.observation_space, []
+    if function is not None:
+        labeller = Labeller.discover(function, observation, info)
+        labels = dataclasses.replace(labels, function_names=list(labeller.names))
+        early = labeller.true_for_no_reward(observation, info)
+    labels.check(space)
+    early += labels.true_for_no_reward(space, observation_to_vector(space, observation))
+    return labels, [
+        f"The label {name!r} holds in an episode's first state, where the reward counts as 0."
+        for name in early
+    ]
+
+
+def _teaching(
+    collector: Collector,
+    teacher: Teacher,
+    labels: Labels,
+    function: Callable[..., Any] | None,
+) -> Teaching:
+    policy = teacher.policy(collector.spec)
+    if function is not None:
+        collector.label_with(Labeller(function, tuple(labels.function_names)))
+    return Teaching(collector, policy)
+
+
+def _try_teacher(
+    teacher: Teacher, policy: Policy, spec: Spec, states: list[tuple[Any, Any]]
+) -> list[str]:
+    """Before anything is written. Returns warnings."""
+    vectors = np.stack([observation_to_vector(spec.observation_space, x) for x, _ in states])
+    if isinstance(policy, CalledWithMemory):
+        policy.adviser.advise(
+            vectors[:1], History(np.zeros(1, int), np.ones(1, bool), policy.start()[2])
+        )
+    elif isinstance(policy, Called):
+        policy.adviser.advise(vectors[:1])
+    return teacher.examine(as_observations(vectors, spec))
+
+
+def _name(env: Any) -> str | None:
+    return absolute_reference(env) if isinstance(env, str) else None
+
+
+def _as_taught(env: Env, name: str | None, teacher: Teacher, settings: Mapping[str, Any]) -> Env:
+    """With the settings that a teaching run had. Without memory, each episode is its own trial."""
+    inherited = {}
+    if teacher.record is not None and name is not None and teacher.record.env == name:
+        inherited = dict(teacher.record.env_settings)
+    if teacher.tracker is None and "episodes_per_trial" in flatten(env):
+        inherited["env.episodes_per_trial"] = 1
+    return override(env, inherited | dict(settings), "env.")
+
+
+def _sample_states(env: Env, spec: Spec) -> list[tuple[Any, Any]]:
+    family = as_family(env) if isinstance(env, CompiledEnv) else as_task_family(env)
+    sample = sample_batched_states if family.batch_size else sample_states
+    return sample(family, spec.max_episode_steps)
+
+
+def _require_alike(training: Spec, scoring: Spec) -> None:
+    for name in ("observation_space", "action_space", "episodes_per_trial"):
+        if getattr(training, name) != getattr(scoring, name):
+            raise UsageError(
+                f"The evaluation environment has the {name} {getattr(scoring, name)}, and the "
+                f"training one {getattr(training, name)}. They must be the same."
+            )

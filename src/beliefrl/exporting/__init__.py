@@ -1,1 +1,0 @@
-"""Agents as ONNX, with a runner that needs no JAX."""

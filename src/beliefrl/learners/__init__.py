@@ -1,1 +1,0 @@
-"""Update rules: PPO and the belief model."""

@@ -1,0 +1,56 @@
+"""Which logged tasks a family keeps for testing."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from beliefrl.envs.compiled.base import CompiledEnv
+from beliefrl.envs.host.family import as_task_family, task_source
+from beliefrl.envs.host.vary import Ranges
+from beliefrl.envs.registry import Env
+from beliefrl.envs.spaces import task_to_vector
+from beliefrl.logs.table import Logs
+
+# Logged numbers are often rounded.
+_ROUNDING = 1e-3
+
+
+def held_out_by(env: Env, logs: Logs) -> Bool[np.ndarray, " task"] | None:
+    """Those that match a test task better than any training task; None if none can be matched."""
+    train: Any
+    test: Any
+    if isinstance(env, CompiledEnv):
+        train, test = env.tasks("train"), env.tasks("test")
+    else:
+        family = as_task_family(env)
+        train, test = task_source(family, "train"), task_source(family, "test")
+    if test is train:
+        return np.zeros(len(logs.tasks), bool)
+    to_train, to_test = _distances(train, logs), _distances(test, logs)
+    if not np.isfinite([to_train, to_test]).any() or (
+        callable(test) and not np.isfinite(to_test).any()
+    ):
+        return None
+    return (to_test <= _ROUNDING) & (to_test < to_train)
+
+
+def _distances(source: Any, logs: Logs) -> Float[np.ndarray, " task"]:
+    """From each logged task to the nearest of `source`, relative to its size."""
+    nearest, logged = np.full(len(logs.tasks), np.inf), logs.parameters
+    if isinstance(source, Ranges) and logged.shape[1] == len(source.values):
+        return _apart(logged, np.array([source.nearest(task) for task in logged]))
+    for task in () if source is None or callable(source) else source:
+        try:
+            vector = np.zeros(0) if isinstance(task, str) else task_to_vector(task)
+        except (TypeError, ValueError):
+            continue
+        if vector.size and vector.size == logged.shape[1]:
+            nearest = np.minimum(nearest, _apart(logged, vector))
+        elif np.isscalar(task):
+            nearest[np.isin(logs.tasks, [str(task), *(f"{x:g}" for x in vector)])] = 0
+    return nearest
+
+
+def _apart(logged: Any, known: Any) -> Float[np.ndarray, " task"]:
+    return (np.abs(logged - known) / (np.abs(logged).max(axis=0) + 1e-30)).max(axis=1)

@@ -1,0 +1,1 @@
+"""BIMRL (Rohani et al., 2022)."""

@@ -1,0 +1,227 @@
+"""Losses for predicting states, rewards, actions and returns several steps ahead."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from beliefrl.belief.likelihoods import gaussian_nll
+from beliefrl.belief.model import BeliefBatch, LossTerm, as_vector
+from beliefrl.core.trials import Transition, Trials
+from beliefrl.errors import UsageError
+from beliefrl.methods.bimrl.levels import CoreConfig, Level
+from beliefrl.methods.bimrl.multistep import MultiStepDecoder, StepFeatures
+from beliefrl.nets.distributions import Categorical
+from beliefrl.nets.normaliser import Normaliser
+from beliefrl.nets.parts import Weighted
+from beliefrl.rl.policy_gradient import clipped_huber
+from beliefrl.settings.values import Fraction, NonNegative, Range, Width
+
+Target = Literal["state", "reward", "action"]
+Errors = Float[Array, "trial anchor step"]
+_READS = {
+    "state": (("state", "action"), ("action",)),
+    "reward": (("next_state", "action"), ("next_state", "action")),
+    "action": (("state", "next_state"), ("next_state",)),
+    "value": (("state", "action"), ("action",)),
+}
+_VALUE_CLIP = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookaheadConfig:
+    targets: tuple[Target, ...] = ()
+    """What the belief must also predict several steps ahead, with the world level if it has one."""
+    steps: Annotated[int, Range(0, 16)] = 2
+    """How many steps past the first these decoders, and the value level's, predict."""
+    discount: Fraction = 0.8
+    """Each later step counts this much of the one before. Returns all count alike."""
+    weight: NonNegative = 1.0
+    """Weight on the targets' losses."""
+    with_latent: bool = True
+    """Decode from the latent as well as from the world level."""
+    state: Literal["squared", "gaussian"] = "squared"
+    """Loss on the next state."""
+    reward: Literal["squared", "positive"] = "squared"
+    """Squared error, or cross-entropy on whether the reward is above zero."""
+    value: Literal["return", "critic", "clipped_huber"] = "return"
+    """The value level's loss: squared error to PPO's return or to its critic, or PPO's own loss."""
+    layers: tuple[Width, ...] = (32, 32)
+    """Hidden layers of each decoder's trunk."""
+
+    def check(self, core: CoreConfig) -> None:
+        if not self.layers:
+            raise UsageError("lookahead.layers needs at least one entry.")
+        if "world" in core.levels and not self.targets:
+            raise UsageError(
+                "Nothing would train the world level. Name some lookahead.targets, or remove it "
+                "from core.levels."
+            )
+        if self.targets and not self.with_latent and "world" not in core.levels:
+            raise UsageError(
+                "Without the latent, the lookahead decoders need the world level. Add it to "
+                "core.levels, or set lookahead.with_latent to true."
+            )
+
+
+class Future(NamedTuple):
+    """Chosen steps of each trial, moved on by one offset."""
+
+    steps: Transition
+    features: StepFeatures
+    time: Int[Array, "trial step"]
+    valid: Bool[Array, "trial step"]
+
+
+def futures(
+    normaliser: Normaliser, trials: Trials, time: Int[Array, "trial step"], count: int
+) -> list[Future]:
+    """For the offsets 0 to `count`. None of them reads the padding."""
+    lengths = trials.valid.sum(axis=1, keepdims=True)
+
+    def future(offset: int) -> Future:
+        within = jnp.minimum(time + offset, lengths - 1)
+        steps = jax.tree.map(lambda leaf: at(leaf, within), trials.steps)
+        return Future(steps, normaliser.of_steps(steps), within, time + offset < lengths)
+
+    return [future(offset) for offset in range(count + 1)]
+
+
+def at(values: Array, time: Int[Array, "trial step"]) -> Array:
+    return jax.vmap(lambda row, index: row[index])(values, time)
+
+
+def _decoder(
+    rng: np.random.Generator,
+    config: LookaheadConfig,
+    target: str,
+    sizes: Mapping[str, int],
+    context: int,
+    outputs: int,
+) -> MultiStepDecoder:
+    first, later = ({name: sizes[name] for name in names} for names in _READS[target])
+    return MultiStepDecoder(rng, context, (first, later), config.layers, outputs, config.steps)
+
+
+class WorldModel(LossTerm):
+    """BIMRL's term of the ELBO: decoders that predict several steps ahead, from the latent and
+    from the world level if there is one."""
+
+    level: Level | None
+    decoders: dict[str, MultiStepDecoder]
+    config: LookaheadConfig = eqx.field(static=True)
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        config: LookaheadConfig,
+        level: Level | None,
+        sizes: Mapping[str, int],
+    ) -> None:
+        """`sizes` are those of a step's features and of the `latent`."""
+        self.level, self.config = level, config
+        context = sizes["latent"] * config.with_latent + (len(level.to_output.bias) if level else 0)
+        states = sizes["next_state"] * (2 if config.state == "gaussian" else 1)
+        outputs = {"state": states, "reward": 1, "action": sizes["action"]}
+        self.decoders = {
+            name: _decoder(rng, config, name, sizes, context, outputs[name])
+            for name in sorted(set(config.targets))
+        }
+
+    def __call__(self, batch: BeliefBatch) -> Weighted:
+        (model, normaliser, draw, summaries), steps, top = batch.internals, batch.trials.steps, None
+        if self.level is not None:
+            after = as_vector(model.posterior(summaries))[:, 1:]
+            x = self.level.embed(normaliser.of_steps(steps), steps.episode_end, after)
+            top = draw.beliefs.take(self.level.unroll(x, None))
+        ahead = futures(normaliser, batch.trials, draw.steps.position, self.config.steps)
+        errors = self.errors(self.context(batch.latent, top), ahead, normaliser)
+        weight = self.config.weight
+        return {f"{k}_ahead": (weight, (batch.weights * x).sum(-1)) for k, x in errors.items()}
+
+    def context(self, latent: Array, hidden: Array | None) -> Float[Array, "trial anchor context"]:
+        parts = [latent] if self.config.with_latent else []
+        if self.level is not None and hidden is not None:
+            parts.append(self.level.output(hidden))
+        return jnp.concatenate(parts, axis=-1)
+
+    def errors(
+        self,
+        context: Float[Array, "trial anchor context"],
+        ahead: list[Future],
+        normaliser: Normaliser,
+    ) -> dict[str, Errors]:
+        """sum_k discount^k valid(j + k) loss(step j + k | context t), for each target."""
+
+        def total(name: str, decoder: MultiStepDecoder) -> Errors:
+            predictions = decoder(context, [future.features for future in ahead])
+            terms = [
+                self.config.discount**k
+                * future.valid[:, None]
+                * self._loss(name, x, future, normaliser)
+                for k, (x, future) in enumerate(zip(predictions, ahead, strict=True))
+            ]
+            return sum(terms[1:], terms[0])
+
+        return {name: total(name, decoder) for name, decoder in self.decoders.items()}
+
+    def _loss(self, name: str, output: Array, future: Future, normaliser: Normaliser) -> Errors:
+        if name == "action" and all(normaliser.action_categories):
+            choice = Categorical(output, normaliser.action_categories)
+            return -choice.log_prob(future.steps.action[:, None])
+        if name == "reward" and self.config.reward == "positive":
+            paid = jnp.broadcast_to(future.steps.reward[:, None] > 0, output.shape[:-1])
+            return optax.sigmoid_binary_cross_entropy(output[..., 0], paid)
+        target = future.features["next_state" if name == "state" else name][:, None]
+        if name == "state" and self.config.state == "gaussian":
+            return gaussian_nll(output, target)
+        return ((output - target) ** 2).mean(axis=-1)
+
+
+class ValueModel(eqx.Module):
+    """The value level, and the decoder of returns that trains it."""
+
+    level: Level
+    decoder: MultiStepDecoder
+    kind: str = eqx.field(static=True)
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        config: LookaheadConfig,
+        level: Level,
+        sizes: Mapping[str, int],
+    ) -> None:
+        self.level, self.kind = level, config.value
+        self.decoder = _decoder(rng, config, "value", sizes, len(level.to_output.bias), 1)
+
+    def errors(
+        self,
+        hidden: Float[Array, "trial anchor hidden"],
+        ahead: list[Future],
+        returns: Float[Array, "trial time"],
+        critic: Float[Array, "trial time"],
+    ) -> Errors:
+        """sum_k valid(j + k) loss(return after step j + k | level at t). Both are 0 as padding."""
+        predictions = self.decoder(self.level.output(hidden), [x.features for x in ahead])
+        terms = []
+        for prediction, future in zip(predictions, ahead, strict=True):
+            value = prediction[..., 0]
+            target, old = (
+                jnp.broadcast_to(
+                    at(jnp.pad(x, ((0, 0), (0, 1))), future.time + 1)[:, None], value.shape
+                )
+                for x in (returns, critic)
+            )
+            if self.kind == "clipped_huber":
+                error = clipped_huber(value, old, target, _VALUE_CLIP)
+            else:
+                error = (value - (old if self.kind == "critic" else target)) ** 2
+            terms.append(future.valid[:, None] * error)
+        return sum(terms[1:], terms[0])

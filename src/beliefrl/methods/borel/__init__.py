@@ -1,0 +1,1 @@
+"""BOReL (Dorfman et al., 2021)."""

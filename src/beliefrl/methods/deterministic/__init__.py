@@ -1,1 +1,0 @@
-"""Deterministic actors that learn from a large replay: the parts of MQL and DrQ-v2."""

@@ -1,0 +1,1 @@
+"""Meta-Q-Learning (Fakoor et al., 2020)."""

@@ -1,1 +1,0 @@
-"""The parts that BOReL, off-policy VariBAD, DQN and SAC are assembled from."""

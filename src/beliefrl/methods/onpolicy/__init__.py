@@ -1,1 +1,0 @@
-"""The parts that VariBAD, RL² and the baselines are assembled from."""

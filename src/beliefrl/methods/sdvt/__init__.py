@@ -1,0 +1,1 @@
+"""SDVT (Lee, Cho and Sung, 2023)."""

@@ -1,1 +1,0 @@
-"""Virtual trials: real dynamics, with the rewards of a task that the decoder imagines."""

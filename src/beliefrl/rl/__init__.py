@@ -1,0 +1,1 @@
+"""Reinforcement-learning algorithms, their optimiser and their replay."""

@@ -1,0 +1,74 @@
+"""Deep Q-learning (Mnih et al., 2015)."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from beliefrl.core.method import Metrics
+from beliefrl.nets.values import ActionValues
+from beliefrl.rl import bellman
+from beliefrl.rl.algorithm import Batch, OneLossAlgorithm, Stage
+from beliefrl.rl.optimiser import Parts
+from beliefrl.settings.values import Count, Fraction
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig:
+    double: bool = True
+    """Choose the next action with the trained network, and judge it with the target."""
+    gap: Fraction = 0.0
+    """Advantage learning (Bellemare et al., 2016): lowers each action's target by this share of
+    what it loses against the best, which keeps small differences from drowning in error."""
+    final_epsilon: Fraction = 0.05
+    """The chance of a random action falls linearly from 1 to this."""
+    exploration: Fraction = 0.5
+    """The share of the run over which it falls."""
+    hold: Count = 1
+    """Steps for which a random action is held. Longer holds get further than dithering does."""
+
+
+@dataclass(frozen=True)
+class DQN(OneLossAlgorithm):
+    """Double, duelling deep Q-learning with epsilon-greedy exploration, for discrete actions."""
+
+    config: DQNConfig
+    counts: tuple[int, ...]
+
+    def networks(self, rng: np.random.Generator, inputs: int) -> Parts:
+        return {"policy": ActionValues(rng, self.layers, inputs, self.counts)}
+
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:
+        """Whether to explore, and which action."""
+        draws, hold = jax.random.uniform(key, (*shape, 2)), self.config.hold
+        return draws[..., np.arange(shape[-1]) // hold, :] if shape and hold > 1 else draws
+
+    def act(self, actor: ActionValues, x: Array, noise: Array, now: Stage) -> Array:
+        fallen = jnp.minimum(now.progress / max(self.config.exploration, 1e-9), 1)
+        explores = noise[0] > fallen * (1 - self.config.final_epsilon)
+        random = (noise[1] * math.prod(self.counts)).astype(int)
+        return actor.action(jnp.where(explores, random, actor(x).argmax()))
+
+    def loss(
+        self, networks: Parts, targets: Parts, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        network, target_network = networks["policy"], targets["policy"]
+        choice, next_values = network.choice(batch.action), target_network(batch.next_inputs)
+        choosing = (
+            jax.lax.stop_gradient(network)(batch.next_inputs) if self.config.double else next_values
+        )
+        target = batch.reward + batch.discount * bellman.greedy_value(next_values, choosing)
+        if self.config.gap:
+            now = target_network(batch.inputs)
+            target -= self.config.gap * (now.max(axis=-1) - bellman.value_of(now, choice))
+        values = network(batch.inputs)
+        taken = bellman.value_of(values, choice)
+        total = ((taken - target) ** 2).mean()
+        metrics = {"loss/value": total, "policy/value": values.max(axis=-1).mean()}
+        if self.td.conservative:
+            gap = bellman.conservative_gap(values, jnp.zeros_like(values), taken).mean()
+            total, metrics["loss/conservative"] = total + self.td.conservative * gap, gap
+        return total, metrics

@@ -1,0 +1,211 @@
+"""Proximal policy optimisation on whole trials (Schulman et al., 2017)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from beliefrl.core.method import Metrics
+from beliefrl.core.trials import Trials
+from beliefrl.nets.distributions import Categorical, Gaussian
+from beliefrl.nets.parts import Weighted
+from beliefrl.nets.running_mean_std import CLIP, RunningMeanStd
+from beliefrl.rl import policy_gradient
+from beliefrl.rl.optimiser import Adam, AdamState, Parts, annealed, descend
+from beliefrl.rl.policy_gradient import Steps, masked_mean, masked_variance
+from beliefrl.settings.values import Common, Count, Fraction, NonNegative, Positive, Range, Rare
+
+_MOST_WEIGHT, _FEW_MINIBATCHES, _SMALL_MINIBATCH = 2.0, 4, 750
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig:
+    learning_rate: Common[Positive] = 1e-3
+    """Adam's step size at the start."""
+    final_rate: Fraction = 0.0
+    """The step size falls linearly to this fraction of its start; 1 keeps it constant."""
+    momentum: Rare[Annotated[float, Range(0, 0.999)]] = 0.9
+    """Adam's beta 1. The lag of run.overlap acts as momentum too, so lower it with that."""
+    orthogonal: Rare[NonNegative] = 0.0
+    """Above 0, the step of each weight matrix is orthogonalised as in Muon, and its entries are
+    about this many times the step size. It takes fewer frames to learn."""
+    epochs: Count = 2
+    """Passes over each batch."""
+    minibatches: Count = 8
+    """Steps in each pass."""
+    clip: Positive = 0.2
+    """How far the probability ratio may move from 1."""
+    discount: Common[Fraction] = 0.99
+    """Gamma."""
+    gae_lambda: Fraction = 0.95
+    """Lambda of the advantage estimate."""
+    entropy_weight: Common[NonNegative] = 0.01
+    """Bonus on the entropy of the actions at the start."""
+    final_entropy: Fraction = 1.0
+    """The entropy bonus falls linearly to this fraction of its start."""
+    action_prior: Rare[NonNegative] = 0.0
+    """At 1, the entropy bonus pulls continuous actions towards N(0, I) in place of ever more
+    noise, which keeps them from saturating; 0 is the plain bonus."""
+    value_weight: Rare[NonNegative] = 0.5
+    """Weight on the critic's loss."""
+    value_loss: Rare[Literal["squared", "clipped_huber"]] = "squared"
+    """The critic's loss."""
+    max_grad_norm: Positive | None = 0.5
+    """Longer gradients are shortened to this; none leaves them."""
+    normalise_rewards: Rare[bool] = True
+    """Divide rewards by the running spread of the discounted return."""
+    credit: Literal["trial", "episode"] = "trial"
+    """Whether value carries across the episodes of a trial, or ends with each."""
+    time_limit: Literal["auto", "bootstrap", "terminal"] = "auto"
+    """What a time limit at the end of credit means. `auto` bootstraps unless the policy reads
+    the clock, in which case the limit is part of its state."""
+    trim_padding: Rare[bool] = False
+    """Where episodes end early, learn from batches with less padding. Each new length compiles the
+    update again."""
+
+
+class Batch(NamedTuple):
+    """What PPO learns from. The first axis is the one that minibatches divide."""
+
+    inputs: PyTree
+    action: Float[Array, "*batch action"]
+    log_prob: Float[Array, "*batch"]
+    value: Float[Array, "*batch"]
+    advantage: Float[Array, "*batch"]
+    target: Float[Array, "*batch"]
+    valid: Bool[Array, "*batch"]
+
+
+def credit_ends(config: PPOConfig, trials: Trials) -> Bool[Array, "trial time"]:
+    ends = trials.trial_end if config.credit == "trial" else trials.steps.episode_end
+    return ends | ~trials.valid
+
+
+def track_returns(config: PPOConfig, moments: RunningMeanStd, trials: Trials) -> RunningMeanStd:
+    """Running moments of G_t = gamma G_{t-1} + r_t, which restarts wherever credit ends."""
+    restarts = jnp.roll(credit_ends(config, trials), 1, axis=1)
+    decay = jnp.where(restarts, 0, config.discount)
+    returns = policy_gradient.discounted_sums(trials.steps.reward, decay, reverse=False)
+    return moments.update(returns[..., None], trials.valid)
+
+
+def estimate(
+    config: PPOConfig,
+    trials: Trials,
+    returns: RunningMeanStd,
+    value: Steps,
+    final_value: Steps | None,
+    steps_left: Steps,
+) -> tuple[Steps, Steps]:
+    """(standardised advantages, value targets).
+
+    `final_value` is the value of each true next state. Without it, time limits are terminal.
+    `steps_left` counts those that an episode could still have after each.
+    """
+    reward = trials.steps.reward
+    if config.normalise_rewards:
+        reward = jnp.clip(reward / returns.std[0], -CLIP, CLIP)
+    final = jnp.where(trials.steps.truncated, 0.0 if final_value is None else final_value, 0)
+    # An episode that ends early waits out its time. Otherwise failing would only bring the next
+    # episode's rewards closer, and would hardly cost anything.
+    waiting = jnp.where(trials.steps.terminated, config.discount**steps_left, 1)
+    advantage = policy_gradient.advantages(
+        reward,
+        value,
+        credit_ends(config, trials),
+        final,
+        config.discount * waiting,
+        config.gae_lambda,
+    )
+    centred = advantage - masked_mean(advantage, trials.valid)
+    return centred / jnp.sqrt(masked_variance(advantage, trials.valid) + 1e-12), advantage + value
+
+
+def decoupled(batch: Batch, log_prob: Steps) -> Batch:
+    """For a batch that an earlier policy played; `log_prob` is under the present one.
+
+    The ratio is clipped around the present policy, and the advantages are weighted by how much
+    more it likes their actions (Hilton, Cobbe and Schulman, 2022).
+    """
+    log_ratio = jnp.where(batch.valid, log_prob - batch.log_prob, 0)
+    weight = jnp.exp(jnp.minimum(log_ratio, math.log(_MOST_WEIGHT)))
+    return batch._replace(log_prob=log_prob, advantage=weight * batch.advantage)
+
+
+def lagged_momentum(minibatches: int) -> float:
+    """Adam's beta 1 under run.overlap: an average over half a pass. With more, returns swing."""
+    return max(0.5, 1 - 2 / minibatches)
+
+
+def for_short_trials(config: PPOConfig, steps: int, overlap: bool) -> PPOConfig:
+    """Fewer minibatches for a batch of so many steps, whose trials ended before the time limit."""
+    count = config.minibatches
+    while count > _FEW_MINIBATCHES and count % 2 == 0 and steps < count * _SMALL_MINIBATCH:
+        count //= 2
+    lags = overlap and count < config.minibatches
+    momentum = min(config.momentum, lagged_momentum(count)) if lags else config.momentum
+    return replace(config, minibatches=count, momentum=momentum)
+
+
+def improve(
+    config: PPOConfig,
+    evaluate: Callable[[Parts, PyTree], tuple[Categorical | Gaussian, Array, Weighted]],
+    parts: Parts,
+    adam: AdamState,
+    batch: Batch,
+    progress: Float[Array, ""],
+    key: PRNGKeyArray,
+) -> tuple[Parts, AdamState, Metrics]:
+    """All epochs on one batch. `progress` runs from 0 to 1 over the run.
+
+    `evaluate` gives the actions' distribution, the value, and any further losses.
+    """
+    entropy_weight = annealed(config.entropy_weight, config.final_entropy, progress)
+
+    def loss(parts: Parts, rows: Any) -> tuple[Float[Array, ""], Metrics]:
+        mini: Batch = jax.tree.map(lambda leaf: leaf[rows], batch)
+        distribution, value, further = evaluate(parts, mini.inputs)
+        log_ratio = jnp.where(mini.valid, distribution.log_prob(mini.action) - mini.log_prob, 0)
+        if config.value_loss == "squared":
+            value_error = (value - mini.target) ** 2 / 2
+        else:
+            value_error = policy_gradient.clipped_huber(value, mini.value, mini.target, config.clip)
+        terms = {
+            "loss/policy": policy_gradient.clipped_surrogate(
+                log_ratio, mini.advantage, config.clip
+            ),
+            "loss/value": value_error,
+            "policy/entropy": distribution.entropy(),
+            "policy/step_kl": jnp.expm1(log_ratio) - log_ratio,
+            "policy/clipped": 1.0 * (jnp.abs(jnp.expm1(log_ratio)) > config.clip),
+        }
+        means = {name: masked_mean(term, mini.valid) for name, term in terms.items()}
+        total = means["loss/policy"] + config.value_weight * means["loss/value"]
+        bonus = means["policy/entropy"]
+        bonus -= config.action_prior * masked_mean(distribution.magnitude(), mini.valid)
+        for name, (weight, term) in further.items():
+            total, means[name] = total + weight * term, term
+        return total - entropy_weight * bonus, means
+
+    rate = annealed(config.learning_rate, config.final_rate, progress)
+    options = Adam(rate, config.max_grad_norm, config.momentum, config.orthogonal)
+    rows = _minibatch_rows(key, len(batch.valid), config.epochs, config.minibatches)
+    parts, adam, metrics = descend(loss, parts, adam, rows, options)
+    missed = masked_variance(batch.target - batch.value, batch.valid)
+    explained = 1 - missed / (masked_variance(batch.target, batch.valid) + 1e-12)
+    return parts, adam, metrics | {"policy/explained_variance": explained}
+
+
+def _minibatch_rows(key: PRNGKeyArray, count: int, epochs: int, minibatches: int) -> Array:
+    """Each epoch deals every run of `minibatches` neighbouring rows out to different minibatches.
+
+    That spreads each minibatch over all trials and times, and needs no sort, which is slow in XLA.
+    """
+    size = count // (minibatches := min(minibatches, count))
+    turn = (jax.random.uniform(key, (epochs, 1, size)) * minibatches).astype(int)
+    within = (jnp.arange(minibatches)[None, :, None] + turn) % minibatches
+    return (jnp.arange(size)[None, None] * minibatches + within).reshape(-1, size)

@@ -1,0 +1,85 @@
+"""The evaluations during a run."""
+
+from typing import NamedTuple, cast
+
+from jaxtyping import PyTree
+
+from beliefrl.compiling import compile_program
+from beliefrl.core.method import LearnsFromLogs, traits_of
+from beliefrl.core.randomness import Stream, draw_key, generator, with_key_data
+from beliefrl.core.trials import Trials
+from beliefrl.envs.spec import References, Split
+from beliefrl.evaluation.results import Evaluation
+from beliefrl.evaluation.scoring import (
+    Schedule,
+    choose_examples,
+    film_strips,
+    score,
+    with_all_classes,
+)
+from beliefrl.store.metrics import Row
+from beliefrl.training.setup import Setup
+
+
+class Checkup(NamedTuple):
+    metrics: Row
+    evaluation: Evaluation | None
+    """None where there is no simulator; the examples then come from the logs."""
+    examples: dict[str, Trials]
+
+
+class Monitor:
+    """Each evaluation uses the same random draws, so that they differ by the agent alone."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, run, learner = setup, setup.config.run, setup.learner
+        self._schedule = Schedule(
+            run.evaluation_split,
+            run.evaluation_trials,
+            run.trials_per_iteration,
+            Stream.MONITOR,
+            setup.record.seed,
+        )
+        if setup.offline is not None:
+            self._assess = compile_program(with_key_data(cast(LearnsFromLogs, learner).assess, 2))
+        self._references: References | None = None
+
+    def __call__(self, state: PyTree) -> Checkup:
+        setup = self._setup
+        row: Row = {}
+        offline, rng = setup.offline, generator(setup.record.seed, Stream.MONITOR, 1)
+        if offline is not None and offline.held_out is not None:
+            for name, source in (("logged", offline.training), ("held_out", offline.held_out)):
+                trials = source.draw(rng, self._schedule.batch, mixed=False)
+                losses = self._assess(state, trials, draw_key(rng))
+                row |= {term.replace("loss", name): float(x) for term, x in losses.items()}
+        if setup.collector is None:
+            assert offline is not None
+            trials = (offline.held_out or offline.training).draw(rng, self._schedule.batch, False)
+            return Checkup(
+                row, None, {"examples": choose_examples(trials, trials.steps.reward.sum(axis=1))}
+            )
+        policy = setup.learner.policy(state)
+        schedule = self._schedule
+        if self._references is None:
+            self._references = setup.references(schedule.split)
+        scored = {schedule.split: score(setup.collector, policy, schedule, self._references)}
+        evaluation = scored[schedule.split].evaluation
+        examples = {"examples": scored[schedule.split].examples}
+        row["eval/return"] = evaluation.trial_return
+        row["eval/low"], row["eval/high"] = evaluation.interval
+        if evaluation.success is not None:
+            row["eval/success"] = evaluation.success
+        if setup.record.spec.task_classes:
+            other: Split = "train" if schedule.split == "test" else "test"
+            scored[other] = score(setup.collector, policy, schedule._replace(split=other), {})
+            evaluation = with_all_classes(evaluation, scored)
+            examples["class_examples"] = scored["train"].class_examples
+            for split, (result, *_) in sorted(scored.items()):
+                row[f"eval_{split}/return"] = result.trial_return
+                if result.success is not None and result.final_success is not None:
+                    row[f"eval_{split}/success"] = result.success
+                    row[f"eval_{split}/final_success"] = result.final_success
+        if traits_of(setup.learner).images:
+            examples = {name: film_strips(trials) for name, trials in examples.items()}
+        return Checkup(row, evaluation, examples)

@@ -1,0 +1,117 @@
+"""Putting a new or a stored run into the loop."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from beliefrl.errors import UsageError, warn
+from beliefrl.jax_options import with_our_options
+from beliefrl.logs.offline import Reward
+from beliefrl.store.folder import Folder, PathLike
+from beliefrl.training.checkpoints import Restored, Saver, discard_after, restore
+from beliefrl.training.display import Display
+from beliefrl.training.loop import Training, run_loop
+from beliefrl.training.memory_limits import initial_state, out_of_memory_explained
+from beliefrl.training.setup import Setup, plan
+from beliefrl.training.stopping import Stopper
+
+
+@with_our_options
+def train_together(
+    outs: Mapping[int, PathLike],
+    method: str,
+    env: Any,
+    preset: str,
+    config: Mapping[str, Any],
+    data: PathLike | None = None,
+    reward: Reward = None,
+    max_seconds: float | None = None,
+) -> bool:
+    """Start or continue a run for each seed, all in one loop. Returns whether they finished."""
+    stopper, shared = Stopper(max_seconds, None), plan(method, env, preset, 0, config, data, reward)
+    run, silent = shared.config.run, Display("", 0, 1, shown=False)
+    with stopper, closing(shared), ExitStack() as stack:
+        trainings = []
+        for seed, out in outs.items():
+            folder, record = Folder(out), dataclasses.replace(shared.record, seed=seed)
+            setup = dataclasses.replace(shared, record=record)
+            if folder.record_file.exists():
+                stack.enter_context(folder.locked())
+                restored = restored_run(folder, setup)
+            else:
+                restored = stack.enter_context(_started(folder, setup))
+            saver = stack.enter_context(closing(Saver(folder, record, run, restored)))
+            trainings.append(Training(setup, restored, saver, silent))
+        return run_loop(trainings, stopper) is None
+
+
+def start(folder: Folder, setup: Setup, stopper: Stopper, shown: bool) -> None:
+    with stopper, closing(setup), _started(folder, setup) as fresh:
+        go_on(folder, setup, fresh, stopper, shown)
+
+
+def start_or_continue(
+    folder: Folder, setup: Setup, stopper: Stopper, shown: bool, title: str
+) -> None:
+    """For a command that keeps a run of its own, and is resumed by being given again."""
+    again = "the same command"
+    if not folder.record_file.exists():
+        folder.require_free()
+        with _started(folder, setup) as fresh:
+            go_on(folder, setup, fresh, stopper, shown, title, again)
+        return
+    with folder.locked():
+        if not folder.read_record().asks_the_same(setup.record):
+            raise UsageError(
+                f"{folder.path} holds unfinished work with other settings. Give the command as it "
+                "was, or remove that folder."
+            )
+        go_on(folder, setup, restored_run(folder, setup), stopper, shown, title, again)
+
+
+@contextmanager
+def _started(folder: Folder, setup: Setup) -> Iterator[Restored]:
+    """The state comes first, so that settings which cannot fit leave no folder behind."""
+    state = initial_state(setup)
+    with folder.created(setup.record, setup.sources):
+        yield restore(folder, setup.learner, setup.record.spec, state)
+
+
+def restored_run(folder: Folder, setup: Setup) -> Restored:
+    restored = restore(folder, setup.learner, setup.record.spec, initial_state(setup))
+    discard_after(folder, restored)
+    setup.record.write(folder.record_file)
+    setup.sources.write(folder.sources_file)
+    return restored
+
+
+def go_on(
+    folder: Folder,
+    setup: Setup,
+    restored: Restored,
+    stopper: Stopper,
+    shown: bool,
+    title: str | None = None,
+    command: str | None = None,
+) -> None:
+    record, config, position = setup.record, setup.config.run, restored.progress
+    title = title or f"{Path(record.method).name} on {Path(record.env_label).name}"
+    warn(*setup.warnings)
+    with (
+        Display(title, position.frames, config.frames, shown) as display,
+        closing(Saver(folder, record, config, restored)) as saver,
+        out_of_memory_explained(record.spec),
+    ):
+        reason = run_loop([training := Training(setup, restored, saver, display)], stopper)
+    if reason:
+        display.say(
+            f"Stopped by {reason} and saved at {position.frames:,} frames. "
+            f"Go on with: {command or f'beliefrl resume {folder.path}'}"
+        )
+    elif training.plateau is not None:
+        display.say(
+            f"{training.plateau.account(position.frames)} For more: beliefrl resume {folder.path} "
+            f"--frames {float(f'{2 * position.frames:.2g}'):.0f}"
+        )

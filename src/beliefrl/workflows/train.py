@@ -1,0 +1,123 @@
+"""Starting and resuming a run."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from beliefrl.distillation.teaching import with_teacher
+from beliefrl.errors import UsageError
+from beliefrl.jax_options import with_our_options
+from beliefrl.logs.offline import Reward
+from beliefrl.settings.files import gather_settings
+from beliefrl.settings.values import Count, Natural, read_value
+from beliefrl.store.folder import Folder, PathLike, Run, given_or_held
+from beliefrl.training.reopening import noting_edits, reopen, with_logs
+from beliefrl.training.setup import plan
+from beliefrl.training.starting import go_on, restored_run, start
+from beliefrl.training.stopping import Stopper
+
+
+@with_our_options
+def train(
+    method: str,
+    env: Any = None,
+    *,
+    out: PathLike,
+    data: PathLike | None = None,
+    reward: Reward = None,
+    seed: int = 0,
+    frames: int | None = None,
+    preset: str = "default",
+    config: Mapping[str, Any] | PathLike | None = None,
+    max_seconds: float | None = None,
+    max_memory_gb: float | None = None,
+    progress: bool = True,
+) -> Run:
+    """Train an agent, and store it as a new run.
+
+    Ctrl-C and SIGTERM save the run and then take their usual effect. A limit saves it and returns.
+
+    Args:
+        method: A name from `beliefrl list`, or `file.py:name`.
+        env: A name from `beliefrl list`, `file.py:name`, `module:name` or `gym:ID`; or a
+            family, an environment, or a function that makes either. A method that learns from
+            logs needs none, and uses one only to evaluate and for its `logged_reward`.
+        out: A new or empty folder.
+        data: Logs to learn from: a CSV, Parquet or NPZ file, a Minari data set, or a folder.
+        reward: A function `(task, obs, action, next_obs)` that relabels them, or `file.py:name`.
+        seed: The same seed gives the same run.
+        frames: Environment steps to train for; short for the setting `run.frames`. By default a
+            run stops once more no longer help, or after the frames of the family's preset.
+        preset: `default`, or `paper` for the published settings.
+        config: Changes to the preset, as `{"ppo.clip": 0.1}` or as a TOML file.
+        max_seconds: Stop after this much wall time.
+        max_memory_gb: Stop when the process holds this much memory.
+        progress: Show progress on standard error.
+    """
+    stopper, folder = Stopper(max_seconds, max_memory_gb), Folder(out)
+    settings = gather_settings(config)
+    if frames is not None:
+        settings["run.frames"] = read_value("frames", frames, Count)
+    folder.require_free()
+    setup = plan(method, env, preset, read_value("seed", seed, Natural), settings, data, reward)
+    start(folder, setup, stopper, progress)
+    return Run(out, None if isinstance(env, str) else setup.env)
+
+
+@with_our_options
+def resume(
+    run: PathLike,
+    *,
+    frames: int | None = None,
+    env: Any = None,
+    method: str | None = None,
+    data: PathLike | None = None,
+    reward: Reward = None,
+    teacher: Any = None,
+    labels: Any = None,
+    max_seconds: float | None = None,
+    max_memory_gb: float | None = None,
+    progress: bool = True,
+) -> Run:
+    """Go on from a run's latest checkpoint, exactly as if it had never stopped.
+
+    Args:
+        run: The run, or its folder.
+        frames: A new total. Annealing then follows the new total from here on.
+        env: The family again, if it was built in Python.
+        method: The method again, if it is not built in.
+        data: Where the logs are now, if they have moved.
+        reward: The reward function again, if it was given as one.
+        teacher: A distillation's teacher again, if it has moved or was built in Python.
+        labels: Its label function again, likewise.
+        max_seconds: Stop after this much more wall time.
+        max_memory_gb: Stop when the process holds this much memory.
+        progress: Show progress on standard error.
+    """
+    stopper, folder = Stopper(max_seconds, max_memory_gb), Folder(run)
+    resumed = Run(run, given_or_held(run, "env", env))
+    resumed.teacher = given_or_held(run, "teacher", teacher)
+    resumed.labels = given_or_held(run, "labels", labels)
+    frames = read_value("frames", frames, Count | None)
+    folder.read_record()
+    with stopper, folder.locked():
+        record, done = folder.read_record(), Run(run).frames
+        if record.adaptation:
+            raise UsageError(
+                f"{folder.path} holds an adapted agent, with no replay to train on. Resume the run "
+                f"that it came from, {record.adaptation['source']}."
+            )
+        exact = {"run.frames": frames, "run.stop": "frames"}
+        if frames is not None and any(record.settings.get(k, x) != x for k, x in exact.items()):
+            if frames <= done:
+                raise UsageError(
+                    f"{folder.path} has already trained for {done:,} frames. "
+                    f"frames is the new total, so it must be above that, not {frames:,}."
+                )
+            record = dataclasses.replace(record, settings=record.settings | exact)
+        setup = with_logs(reopen(folder, record, resumed.env, method, to_train=True), data, reward)
+        with closing(setup := with_teacher(setup, resumed.teacher, resumed.labels)):
+            setup = noting_edits(setup, done)
+            go_on(folder, setup, restored_run(folder, setup), stopper, progress)
+    return resumed

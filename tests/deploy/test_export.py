@@ -1,0 +1,111 @@
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import host_envs
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import ROOT, fingerprint, refusal
+
+import beliefrl
+from beliefrl.cli.main import main
+from beliefrl.envs.host.vary import Varied
+
+SHORT = {"run.frames": 200, "run.trials_per_iteration": 8, "run.evaluations": 1, "run.workers": 0}
+LIVELY = SHORT | {"policy.output_gain": 1, "policy.layers": 16}
+
+
+def pendulum():
+    return Varied("Pendulum-v1", ("g=2..15",), max_episode_steps=6).family()
+
+
+@pytest.mark.parametrize(
+    ("method", "make_family", "settings"),
+    [
+        ("varibad", pendulum, {"policy.inputs": "state clock belief sample memory"}),
+        (
+            "rl2",
+            lambda: host_envs.every_space(spaces.MultiDiscrete([2, 3], start=[4, -1])),
+            {"policy.network": "hyper"},
+        ),
+        ("memoryless", lambda: host_envs.every_space(spaces.Box(0.1, 0.3, (2, 1), np.float64)), {}),
+    ],
+)
+def test_an_export_acts_as_the_loaded_agent_does(tmp_path, method, make_family, settings):
+    family = make_family()
+    run = beliefrl.train(
+        method, family, out=tmp_path / "run", config=LIVELY | settings, progress=False
+    )
+    folder = beliefrl.export(run, out=tmp_path / "export")
+    agents = [beliefrl.load(run), runpy.run_path(str(folder / "agent.py"))["Agent"]()]
+    rng, seen = np.random.default_rng(0), set()
+    for trial in range(6):
+        task = family.sample_task(rng) if family.sample_task else family.train_tasks[0]
+        env = family.make_env(task)
+        for agent in agents:
+            agent.new_task()
+        for episode in range(2):
+            observation, ended, step = env.reset(seed=2 * trial + episode)[0], False, 0
+            while not ended:
+                loaded, exported = (agent.act(observation) for agent in agents)
+                assert env.action_space.contains(exported) and type(exported) is type(loaded)
+                np.testing.assert_allclose(exported, loaded, atol=1e-5)
+                seen.add(str(loaded))
+                observation, reward, terminated, _, _ = env.step(loaded)
+                step += 1
+                ended = terminated or step == family.max_episode_steps
+                for agent in agents:
+                    agent.observe(observation, reward, ended)
+    assert len(seen) > 1
+
+
+def test_an_export_needs_no_jax_and_checks_its_calls(tmp_path, tiny_run, capsys):
+    main(["export", str(tiny_run), "--out", str(tmp_path)])
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["jax", "beliefrl", "gymnasium", "equinox", "onnx", "scipy"]))
+from agent import Agent
+agent = Agent()
+agent.new_task()
+for call, *given in ((agent.observe, [0, 0], 0, False), (agent.act, [0]), (agent.act, [0, 0])):
+    try:
+        print(call(*given))
+    except ValueError as error:
+        print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-Bc", program], cwd=tmp_path, text=True)
+    order, shape, action = printed.splitlines()
+    assert "must follow act" in order and "shape (1,)" in shape and int(action) in range(5)
+    before = fingerprint(tmp_path)
+    assert "already exists" in refusal(capsys, "export", tiny_run, "--out", tmp_path)
+    assert fingerprint(tmp_path) == before
+
+
+def test_a_missing_extra_names_its_install_command(tmp_path, tiny_run, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "pip install '.[onnx]'" in refusal(capsys, "export", tiny_run, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_with_a_working_controller(tmp_path, monkeypatch, optimised):
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            Path(block.split()[1]).write_text(block, encoding="utf-8")
+            continue
+        for program, *arguments in map(shlex.split, block.splitlines()):
+            if program == "beliefrl":
+                main(arguments)
+            else:
+                printed = subprocess.check_output([sys.executable, *arguments], text=True)
+    (weak, weak_effort), (strong, strong_effort) = np.float64(
+        re.findall(r"([\d.]+) degrees at (\d+)", printed)
+    )
+    assert abs(weak - 21) < 0.5 and abs(strong - 21) < 0.5 and weak_effort > 2 * strong_effort
+    assert "may be failing" not in Path("runs/heater/report.html").read_text(encoding="utf-8")
