@@ -11,12 +11,12 @@ from jax import Array
 from beliefrl.envs.compiled.base import Step
 from beliefrl.envs.compiled.gridworld import Gridworld
 
-_CELL = 5
+_CELL = 4
 
 
 @dataclass
 class PicturedGrid(Gridworld):
-    """The gridworld as a noisy 25 x 25 picture of the agent's cell. The goal is never drawn."""
+    """The gridworld as a noisy 20 x 20 picture of the agent's cell. The goal is never drawn."""
 
     task_is_goal = False
     logged_reward = None

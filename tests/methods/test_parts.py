@@ -111,6 +111,11 @@ def test_an_example_gets_flags_resuming_a_report_and_an_export(example, tmp_path
     )
 
 
+def test_the_manual_shows_the_example_as_it_is():
+    code = (ROOT / "examples" / "leaky_memory.py").read_text().split("\n", 2)[2]
+    assert code in (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+
+
 def memories_of(tree):
     nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, extend.SequenceModel))
     return [node for node in nodes if isinstance(node, extend.SequenceModel)]
