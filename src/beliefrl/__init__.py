@@ -28,39 +28,6 @@ if TYPE_CHECKING:
     from beliefrl.workflows.tour import Tours, tour
     from beliefrl.workflows.train import resume, train
 
-__all__ = [
-    "Agent",
-    "BeliefRLError",
-    "Certificate",
-    "CompiledEnv",
-    "DataInfo",
-    "EnvCheck",
-    "Evaluation",
-    "LatentEnv",
-    "Run",
-    "Study",
-    "TaskFamily",
-    "Tours",
-    "TrainingError",
-    "UsageError",
-    "adapt",
-    "certify",
-    "check_env",
-    "collect",
-    "data_convert",
-    "data_info",
-    "demo",
-    "distill",
-    "evaluate",
-    "export",
-    "load",
-    "report",
-    "resume",
-    "study",
-    "tour",
-    "train",
-]
-
 # Both are read once, as their library starts. ONNX Runtime would report on its use over the
 # network, and JAX would take most of a GPU's memory, which these small networks do not need.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -90,6 +57,7 @@ _HOMES = {
     "studies.study": ["Study", "study"],
     "workflows.demo": ["demo"],
 }
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,13 +6,17 @@ import sys
 from pathlib import Path
 
 import host_envs
+import jax
+import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 from gymnasium import spaces
 from helpers import ROOT, fingerprint, refusal
 
 import beliefrl
 from beliefrl.cli.main import main
+from beliefrl.deploy.graph import to_onnx
 from beliefrl.envs.host.vary import Varied
 
 SHORT = {"run.frames": 200, "run.trials_per_iteration": 8, "run.evaluations": 1, "run.workers": 0}
@@ -109,3 +113,30 @@ def test_the_tutorial_ends_with_a_working_controller(tmp_path, monkeypatch, opti
     )
     assert abs(weak - 21) < 0.5 and abs(strong - 21) < 0.5 and weak_effort > 2 * strong_effort
     assert "may be failing" not in Path("runs/heater/report.html").read_text(encoding="utf-8")
+
+
+OPERATIONS = {
+    "roll and set": lambda x: jnp.roll(x, 1).at[0].set(x[3]),
+    "ring": lambda x: jax.nn.one_hot(jnp.abs(9 * x[0]).astype(int) % 6, 6) * x,
+    "constant indices": lambda x: x[jnp.array([0, 2])] + x[::-1][:2],
+    "pad": lambda x: jnp.pad(x, (1, 2), constant_values=7.0),
+    "logsumexp": lambda x: jax.nn.logsumexp(x, keepdims=True),
+    "checkpoint": jax.checkpoint(lambda x: x**3 + x**-2),
+    "cond": lambda x: jax.lax.cond(x[0] > 0, jnp.cumsum, jax.nn.softplus, x),
+    "smooth": lambda x: jax.nn.gelu(x, False) + jax.lax.rsqrt(1 + jnp.square(x)) + jnp.expm1(x),
+    "others": lambda x: jnp.sign(x) * jnp.abs(x) ** 1.5 + x.min(),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_operations_that_a_user_s_part_may_have_export(name):
+    graph = to_onnx(lambda given: OPERATIONS[name](given["x"]), {"x": 6}, "y")
+    session, x = onnxruntime.InferenceSession(graph), np.float32([0.5, -1, 2, 3, -0.25, 1.5])
+    for given in (x, -x):
+        expected = OPERATIONS[name](jnp.asarray(given))
+        np.testing.assert_allclose(session.run(None, {"x": given[None]})[0][0], expected, rtol=1e-5)
+
+
+def test_an_operation_that_cannot_be_exported_is_named_with_its_place():
+    with pytest.raises(beliefrl.UsageError, match=r"sort, which cannot .*test_export.py:\d+"):
+        to_onnx(lambda given: jnp.sort(given["x"]), {"x": 3}, "y")

@@ -212,7 +212,7 @@ def test_the_best_agent_loads_while_training_replaces_it(tmp_path, tiny_run, mon
     found, expected = (
         load_stepwise(folder.path, x, None).policy for x in ("best", int(second.stem))
     )
-    assert agents.policy_hash(found) == saving.policy_hash(expected)
+    assert agents.policy_hash(found) == agents.policy_hash(expected)
 
 
 @pytest.mark.parametrize("evaluations", [1, 2])

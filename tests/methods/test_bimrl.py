@@ -15,8 +15,7 @@ from scipy.special import log_softmax, softmax
 from beliefrl.methods.bimrl.hebbian import Plasticity
 from beliefrl.methods.bimrl.lookahead import LookaheadConfig, ValueModel, futures
 from beliefrl.methods.bimrl.recall import Recall, RecallConfig, Slots
-from beliefrl.nets.attention import lowest
-from beliefrl.nets.modular import ModularCell
+from beliefrl.nets.modular import ModularCell, lowest
 from beliefrl.nets.normaliser import one_hot_features
 from beliefrl.nets.observations import GridEncoder
 from beliefrl.rl.episodes import EpisodeGrid
@@ -152,7 +151,7 @@ def test_each_loss_reaches_only_its_own_parts_and_ppo_starts_at_ratio_one(full):
     def one_by_one(state, trials):
         batch = learner.targets(policy, trials, trials, state.ppo.return_moments)
         return (
-            *learner.descend_ppo(state, trials, batch, KEY),
+            *learner.ppo_update(state, trials, batch, KEY),
             learner.improve_value_level(state, trials, batch, KEY)[0],
             learner.pretrain(state, trials, KEY)[0],
         )

@@ -5,8 +5,10 @@ import re
 import runpy
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,11 +66,6 @@ class Nothing(extend.LossTerm):
 
     def __call__(self, batch):
         return {"nothing": (1.0, batch.latent.sum())}
-
-
-def method_with(monkeypatch, base, **parts):
-    monkeypatch.setattr(targets, "COMPOSED", extend.with_parts(base, **parts), raising=False)
-    return "targets:COMPOSED"
 
 
 def assert_export_agrees(run, out, observations, **named):
@@ -130,8 +127,8 @@ def memories_of(tree):
         pytest.param("varibad-off-policy", "continuous", marks=pytest.mark.slow),
     ],
 )
-def test_any_memory_learns_under_any_algorithm(base, form, tmp_path, monkeypatch):
-    method, env = method_with(monkeypatch, base, pair=Pair), f"targets:compiled_{form}"
+def test_any_memory_learns_under_any_algorithm(base, form, tmp_path):
+    method, env = extend.with_parts(base, pair=Pair), f"targets:compiled_{form}"
     run = beliefrl.train(method, env, out=tmp_path / "run", config=SHORT, progress=False)
     learner = rebuild_learner(Folder(run).read_record(), method)[1]
     first = memories_of(learner.policy(learner.init(generator(0, Stream.INIT))))
@@ -144,6 +141,50 @@ def test_any_memory_learns_under_any_algorithm(base, form, tmp_path, monkeypatch
     assert_export_agrees(
         run, tmp_path / "export", [space.sample() for _ in range(4)], method=method
     )
+
+
+class Attention(extend.SequenceModel):
+    """Equinox's own layers hold functions and numbers beside their weights."""
+
+    attend: eqx.nn.MultiheadAttention
+    embed: eqx.nn.MLP
+
+    def __init__(self, rng, settings, sizes):
+        keys = jax.random.split(jax.random.key(rng.integers(2**31)))
+        self.size, self.embed = 4, eqx.nn.MLP(sizes.inputs, 4, 8, 1, key=keys[0])
+        self.attend = eqx.nn.MultiheadAttention(2, 4, key=keys[1])
+
+    def start(self):
+        return jnp.zeros((3, 4))
+
+    def step(self, carry, x):
+        window = jnp.roll(carry, 1, axis=0).at[0].set(self.embed(x))
+        return window, self.attend(window[:1], window, window)[0]
+
+
+def test_stock_equinox_layers_train_resume_and_export(tmp_path):
+    method, env = extend.with_parts("rl2", attention=Attention), "targets:compiled_continuous"
+    run = beliefrl.train(method, env, out=tmp_path / "run", config=SHORT, progress=False)
+    before = load_stepwise(run, None, method).policy
+    beliefrl.resume(run, frames=run.frames + 1, method=method, progress=False)
+    (old,), (new,) = memories_of(before), memories_of(load_stepwise(run, None, method).policy)
+    assert not same(jax.tree.leaves(old), jax.tree.leaves(new))
+    space = targets.InPython("continuous", 0).observation_space
+    assert_export_agrees(run, tmp_path / "x", [space.sample() for _ in range(5)], method=method)
+
+
+def test_an_edit_to_a_part_is_told_when_its_run_is_loaded_or_played(tmp_path, capsys):
+    file = tmp_path / "mine.py"
+    file.write_text(source := (ROOT / "examples" / "leaky_memory.py").read_text())
+    method, settings = f"{file}:LEAKY", SHORT | {"run.frames": 1, "run.evaluations": 1}
+    run = beliefrl.train(method, "targets:host_continuous", out=tmp_path / "run", config=settings)
+    for edited in (False, True):
+        file.write_text(source.replace("1 + jnp", "9 + jnp") if edited else source)
+        for use in (beliefrl.load, partial(beliefrl.evaluate, trials=2)):
+            capsys.readouterr()
+            use(run, method=method)
+            told = "mine.py (method) has changed since training, in LeakySum"
+            assert (told in capsys.readouterr().err) == edited
 
 
 def test_shifted_slices_convolve_as_xla_does():
@@ -235,7 +276,7 @@ class Unfrozen(Pair):
 
 class Untrainable(Pair):
     def __init__(self, rng, settings, sizes):
-        self.size, self.layer = 6, 3
+        self.size, self.layer = 6, jnp.arange(3)
 
 
 @pytest.mark.parametrize(
@@ -244,14 +285,19 @@ class Untrainable(Pair):
         ("memoryless", {"pair": Pair}, {}, "Pair cannot be added: this method has no memory"),
         ("rl2", {"term": Nothing}, {}, "Nothing cannot be added: this method learns no belief"),
         ("mql", {"pair": Pair}, {"context.steps": 0}, "there is no context"),
-        ("varibad", {"pair": Pair}, {"encoder.cell": "modular"}, "modular cell is asked for too"),
+        (
+            "varibad",
+            {"pair": Pair},
+            {"encoder.cell": "modular"},
+            "cell = modular asks for another memory",
+        ),
         ("varibad", {"one": Pair, "two": Pair}, {}, "one SequenceModel. Choose one or two"),
         ("varibad", {"ppo": Pair}, {}, "already has something named ppo"),
         ("varibad", {"pair": dict}, {}, "pair must be a subclass of SequenceModel"),
         ("varibad", {"pair": Unfrozen}, {}, "needs @dataclass(frozen=True)"),
         ("varibad", {"pair": Wide}, {}, "its size is 6, but its output has the shape (7,)"),
         ("varibad", {"pair": Forgetful}, {}, "step must return a carry like start's"),
-        ("varibad", {"pair": Untrainable}, {}, "self.layer is no array of floats"),
+        ("varibad", {"pair": Untrainable}, {}, "self.layer must be floats, or a tuple"),
         ("varibad", {"term": Nothing}, {}, "one value for each trial and belief"),
         ("varibad", {}, {"encoder.observation": "convolutional"}, "needs images"),
         ("varibad", {}, {"encoder.observation": "grid"}, "one grid of at least 3 by 3"),

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import softmax
 
+from beliefrl.nets.actor_critic import HyperMLP
 from beliefrl.nets.distributions import Categorical, Gaussian
 from beliefrl.nets.gru import GRU
-from beliefrl.nets.hyper import HyperMLP
 from beliefrl.nets.layers import MLP
-from beliefrl.nets.running_mean_std import RunningMeanStd
+from beliefrl.nets.normaliser import RunningMeanStd
 from beliefrl.nets.sequences import SequenceModel
 
 RNG = np.random.default_rng

@@ -108,7 +108,9 @@ def test_the_bonus_keeps_its_share_at_any_scale_and_fades(curious):
     def rewards(reward_scale=1, bonus_scale=1, progress=0):
         scaled = trials._replace(steps=trials.steps._replace(reward=reward_scale * reward))
         bonus, surprise = new_bonus(learner, config), Surprise({"state": bonus_scale * earned})
-        _, payment, _ = bonus.pay(state.policy.normaliser, scaled, progress, KEY, surprise)
+        _, payment, _ = bonus.intrinsic_reward(
+            state.policy.normaliser, scaled, progress, KEY, surprise
+        )
         return payment.added_to(scaled).steps.reward
 
     np.testing.assert_allclose(rewards(), reward + earned * trials.valid / 4, atol=1e-6)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beliefrl.core.policy import Percept
-from beliefrl.nets.running_mean_std import RunningMeanStd
+from beliefrl.nets.normaliser import RunningMeanStd
 from beliefrl.rl import policy_gradient, ppo
 
 KEY = jax.random.key(0)

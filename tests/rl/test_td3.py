@@ -19,9 +19,14 @@ from beliefrl.envs.spaces import shrink_images
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
 from beliefrl.logs.given_episodes import as_trial
 from beliefrl.methods.drqv2 import DRQV2
-from beliefrl.methods.mql import propensity
-from beliefrl.methods.mql.method import MQL
-from beliefrl.methods.mql.propensity import fit_classifier
+from beliefrl.methods.mql import (
+    MQL,
+    effective_share,
+    fit_classifier,
+    odds_of_new,
+    onto_chances,
+    proximal_weight,
+)
 from beliefrl.nets.convolution import random_shift
 from beliefrl.nets.gru import GRU, fast_last_summary
 from beliefrl.nets.sequences import last_summary
@@ -234,7 +239,7 @@ def test_each_loss_moves_only_its_own_networks(played):
         judged, seen, _ = learner.algorithm.improve_critic(
             nets, batch, batch.reward, KEY, NOW, None
         )
-        return judged, learner.algorithm.improve_actor(nets, seen, KEY, NOW, None)
+        return judged, learner.algorithm.improve_actor(nets, seen, KEY, NOW)
 
     names = ("encoder", "critic", "actor", "target_critic")
     changed = [
@@ -253,7 +258,7 @@ def test_a_blind_actor_ignores_images_until_its_trunk_may_learn():
     seen = EncodedWindow(jnp.asarray(rng.normal(size=(4, 2)), jnp.float32), jnp.ones((4, 1)), {})
     improve = jax.jit(learner.algorithm.improve_actor)
     blind, seeing = (
-        improve(nets, seen, KEY, Stage(0.0, trunk_learns=x), None).actor(seen) for x in (0.0, 1.0)
+        improve(nets, seen, KEY, Stage(0.0, trunk_learns=x)).actor(seen) for x in (0.0, 1.0)
     )
     assert np.ptp(blind) == 0 < np.ptp(seeing) and blind[0] != nets.actor(seen)[0]
 
@@ -267,7 +272,7 @@ def test_the_penalty_brings_a_saturated_actor_back(weight):
     stuck = eqx.tree_at(lambda x: x.network.layers[-1].bias, nets.actor, jnp.array([20.0]))
     seen = EncodedWindow(None, jnp.ones((4, 1)), {})
     improve = jax.jit(learner.algorithm.improve_actor)
-    moved = improve(nets.replace(actor=stuck), seen, KEY, NOW, None).actor
+    moved = improve(nets.replace(actor=stuck), seen, KEY, NOW).actor
     assert (moved.unsquashed(seen) < stuck.unsquashed(seen)).all() == bool(weight)
 
 
@@ -294,12 +299,12 @@ def test_td3_moves_its_actor_and_targets_only_at_every_second_update():
 
 def test_propensity_weights_and_their_effective_size():
     logits = jnp.array([-3.0, 0, 1, 3])
-    odds = propensity.odds_of_new(logits, 1)
+    odds = odds_of_new(logits, 1)
     np.testing.assert_allclose(odds, [np.e, 1, 1 / np.e, 0], rtol=1e-6)
-    pull = propensity.proximal_weight(propensity.effective_share(odds))
+    pull = proximal_weight(effective_share(odds))
     assert pull == pytest.approx(0.5103, abs=1e-4)
-    assert propensity.proximal_weight(propensity.effective_share(jnp.ones(4))) == pytest.approx(0.1)
-    mapped = propensity.onto_chances(odds, logits)
+    assert proximal_weight(effective_share(jnp.ones(4))) == pytest.approx(0.1)
+    mapped = onto_chances(odds, logits)
     np.testing.assert_allclose(mapped[::3], 1 / (1 + np.exp([-3, 3])), rtol=1e-5)
 
 
@@ -320,7 +325,7 @@ def test_a_row_without_weight_changes_no_gradient_and_the_anchor_pulls():
     @jax.jit
     def gradients(rows, pull):
         proximal = Proximal(jnp.array([2.7, 1, 0.4, 0]), pull, anchor)
-        moved = algorithm.step(nets, rows, KEY, Stage(0.0), proximal)[0]
+        moved = algorithm.step(nets, rows, KEY, Stage(0.0, proximal=proximal))[0]
         # After one step, Adam's first moment is a tenth of the gradient.
         return 10 * jnp.concatenate(
             [x.ravel() for x in jax.tree.leaves((moved.actor_adam.mu, moved.critic_adam.mu))]

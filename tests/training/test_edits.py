@@ -23,7 +23,7 @@ class Plant(gym.Env):
     observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
 
     def __init__(self, pay):
-        self.pay = pay
+        self.intrinsic_reward = pay
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -32,7 +32,7 @@ class Plant(gym.Env):
 
     def step(self, action):
         self.time += 1
-        return np.float32([self.time > 7]), self.pay, False, False, {}
+        return np.float32([self.time > 7]), self.intrinsic_reward, False, False, {}
 
 def make(task):
     return Plant(task * params.PRICE)
@@ -224,7 +224,7 @@ def test_two_projects_at_once_keep_their_own_modules(tmp_path, place, statement)
         plant.with_name("params.py").rename(target)
         edit(plant, "import params", statement)
         families.append(import_object(f"{plant}:family"))
-    assert [family.make_env(1).pay for family in families] == [1, 100]
+    assert [family.make_env(1).intrinsic_reward for family in families] == [1, 100]
     run = trained(plant)
     edit(target, "100.0", "200.0")
     value, reference, (warning,) = returns(run)
@@ -236,7 +236,7 @@ def test_the_callers_module_of_the_same_name_stays(plant, tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "params", raising=False)
     own = importlib.import_module("params")
-    assert import_object(f"{plant}:family").make_env(1).pay == 1
+    assert import_object(f"{plant}:family").make_env(1).intrinsic_reward == 1
     assert importlib.import_module("params") is own and own.PRICE == -1
 
 

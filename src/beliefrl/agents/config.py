@@ -63,20 +63,16 @@ class AgentConfig(ComposedConfig):
         sizes = sizes_for(widths, self.encoder.hidden_size, spec)
         observations = self._observation_encoder(rng, sizes)
         history = self.history_encoder(rng, self.encoder, widths, observations.size, spec)
-        posterior, terms = (
-            self.posterior(rng, history.size, self.encoder.latent_size),
-            OrderedDict(),
-        )
+        posterior = self.posterior(rng, history.size, self.encoder.latent_size)
+        terms = OrderedDict()
         if self.belief is not None and self.decoder is not None:
             latent = posterior.size * (2 if self.belief.latent == "deterministic" else 1)
-            sizes, target = (
-                replace(sizes, inputs=latent, hidden=history.size),
-                self.decoder.state_target,
-            )
+            sizes = replace(sizes, inputs=latent, hidden=history.size)
+            target = self.decoder.state_target
             encoded = replace(sizes, state=observations.size)
             terms = make_decoders(rng, self.decoder, encoded, widths[target])
             terms |= {
-                f"own_{x}": term for x, term in self.built_parts(LossTerm, rng, sizes).items()
+                f"custom_{x}": term for x, term in self.built_parts(LossTerm, rng, sizes).items()
             }
         return BeliefModel(observations, history, posterior, terms, self.belief)
 
@@ -129,9 +125,8 @@ class AgentConfig(ComposedConfig):
             self.refuse_parts(Part, "this method has no memory or encoder. Use rl2 or varibad")
         elif (kind := self.encoder.observation) != "flat":
             self.refuse_parts(ObservationEncoder, f"encoder.observation = {kind} is asked for too")
-            (require_grid if kind == "grid" else require_images)(
-                f"encoder.observation = {kind}", spec
-            )
+            require = require_grid if kind == "grid" else require_images
+            require(f"encoder.observation = {kind}", spec)
 
     def _check_inputs(self, spec: Spec) -> None:
         inputs = set(self.policy.inputs)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.agents.learner import AgentLearner
 from beliefrl.agents.off_policy_config import OffPolicyConfig
-from beliefrl.agents.policy import ContextPolicy, Memory, descend_elbo
+from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
 from beliefrl.agents.relabelling import memories, transitions
 from beliefrl.core.method import Metrics
 from beliefrl.core.policy import Percept
@@ -22,7 +22,7 @@ from beliefrl.nets.normaliser import Inputs
 from beliefrl.rl.algorithm import OneLossAlgorithm, Stage, TDState
 from beliefrl.rl.bonus import Bonus
 from beliefrl.rl.buffer import Buffer, uniform_places
-from beliefrl.rl.optimiser import AdamState, Parts, adam_state
+from beliefrl.rl.optimiser import AdamState, Params, adam_state
 
 
 class ValuePolicy(ContextPolicy):
@@ -51,9 +51,9 @@ class ValuePolicy(ContextPolicy):
 
 class OffPolicyState(Module):
     policy: ValuePolicy
-    critics: Parts
+    critics: Params
     """Every network but the one that acts."""
-    targets: Parts
+    targets: Params
     adam: AdamState
     belief_adam: Any
     frames: Float[Array, ""]
@@ -73,14 +73,14 @@ class OffPolicyLearner(AgentLearner):
     ) -> tuple[S, Metrics]:
         """Gradient steps on transitions from `trials`, whose beliefs are computed afresh."""
         (relabel_key, step_key), td, policy = jax.random.split(key), self.config.td, state.policy
-        bonus, payment = state.bonus, None
-        of_bonus: Metrics = {}
+        bonus, intrinsic = state.bonus, None
+        bonus_metrics: Metrics = {}
         if bonus is not None:
             surprise = policy.surprise(memories(policy, trials)[0], trials.steps)
-            bonus, payment, of_bonus = bonus.pay(
+            bonus, intrinsic, bonus_metrics = bonus.intrinsic_reward(
                 policy.normaliser, trials, progress, jax.random.fold_in(key, 2), surprise
             )
-        policy, batch = transitions(policy, trials, relabel_key, payment)
+        policy, batch = transitions(policy, trials, relabel_key, intrinsic)
         (row_key, loss_key), valid = jax.random.split(step_key), trials.valid.ravel()
         drawn = uniform_places(row_key, (td.updates, td.batch_steps), valid.sum())
         rows = jnp.nonzero(valid, size=len(valid))[0][drawn]
@@ -89,28 +89,26 @@ class OffPolicyLearner(AgentLearner):
         after, metrics = policy.algorithm.update(before, batches, loss_key, Stage(progress))
         policy = policy.replace(network=after.networks.pop("policy"), progress=progress)
         learned = {"critics": after.networks, "targets": after.targets, "adam": after.adam}
-        return state.replace(policy=policy, bonus=bonus, **learned), of_bonus | metrics
+        return state.replace(policy=policy, bonus=bonus, **learned), bonus_metrics | metrics
 
     def improve_belief(
         self, state: S, batches: Trials, progress: Array, key: PRNGKeyArray
     ) -> tuple[S, Metrics]:
-        policy, adam, metrics = descend_elbo(
-            state.policy, state.belief_adam, batches, progress, key
-        )
+        policy, adam, metrics = vae_update(state.policy, state.belief_adam, batches, progress, key)
         return state.replace(policy=policy, belief_adam=adam), metrics
 
     def count(self, state: S, trials: Trials) -> S:
         return state.replace(frames=state.frames + trials.valid.sum())
 
-    def update_scales(self, state: S, trials: Trials) -> S:
-        return self.count(state, trials).replace(policy=state.policy.with_step_scales(trials))
+    def update_normalisers(self, state: S, trials: Trials) -> S:
+        return self.count(state, trials).replace(policy=state.policy.with_step_moments(trials))
 
     def init(self, rng: np.random.Generator) -> OffPolicyState:
         policy = ValuePolicy(rng, self.config, self.spec)
         inputs = sum(policy.input_sizes().values())
         critics, targets, adam = policy.algorithm.init(rng, inputs, policy=policy.network)
         del critics["policy"]
-        belief_adam = policy.belief_model and adam_state(policy.elbo_parts)
+        belief_adam = policy.belief_model and adam_state(policy.vae_params)
         frames, bonus = parameter(np.zeros(())), self.new_bonus(rng, policy.normaliser)
         return OffPolicyState(policy, critics, targets, adam, belief_adam, frames, bonus)
 
@@ -123,7 +121,7 @@ class OnlineLearner(OffPolicyLearner):
 
     def store(self, state: S, trials: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
         buffer = state.buffer.add(trials, trials.valid[:, 0])
-        return self.update_scales(state, trials).replace(buffer=buffer), {}
+        return self.update_normalisers(state, trials).replace(buffer=buffer), {}
 
     def init(self, rng: np.random.Generator) -> OffPolicyState:
         batch = self.config.run.trials_per_iteration

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.agents.config import OnPolicyConfig
 from beliefrl.agents.learner import AgentLearner
-from beliefrl.agents.policy import ContextPolicy, Memory, descend_elbo
+from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
 from beliefrl.core.method import Metrics, Phase
 from beliefrl.core.policy import Percept
 from beliefrl.core.trials import Trials, real_trials, with_length
@@ -20,16 +20,15 @@ from beliefrl.envs.spec import Spec
 from beliefrl.nets.actor_critic import ActorCritic
 from beliefrl.nets.inputs import FROM_ENCODER
 from beliefrl.nets.layers import Module, parameter
-from beliefrl.nets.normaliser import Inputs, feature_size
+from beliefrl.nets.normaliser import Inputs, RunningMeanStd, feature_size
 from beliefrl.nets.parts import Weighted
-from beliefrl.nets.running_mean_std import RunningMeanStd
 from beliefrl.rl import ppo
 from beliefrl.rl.bonus import Bonus
 from beliefrl.rl.buffer import Buffer
-from beliefrl.rl.optimiser import AdamState, Parts, adam_state
+from beliefrl.rl.optimiser import AdamState, Params, adam_state
 
 
-class Notes(NamedTuple):
+class RolloutExtras(NamedTuple):
     """What PPO needs in order to replay a decision."""
 
     memory: Memory
@@ -52,38 +51,42 @@ class PPOPolicy(ContextPolicy):
         draw = jax.random.gumbel if all(self.spec.action_categories) else jax.random.normal
         return draw(key, (*shape, feature_size(self.spec.action_categories)))
 
-    def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, Notes]:
+    def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, RolloutExtras]:
         distribution, _ = self.actor_critic(self.scaled(self.inputs(memory, percept, noise)))
         sampled = distribution.sample(self.for_action(noise))
         centre, radius, low, high = action_scaling(self.spec.action_space)
         action = jnp.clip(sampled, (low - centre) / radius, (high - centre) / radius)
-        return action, Notes(memory, noise, sampled, distribution.log_prob(sampled))
+        return action, RolloutExtras(memory, noise, sampled, distribution.log_prob(sampled))
 
     @property
-    def ppo_parts(self) -> Parts:
+    def ppo_params(self) -> Params:
         """The networks that PPO's loss trains."""
-        parts: Parts = {"policy": self.actor_critic, "own_memory": self.own_memory}
+        params: Params = {"policy": self.actor_critic, "own_memory": self.own_memory}
         if self.belief_model and self.config.policy_trains_encoder:
-            parts["memory"] = self.belief_model.encoder
-        return {name: part for name, part in parts.items() if part is not None}
+            params["memory"] = self.belief_model.encoder
+        return {name: part for name, part in params.items() if part is not None}
 
-    def with_parts(self, parts: Parts) -> Self:
-        return super().with_parts(
-            {"actor_critic" if k == "policy" else k: x for k, x in parts.items()}
+    def with_params(self, params: Params) -> Self:
+        return super().with_params(
+            {"actor_critic" if k == "policy" else k: x for k, x in params.items()}
         )
 
     def inputs_along(self, trials: Trials, memory: Memory | None = None) -> Inputs:
-        """At each step, by default from the memory that it acted with."""
+        """The policy's inputs at each step, by default from the stored hidden states."""
         notes = trials.extras
         return self.inputs(memory or notes.memory, self.percept(trials), notes.noise)
 
-    def replayed(self, parts: Parts, trials: Trials) -> Any:
-        """(distribution, value, further losses) under `parts`, with a gradient through time."""
-        current = self.with_parts(parts)
-        memory, losses = current.unrolled(trials, acted=self)
+    def evaluate_steps(self, params: Params, inputs: Inputs) -> Any:
+        """(distribution, value, further losses) under `params`, from inputs that are given."""
+        return *params["policy"](inputs), {}
+
+    def evaluate_sequences(self, params: Params, trials: Trials) -> Any:
+        """The same from whole trials, with a gradient through time."""
+        current = self.with_params(params)
+        memory, losses = current.unrolled(trials, behaviour=self)
         return *current.actor_critic(self.scaled(current.inputs_along(trials, memory))), losses
 
-    def unrolled(self, trials: Trials, acted: Self) -> tuple[Memory, Weighted]:
+    def unrolled(self, trials: Trials, behaviour: Self) -> tuple[Memory, Weighted]:
         """The memory before each step, computed anew wherever PPO trains it."""
         memory, model, steps = trials.extras.memory, self.belief_model, trials.steps
         if model and self.config.policy_trains_encoder:
@@ -134,17 +137,19 @@ class OnPolicyLearner(AgentLearner, ABC):
         self, state: S, trials: Trials, key: PRNGKeyArray, real: Trials | None = None
     ) -> tuple[S, Metrics]:
         """PPO on one batch. `real` has the real rewards, if `trials` has imagined ones."""
-        state, batch, of_bonus = self.estimate_advantages(state, trials, key, real or trials)
-        state, of_ppo = self.descend_ppo(state, trials, batch, key)
-        return state, of_bonus | of_ppo
+        state, batch, bonus_metrics = self.estimate_advantages(state, trials, key, real or trials)
+        state, ppo_metrics = self.ppo_update(state, trials, batch, key)
+        return state, bonus_metrics | ppo_metrics
 
-    def update_scales(
-        self, state: S, trials: Trials, acted: PPOPolicy, ignored: tuple[str, ...] = ()
+    def update_normalisers(
+        self, state: S, trials: Trials, behaviour: PPOPolicy, ignored: tuple[str, ...] = ()
     ) -> S:
-        """Count the batch into the normalisers. This follows PPO, whose ratios must start at 1."""
-        policy = state.policy.with_input_scales(acted.inputs_along(trials), trials.valid, ignored)
+        """Update the running means and variances; after PPO, whose ratios must start at 1."""
+        policy = state.policy.with_input_moments(
+            behaviour.inputs_along(trials), trials.valid, ignored
+        )
         frames = state.frames + trials.valid.sum()
-        return state.replace(policy=policy.with_step_scales(trials), frames=frames)
+        return state.replace(policy=policy.with_step_moments(trials), frames=frames)
 
     def store(self, state: S, trials: Trials) -> S:
         """Keep the real trials for the belief model."""
@@ -158,7 +163,7 @@ class OnPolicyLearner(AgentLearner, ABC):
         drawn = self.sample(state, sample_key, (config.updates, config.batch_trials))
         drawn = drawn._replace(task=state.belief.task_moments.standardise(drawn.task))
         batches = with_length(drawn, fresh.valid.shape[1])
-        policy, adam, metrics = descend_elbo(
+        policy, adam, metrics = vae_update(
             state.policy, state.belief.adam, batches, self.progress(state), loss_key
         )
         return state.replace(policy=policy, belief=state.belief.replace(adam=adam)), metrics
@@ -172,14 +177,12 @@ class OnPolicyLearner(AgentLearner, ABC):
         policy, paid = state.policy, trials
         metrics: Metrics = {}
         if state.bonus is not None:
-            surprise, key = (
-                policy.surprise(real.extras.memory, real.steps),
-                jax.random.fold_in(key, 2),
-            )
-            bonus, payment, metrics = state.bonus.pay(
+            surprise = policy.surprise(real.extras.memory, real.steps)
+            key = jax.random.fold_in(key, 2)
+            bonus, intrinsic, metrics = state.bonus.intrinsic_reward(
                 policy.normaliser, real, self.progress(state), key, surprise
             )
-            state, paid, real = state.replace(bonus=bonus), *map(payment.added_to, (trials, real))
+            state, paid, real = state.replace(bonus=bonus), *map(intrinsic.added_to, (trials, real))
         returns = ppo.track_returns(self.config.ppo, state.ppo.return_moments, real)
         state = state.replace(ppo=state.ppo._replace(return_moments=returns))
         return state, self.targets(policy, trials, paid, returns), metrics
@@ -188,13 +191,11 @@ class OnPolicyLearner(AgentLearner, ABC):
         self, policy: PPOPolicy, trials: Trials, paid: Trials, returns: RunningMeanStd
     ) -> ppo.Batch:
         """The batch for PPO, with axes (trial, time). `paid` has the rewards to learn from."""
-        config, notes, inputs = (
-            self.config,
-            trials.extras,
-            policy.scaled(policy.inputs_along(trials)),
-        )
+        config = self.config
+        notes = trials.extras
+        inputs = policy.scaled(policy.inputs_along(trials))
         if config.run.overlap and config.is_recurrent:
-            distribution, value, _ = policy.replayed(policy.ppo_parts, trials)
+            distribution, value, _ = policy.evaluate_sequences(policy.ppo_params, trials)
         else:
             distribution, value = policy.actor_critic(inputs)
         final_value = None
@@ -208,33 +209,32 @@ class OnPolicyLearner(AgentLearner, ABC):
         batch = ppo.Batch(inputs, action, notes.log_prob, value, advantage, target, trials.valid)
         return ppo.decoupled(batch, distribution.log_prob(action)) if config.run.overlap else batch
 
-    def descend_ppo(
+    def ppo_update(
         self, state: S, trials: Trials, batch: ppo.Batch, key: PRNGKeyArray
     ) -> tuple[S, Metrics]:
         """Minibatches are of whole trials where the loss reaches through time, else of steps."""
         policy, config, run = state.policy, self.config.ppo, self.config.run
-        evaluate: Any = lambda parts, inputs: (*parts["policy"](inputs), {})  # noqa: E731
+        evaluate = policy.evaluate_sequences if self.config.is_recurrent else policy.evaluate_steps
         if self.config.is_recurrent:
-            evaluate, batch = policy.replayed, batch._replace(inputs=trials)
+            batch = batch._replace(inputs=trials)
         else:
             batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), batch)
         if run.batch_steps and trials.valid.shape[1] < self.spec.trial_steps:
             config = ppo.for_short_trials(config, trials.valid.size, run.overlap)
-        parts, adam, metrics = ppo.improve(
-            config, evaluate, policy.ppo_parts, state.ppo.adam, batch, self.progress(state), key
+        params, adam, metrics = ppo.improve(
+            config, evaluate, policy.ppo_params, state.ppo.adam, batch, self.progress(state), key
         )
-        return state.replace(
-            policy=policy.with_parts(parts), ppo=state.ppo._replace(adam=adam)
-        ), metrics
+        policy = policy.with_params(params)
+        return state.replace(policy=policy, ppo=state.ppo._replace(adam=adam)), metrics
 
     @property
     def phases(self) -> tuple[Phase, ...]:
         belief, trims = self.config.belief, self.config.ppo.trim_padding
-        shapes = (trims, trims and self.takes_wider_batches)
+        shapes = {"trims": trims, "widens": trims and self.takes_wider_batches}
         return (
-            Phase("measure", self.measure, 1, *shapes),
-            Phase("pretrain", self.pretrain, belief.pretrain_frames if belief else 0, *shapes),
-            Phase("train", self.update, math.inf, *shapes),
+            Phase("measure", self.measure, 1, **shapes),
+            Phase("pretrain", self.pretrain, belief.pretrain_frames if belief else 0, **shapes),
+            Phase("train", self.update, math.inf, **shapes),
         )
 
     @property
@@ -242,29 +242,27 @@ class OnPolicyLearner(AgentLearner, ABC):
         return True
 
     def measure(self, state: S, trials: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
-        """The first batch only sets the scales. The belief model read it unscaled, so its
+        """The first batch only fits the normalisers. The belief model read it unscaled, so its
         outputs depend on the user's units and are left out."""
-        state = self.update_scales(state, trials, state.policy, ignored=FROM_ENCODER)
+        state = self.update_normalisers(state, trials, state.policy, ignored=FROM_ENCODER)
         return self.store(state, trials) if state.belief else state, {}
 
     def pretrain(self, state: S, trials: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
-        state = self.store(self.update_scales(state, trials, state.policy), trials)
+        state = self.store(self.update_normalisers(state, trials, state.policy), trials)
         return self.improve_belief(state, trials, key)
 
     def init(self, rng: np.random.Generator) -> OnPolicyState:
         policy, belief = self.policy_class(rng, self.config, self.spec), None
         if self.config.belief is not None:
-            (buffer,), tasks = (
-                self.buffers(self.config.run.trials_per_iteration),
-                self.spec.task_size,
-            )
-            belief = BeliefState(adam_state(policy.elbo_parts), buffer, RunningMeanStd.unit(tasks))
-        of_ppo = PPOState(adam_state(policy.ppo_parts), RunningMeanStd.unit(1))
+            (buffer,) = self.buffers(self.config.run.trials_per_iteration)
+            tasks = self.spec.task_size
+            belief = BeliefState(adam_state(policy.vae_params), buffer, RunningMeanStd.unit(tasks))
+        ppo_state = PPOState(adam_state(policy.ppo_params), RunningMeanStd.unit(1))
         bonus = self.new_bonus(rng, policy.normaliser)
-        return OnPolicyState(policy, of_ppo, belief, parameter(np.zeros(())), bonus)
+        return OnPolicyState(policy, ppo_state, belief, parameter(np.zeros(())), bonus)
 
     def buffers(self, *sizes: int) -> list[Buffer]:
-        """One for each policy whose trials the belief model learns from, by its trials a batch."""
+        """One buffer for each behaviour policy, sized in proportion to its share of a batch."""
         length = 1 if self.config.ppo.trim_padding else None
         batches = math.ceil(self.config.belief.buffer_trials / sum(sizes))
         return [Buffer.of_trials(self.spec, size * batches, length) for size in sizes]

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
+from beliefrl.belief.model import LossTerm
 from beliefrl.core.method import MethodConfig
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
@@ -49,7 +50,7 @@ class ComposedConfig(MethodConfig):
     def memory_maker(self, cell: Cell, horizon: int, sizes: Sizes) -> MakeMemory:
         """The user's sequence model if there is one, and else the built-in `cell`."""
         if cell != "gru":
-            self.refuse_parts(SequenceModel, f"the {cell} cell is asked for too")
+            self.refuse_parts(SequenceModel, f"the setting cell = {cell} asks for another memory")
 
         def make(rng: np.random.Generator, inputs: int) -> SequenceModel:
             for own in self.built_parts(SequenceModel, rng, replace(sizes, inputs=inputs)).values():
@@ -68,20 +69,42 @@ def sizes_for(widths: Mapping[str, int], hidden: int, spec: Spec) -> Sizes:
     return Sizes(inputs=state, hidden=hidden, state=state, action=action, spec=spec)
 
 
+class _WithConstants(SequenceModel, ObservationEncoder, LossTerm):
+    """A part whose leaves include functions or numbers, as Equinox's own layers have."""
+
+    stored_as: ClassVar = {"weights": ""}
+    weights: Any
+    constants: Any = eqx.field(static=True)
+
+    def start(self) -> PyTree:
+        return self._whole().start()
+
+    def step(self, carry: Any, x: Array) -> Any:
+        return self._whole().step(carry, x)
+
+    def unroll(self, x: Array, backprop_steps: int | None = None) -> Array:
+        return self._whole().unroll(x, backprop_steps)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._whole()(*inputs)
+
+    def _whole(self) -> Any:
+        return eqx.combine(self.weights, jax.tree.unflatten(*self.constants))
+
+
 def _built(kind: Any, rng: np.random.Generator, settings: Any, sizes: Sizes) -> Part:
     """Tried once on zeros, so that a mistake is named before training starts."""
     try:
-        part = kind(rng, settings, sizes)
-        for path, leaf in jax.tree.leaves_with_path(part):
-            if not (eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)):
-                raise TypeError(
-                    f"self{jax.tree_util.keystr(path)} is no array of floats, so it cannot be "
-                    "trained. Declare it with equinox.field(static=True)"
-                )
-        jax.eval_shape(partial(_try_out, sizes=sizes), part := jax.tree.map(parameter, part))
+        weights, rest = eqx.partition(part := kind(rng, settings, sizes), eqx.is_inexact_array)
+        for path, leaf in jax.tree.leaves_with_path(rest):
+            if eqx.is_array(leaf):
+                raise TypeError(f"self{jax.tree_util.keystr(path)} must be floats, or a tuple")
+        jax.eval_shape(lambda: _try_out(part, sizes))
     except Exception as error:
         raise UsageError(f"The part {kind.__name__} failed: {describe_failure(error)}") from error
-    return part
+    weights, (leaves, structure) = jax.tree.map(parameter, weights), jax.tree.flatten(rest)
+    constants = (structure, tuple(leaves))
+    return _WithConstants(getattr(part, "size", 0), weights, constants) if leaves else weights
 
 
 def _try_out(part: Part, sizes: Sizes) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from beliefrl.agents.config import AgentConfig
-from beliefrl.belief.encoder import HistoryEncoder, reward_progress
+from beliefrl.belief.encoder import HistoryEncoder, reward_delta
 from beliefrl.belief.model import BeliefModel, LossTerm, as_vector
 from beliefrl.core.method import Metrics
 from beliefrl.core.policy import Belief, Percept, Policy
@@ -19,11 +19,10 @@ from beliefrl.core.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.inputs import SITUATION
 from beliefrl.nets.layers import Module, relu
-from beliefrl.nets.normaliser import Inputs, Normaliser
+from beliefrl.nets.normaliser import Inputs, Normaliser, RunningMeanStd
 from beliefrl.nets.parts import Weighted
-from beliefrl.nets.running_mean_std import RunningMeanStd
 from beliefrl.rl.bonus import Surprise
-from beliefrl.rl.optimiser import Adam, AdamState, Parts, annealed, descend
+from beliefrl.rl.optimiser import Adam, AdamState, Params, annealed, descend
 
 
 class Memory(NamedTuple):
@@ -89,7 +88,7 @@ class ContextPolicy(Policy, Module):
         own_carry = own = reward = None
         if memory.reward is not None:
             before = self.normaliser.reward_moments.standardise(memory.reward)
-            inputs["progress"] = reward_progress(inputs["reward"], before, memory.clock[0] == 0)
+            inputs["progress"] = reward_delta(inputs["reward"], before, memory.clock[0] == 0)
             reward = transition.reward[None]
         if self.own_memory is not None and memory.own is not None:
             own_carry, own = self.own_memory.step(memory.own_carry, memory.own, inputs, ended)
@@ -113,7 +112,7 @@ class ContextPolicy(Policy, Module):
             belief = model.posterior(memory.hidden, gumbel)
             available["state"] = model.encode(self.normaliser, percept.observation)
             available["belief"] = vector = as_vector(belief)
-            available["readout"] = relu(vector)
+            available["readout"] = relu(vector)  # RL²'s hidden layer on its memory
             available["memory"] = memory.hidden if memory.own is None else memory.own
             available["composition"] = self.composition(memory)
             if "sample" in chosen:
@@ -189,7 +188,7 @@ class ContextPolicy(Policy, Module):
         return model.terms["reward"].expected(model, self.normaliser, latent, steps).mean(axis=0)
 
     def surprise(self, memory: Memory, steps: Transition) -> Surprise | None:
-        """What curiosity pays for, given the memory before each step; None for another bonus."""
+        """Prediction errors for the curiosity bonus, from the memory before each step."""
         if self.config.bonus.kind != "curiosity":
             return None
         # Each step becomes a trial of its own, with one belief.
@@ -200,10 +199,8 @@ class ContextPolicy(Policy, Module):
     def prediction_errors(self, memory: Memory, steps: Transition) -> dict[str, Array]:
         model = self.belief_model
         assert model is not None and memory.hidden is not None
-        latent, whole = (
-            model.latent(model.posterior(memory.hidden)),
-            jnp.ones((len(steps[0]), 1, 1)),
-        )
+        latent = model.latent(model.posterior(memory.hidden))
+        whole = jnp.ones((len(steps[0]), 1, 1))
         return {
             name: model.terms[name].errors(model, self.normaliser, latent, steps, whole)
             for name in ("reward", "state")
@@ -222,10 +219,10 @@ class ContextPolicy(Policy, Module):
             )
         return Percept(trials.steps.observation, task, trials.info.get("exact_belief"))
 
-    def with_step_scales(self, trials: Trials) -> Self:
+    def with_step_moments(self, trials: Trials) -> Self:
         return self.replace(normaliser=self.normaliser.update(trials.steps, trials.valid))
 
-    def with_input_scales(
+    def with_input_moments(
         self, inputs: Inputs, valid: Array, ignored: tuple[str, ...] = ()
     ) -> Self:
         moments = {
@@ -235,14 +232,14 @@ class ContextPolicy(Policy, Module):
         return self.replace(input_moments=moments)
 
     @property
-    def elbo_parts(self) -> Parts:
+    def vae_params(self) -> Params:
         """The networks that the belief model's loss trains."""
         assert self.belief_model is not None
         return {"encoder": self.belief_model.encoder, "decoder": self.belief_model.terms}
 
-    def with_parts(self, parts: Parts) -> Self:
+    def with_params(self, params: Params) -> Self:
         """A copy with these networks, by the names that they are trained under."""
-        fields, model = dict(parts), self.belief_model
+        fields, model = dict(params), self.belief_model
         # PPO trains the encoder as "memory", so that its two gradients are reported apart.
         if model and (encoder := fields.pop("encoder", None) or fields.pop("memory", None)):
             model = model.with_encoder(encoder).replace(terms=fields.pop("decoder", model.terms))
@@ -251,7 +248,7 @@ class ContextPolicy(Policy, Module):
     def belief_losses(self, trials: Trials, key: PRNGKeyArray) -> Weighted:
         model = self.belief_model
         assert model is not None
-        more = [x for x in self.elbo_parts.values() if isinstance(x, LossTerm)]
+        more = [x for x in self.vae_params.values() if isinstance(x, LossTerm)]
         return model.losses(self.normaliser, trials, model.draw(trials, key), more)
 
     @property
@@ -266,13 +263,13 @@ class ContextPolicy(Policy, Module):
 P = TypeVar("P", bound=ContextPolicy)
 
 
-def descend_elbo(
+def vae_update(
     policy: P, adam: AdamState, batches: Trials, progress: Array, key: PRNGKeyArray
 ) -> tuple[P, AdamState, Metrics]:
     """One step of the belief model on each of the stacked batches of trials."""
 
-    def loss(parts: Parts, drawn: tuple[Trials, PRNGKeyArray]) -> tuple[Array, Metrics]:
-        terms = policy.with_parts(parts).belief_losses(*drawn)
+    def loss(params: Params, drawn: tuple[Trials, PRNGKeyArray]) -> tuple[Array, Metrics]:
+        terms = policy.with_params(params).belief_losses(*drawn)
         total = jnp.stack([weight * x for weight, x in terms.values()]).sum()
         return total, {name: x for name, (_, x) in terms.items()}
 
@@ -280,5 +277,5 @@ def descend_elbo(
     options = Adam(
         annealed(config.learning_rate, config.final_rate, progress), config.max_grad_norm
     )
-    parts, adam, metrics = descend(loss, policy.elbo_parts, adam, drawn, options)
-    return policy.with_parts(parts), adam, metrics
+    params, adam, metrics = descend(loss, policy.vae_params, adam, drawn, options)
+    return policy.with_params(params), adam, metrics

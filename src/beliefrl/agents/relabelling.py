@@ -10,7 +10,7 @@ from beliefrl.agents.policy import ContextPolicy, Memory
 from beliefrl.core.policy import Belief
 from beliefrl.core.trials import Transition, Trials
 from beliefrl.rl.algorithm import Batch
-from beliefrl.rl.bonus import Payment
+from beliefrl.rl.bonus import IntrinsicReward
 
 
 def memories(policy: ContextPolicy, trials: Trials) -> tuple[Memory, Memory]:
@@ -26,24 +26,22 @@ def memories(policy: ContextPolicy, trials: Trials) -> tuple[Memory, Memory]:
 
 
 def transitions(
-    policy: Any, trials: Trials, key: PRNGKeyArray, payment: Payment | None = None
+    policy: Any, trials: Trials, key: PRNGKeyArray, intrinsic: IntrinsicReward | None = None
 ) -> tuple[Any, Batch]:
     """Also returns the policy with these trials in the scales of its inputs.
 
     Each transition leads to the next one's state. The exception is a time limit where the policy
     has no clock: it leads to the true final state, and counts as if the episode went on.
     """
-    steps, config, rewards, spec = (
-        trials.steps,
-        policy.config.td,
-        policy.config.rewards,
-        policy.spec,
-    )
+    steps = trials.steps
+    config = policy.config.td
+    rewards = policy.config.rewards
+    spec = policy.spec
     before, after = memories(policy, trials)
     noise_key, reward_key = jax.random.split(key)
     noise = policy.noise(noise_key, trials.valid.shape)
     inputs = policy.inputs(before, policy.percept(trials), noise)
-    policy = policy.with_input_scales(inputs, trials.valid)
+    policy = policy.with_input_moments(inputs, trials.valid)
     carries_on = ~steps.terminated
     if "clock" in policy.config.policy.inputs:
         carries_on = ~steps.episode_end
@@ -60,8 +58,8 @@ def transitions(
         belief = policy.belief(before if rewards.belief == "before" else after)
         assert belief is not None
         reward = belief_rewards(policy, belief, steps, rewards.samples, reward_key)
-    if payment is not None:
-        reward = reward / payment.unit + payment.bonus
+    if intrinsic is not None:
+        reward = reward / intrinsic.unit + intrinsic.bonus
     elif config.normalise_rewards:
         reward = reward / _reward_scale(policy)
     next_inputs = policy.inputs(after, following, jnp.roll(noise, -1, axis=1))

@@ -150,26 +150,24 @@ class VirtualLearner(OnPolicyLearner):
     """A PPO method with `virtual` settings."""
 
     def plan_virtual_trials(
-        self, state: VirtualState, trials: Trials, acted: PPOPolicy, key: PRNGKeyArray
+        self, state: VirtualState, trials: Trials, behaviour: PPOPolicy, key: PRNGKeyArray
     ) -> tuple[VirtualState, Metrics]:
         """Set the share of virtual trials in the next batch, and what their tasks are made from."""
         if (virtual := state.virtual) is None:
             return state, {}
         metrics = {"virtual/ratio": virtual.ratio, "virtual/share": 1 - real_trials(trials).mean()}
-        acted = acted.replace(normaliser=state.policy.normaliser)
+        behaviour = behaviour.replace(normaliser=state.policy.normaliser)
         ratio, key = virtual.config.ratio(self.progress(state)), jax.random.fold_in(key, 1)
-        return state.replace(virtual=virtual.after(acted, trials, ratio, key)), metrics
+        return state.replace(virtual=virtual.after(behaviour, trials, ratio, key)), metrics
 
     @property
     def takes_wider_batches(self) -> bool:
         return not self.config.virtual.active
 
     def init(self, rng: np.random.Generator) -> VirtualState:
-        state, config, batch = (
-            super().init(rng),
-            self.config.virtual,
-            self.config.run.trials_per_iteration,
-        )
+        state = super().init(rng)
+        config = self.config.virtual
+        batch = self.config.run.trials_per_iteration
         virtual = VirtualTrials.create(config, state.policy, batch) if config.active else None
         return VirtualState(**vars(state), virtual=virtual)
 

@@ -49,28 +49,25 @@ class WindowedLearner(AgentLearner):
         sizes = sizes_for(widths, context.hidden_size, spec)
         memory = config.memory_maker(context.cell, context.steps, sizes)
         # With a bonus, rewards are in units of the largest.
-        td = (
-            config.td
-            if config.bonus.kind == "none"
-            else replace(config.td, normalise_rewards=False)
-        )
+        normalises = config.td.normalise_rewards and config.bonus.kind == "none"
+        td = replace(config.td, normalise_rewards=normalises)
         self.algorithm = algorithm(td, config.policy, own, self.layout.actions, memory)
         # On a CPU, the gradient of a convolution is over ten times slower inside a scan.
         self._per_call = 1 if self.layout.images else _UPDATES_PER_CALL
         self._update = compile_program(with_key_data(self.algorithm.update, 2), donate_argnums=0)
-        self._pay = compile_program(with_key_data(Bonus.pay, 4))
+        self._pay = compile_program(with_key_data(Bonus.intrinsic_reward, 4))
 
     def train_from_replay(
         self, state: WindowedState, replay: Replay, trials: Trials, rng: np.random.Generator
     ) -> tuple[WindowedState, dict[str, float]]:
         config, networks, done = self.config, state.networks, self._calls(replay.frames)
-        paid, of_bonus = None, {}
+        paid, bonus_metrics = None, {}
         if state.bonus is not None:
             # Stored at its first weight, and annealed when it is drawn.
-            bonus, payment, of_bonus = self._pay(
+            bonus, intrinsic, bonus_metrics = self._pay(
                 state.bonus, state.bonus_normaliser, trials, 0, draw_key(rng)
             )
-            state, paid = state.replace(bonus=bonus), np.asarray(payment.bonus)
+            state, paid = state.replace(bonus=bonus), np.asarray(intrinsic.bonus)
         replay.add(trials, paid)
         sees = replay.frames >= (config.pixels.blind_frames if config.pixels else 0)
         progress = min(1, float(state.frames) / config.run.frames)
@@ -84,7 +81,7 @@ class WindowedLearner(AgentLearner):
             measured.append(metrics)
         rows = jax.device_get(measured)
         means = {name: float(np.mean([x[name] for x in rows])) for name in (rows or [{}])[0]}
-        return state.replace(networks=networks), means | jax.tree.map(float, of_bonus)
+        return state.replace(networks=networks), means | jax.tree.map(float, bonus_metrics)
 
     def draw(
         self, state: WindowedState, replay: Replay, rng: np.random.Generator, shape: Any
@@ -115,9 +112,8 @@ class WindowedLearner(AgentLearner):
         random = (frames < float(acting.random_frames)).astype(jnp.float32)
         whole = state.bonus_normaliser and state.bonus_normaliser.update(steps, trials.valid)
         networks = state.networks.replace(encoder=encoder)
-        return WindowedState(networks, frames, noise, random, state.bonus, whole), {
-            "policy/noise": noise
-        }
+        state = WindowedState(networks, frames, noise, random, state.bonus, whole)
+        return state, {"policy/noise": noise}
 
     @property
     def phases(self) -> tuple[Phase, ...]:

@@ -14,12 +14,16 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from beliefrl.belief.encoder import Latent
-from beliefrl.belief.likelihoods import gaussian_nll, reward_coefficients, reward_statistics
 from beliefrl.belief.model import BeliefBatch, BeliefModel, LossTerm
+from beliefrl.belief.step_decoder import (
+    StepDecoder,
+    gaussian_nll,
+    reward_coefficients,
+    reward_statistics,
+)
 from beliefrl.core.trials import Transition
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
-from beliefrl.nets.decoders import StepDecoder
 from beliefrl.nets.layers import MLP, relu
 from beliefrl.nets.normaliser import Inputs, Normaliser
 from beliefrl.nets.parts import Sizes, Weighted
@@ -103,7 +107,7 @@ class DecoderConfig:
 
 
 class RewardDecoder(LossTerm):
-    """p(reward | step, latent): for families whose tasks differ in what they pay."""
+    """p(reward | step, latent): for families whose tasks differ in their reward function."""
 
     network: MLP | StepDecoder
     values: tuple[float, ...] = eqx.field(static=True)
@@ -225,10 +229,8 @@ class StateDecoder(LossTerm):
         weights: Float[Array, "trial #belief step"],
         mask: Mask = None,
     ) -> Float[Array, "trial belief"]:
-        output, name = (
-            self.network(latent, model.read(normaliser, steps), mask),
-            self.settings.state_target,
-        )
+        output = self.network(latent, model.read(normaliser, steps), mask)
+        name = self.settings.state_target
         # The target is never encoded, or the encoder could make it constant.
         target = normaliser.of_steps(steps)[name][:, None]
         if self.settings.state == "gaussian":

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from beliefrl.belief.subsampling import Terms
+from beliefrl.belief.subsampling import Subsample
 from beliefrl.nets.gru import GRU
 from beliefrl.nets.layers import Embedding, Linear, Module, relu
 from beliefrl.nets.normaliser import Inputs
@@ -32,7 +32,7 @@ class RecurrentConfig:
     hidden_size: Common[Width] = 64
     """Width of the memory."""
     cell: Cell = "gru"
-    """The kind of memory: a GRU, or modules that compete for their input."""
+    """A GRU, or modules that compete for their input. A memory of your own replaces the GRU."""
     state_embedding: OptionalWidth = 32
     """Width given to the next observation; 0 leaves it out."""
     action_embedding: Rare[OptionalWidth] = 16
@@ -45,7 +45,7 @@ class RecurrentConfig:
     """Width given to the change in the reward, which shows whether a step helped where rewards
     are dense; 0 leaves it out."""
     long_memory: Rare[bool] = True
-    """Start the memory with time constants up to the trial's length, in place of zero biases."""
+    """Chrono initialisation: gates start with time constants up to the trial's length."""
     backprop_steps: Count | None = None
     """Cut the gradient through time after this many steps; none never cuts it."""
 
@@ -70,7 +70,7 @@ class EncoderConfig(RecurrentConfig):
     grid of symbols, or as images."""
 
 
-def reward_progress(
+def reward_delta(
     reward: Float[Array, "*batch 1"],
     before: Float[Array, "*batch 1"],
     starts: Bool[Array, "*batch"],
@@ -80,7 +80,7 @@ def reward_progress(
 
 
 class HistoryEncoder(Module):
-    """Embeds each step (action, reward, next state), and sums them up with a sequence model."""
+    """Embeds each step (action, reward, next state), and summarises them by a sequence model."""
 
     stored_as: ClassVar = {"sequence_model": "gru"}
     embedding: Embedding
@@ -94,10 +94,8 @@ class HistoryEncoder(Module):
         sizes: Mapping[str, int],
         memory: MakeMemory,
     ) -> None:
-        known, widths = (
-            {**sizes, "progress": 1, "episode_end": 1},
-            config.widths | {"episode_end": 0},
-        )
+        known = {**sizes, "progress": 1, "episode_end": 1}
+        widths = config.widths | {"episode_end": 0}
         self.embedding = Embedding(rng, {name: known[name] for name in widths}, widths, relu)
         self.sequence_model, self.config = memory(rng, self.embedding.size), config
 
@@ -106,7 +104,7 @@ class HistoryEncoder(Module):
         return self.sequence_model.size
 
     def start(self) -> tuple[PyTree, Hidden]:
-        """(carry, summary). A GRU's carry is its summary, and is None here to be kept once."""
+        """(carry, summary). The carry is None for a GRU, whose carry equals its summary."""
         model = self.sequence_model
         return None if isinstance(model, GRU) else model.start(), jnp.zeros(self.size)
 
@@ -123,7 +121,7 @@ class HistoryEncoder(Module):
         if self.config.progress_embedding:
             starts = jnp.pad(episode_end[:, :-1], ((0, 0), (1, 0)), constant_values=True)
             now, before = inputs["reward"], jnp.roll(inputs["reward"], 1, axis=1)
-            inputs = inputs | {"progress": reward_progress(now, before, starts)}
+            inputs = inputs | {"progress": reward_delta(now, before, starts)}
         x = self._embed(inputs, episode_end)
         summaries = self.sequence_model.unroll(x, self.config.backprop_steps)
         return jnp.pad(summaries, ((0, 0), (1, 0), (0, 0)))
@@ -143,10 +141,11 @@ class Posterior(Module):
         """A mixture draws its component with `noise`."""
 
     @abstractmethod
-    def regularised(
-        self, summaries: Hidden, valid: Array, drawn: Terms, key: PRNGKeyArray
+    def beliefs_and_kl(
+        self, summaries: Hidden, valid: Array, drawn: Subsample, key: PRNGKeyArray
     ) -> tuple[Gaussians, Weighted]:
-        """The `drawn` beliefs, and costs by belief or by trial, weighted relative to the KL."""
+        """The `drawn` beliefs, and regularisers of shape (trial,) or (trial, belief), whose
+        weights multiply `kl_weight`."""
 
     def composition(self, summary: Hidden) -> Array | None:
         """The weight of each component, if it is a mixture."""
@@ -167,8 +166,8 @@ class GaussianPosterior(Posterior):
         mean, log_variance = jnp.split(self.head(summary), 2, axis=-1)
         return mean, log_variance / 2
 
-    def regularised(
-        self, summaries: Hidden, valid: Array, drawn: Terms, key: PRNGKeyArray
+    def beliefs_and_kl(
+        self, summaries: Hidden, valid: Array, drawn: Subsample, key: PRNGKeyArray
     ) -> tuple[Gaussians, Weighted]:
         mean, log_std = self(summaries)
         belief = drawn.take(mean), drawn.take(log_std)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from beliefrl.belief.encoder import Gaussians, HistoryEncoder, Latent, Posterior
-from beliefrl.belief.subsampling import Terms, choose_terms
+from beliefrl.belief.subsampling import Subsample, subsample
 from beliefrl.core.policy import Belief
 from beliefrl.core.trials import Transition, Trials
 from beliefrl.errors import UsageError
@@ -35,18 +35,20 @@ from beliefrl.settings.values import (
 
 @dataclass(frozen=True, kw_only=True)
 class BeliefConfig:
+    """A method changes some of these defaults for a family: see `agents/defaults.py`."""
+
     learning_rate: Positive = 2e-3
     """Adam's step size at the start."""
     final_rate: Rare[Fraction] = 0.0
     """The step size falls linearly to this fraction of its start; 1 keeps it constant."""
     updates: Count = 2
-    """Steps in each iteration."""
+    """Gradient steps in each iteration."""
     batch_trials: Count = 16
-    """Trials in each step."""
+    """Trials in each gradient step."""
     buffer_trials: Count = 2048
-    """How many recent trials the steps draw from."""
+    """How many recent trials the buffer keeps."""
     max_grad_norm: Rare[Positive | None] = 1.0
-    """Longer gradients of the encoder, and of the decoders, are shortened to this."""
+    """Gradient-norm clipping threshold, for the encoder and for the decoders."""
     kl_weight: Common[NonNegative] = 0.1
     """Beta: the weight on the KL term."""
     prior: Literal["previous", "fixed"] = "previous"
@@ -70,8 +72,8 @@ class BeliefConfig:
 class Draw(NamedTuple):
     """The randomness of one evaluation of the loss."""
 
-    beliefs: Terms
-    steps: Terms
+    beliefs: Subsample
+    steps: Subsample
     noise: Float[Array, "trial belief latent"]
     key: PRNGKeyArray
 
@@ -158,15 +160,15 @@ class BeliefModel(Module):
     def draw(self, trials: Trials, key: PRNGKeyArray) -> Draw:
         assert self.config is not None
         keys, lengths, time = jax.random.split(key, 3), trials.valid.sum(1), trials.valid.shape[1]
-        beliefs = choose_terms(keys[0], lengths + 1, time + 1, self.config.beliefs)
-        steps = choose_terms(keys[1], lengths, time, self.config.transitions)
+        beliefs = subsample(keys[0], lengths + 1, time + 1, self.config.beliefs)
+        steps = subsample(keys[1], lengths, time, self.config.transitions)
         noise = jax.random.normal(keys[2], (*beliefs.position.shape, self.posterior.size))
         return Draw(beliefs, steps, noise, jax.random.fold_in(keys[2], 1))
 
     def losses(
-        self, normaliser: Normaliser, trials: Trials, draw: Draw, more: Iterable[LossTerm] = ()
+        self, normaliser: Normaliser, trials: Trials, draw: Draw, extra: Iterable[LossTerm] = ()
     ) -> Weighted:
-        """The terms of the negative ELBO, with any `more` than its own:
+        """The terms of the negative ELBO, plus any `extra` ones:
 
         mean over trials of  sum_t [ sum_j loss(step j | z_t) + beta KL_t ],  z_t ~ q_t,
 
@@ -174,7 +176,9 @@ class BeliefModel(Module):
         """
         config, summaries = self.config, self.summaries(normaliser, trials.steps)
         assert config is not None
-        belief, costs = self.posterior.regularised(summaries, trials.valid, draw.beliefs, draw.key)
+        belief, costs = self.posterior.beliefs_and_kl(
+            summaries, trials.valid, draw.beliefs, draw.key
+        )
         weights = draw.steps.weights(config.reduction)[:, None]
         if config.decode == "past":
             weights = weights * (draw.steps.position[:, None] < draw.beliefs.position[..., None])
@@ -192,7 +196,7 @@ class BeliefModel(Module):
         )
         terms = {name: (config.kl_weight * weight, x) for name, (weight, x) in costs.items()}
         terms = terms if config.latent == "stochastic" else {}
-        for term in (*self.terms.values(), *more):
+        for term in (*self.terms.values(), *extra):
             terms |= _checked(term, batch, terms.keys())
         share = draw.beliefs.weights(config.reduction)
         return {

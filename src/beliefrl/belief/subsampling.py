@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 
-class Terms(eqx.Module):
+class Subsample(eqx.Module):
     """Which of the terms of a sum are computed."""
 
     position: Int[Array, "trial term"]
@@ -25,16 +25,16 @@ class Terms(eqx.Module):
         return weights / weights.sum(axis=1, keepdims=True) if reduction == "mean" else weights
 
 
-def choose_terms(
+def subsample(
     key: PRNGKeyArray, lengths: Int[Array, " trial"], padded_length: int, count: int | None
-) -> Terms:
+) -> Subsample:
     """All terms below each trial's own length, or `count` of them.
 
-    One is drawn from each of `count` equal slices: as unbiased as independent draws, and steadier.
+    The sampling is stratified: unbiased, with less variance than independent draws.
     """
     shape, limit = (len(lengths), count or padded_length), lengths[:, None]
     slot = jax.lax.broadcasted_iota(jnp.int32, shape, 1)
     if count is None:
-        return Terms(slot, slot < limit, subsampled=False)
+        return Subsample(slot, slot < limit, subsampled=False)
     index = ((slot + jax.random.uniform(key, shape)) * limit / count).astype(int)
-    return Terms(jnp.minimum(index, limit - 1), jnp.ones(shape, bool), subsampled=True)
+    return Subsample(jnp.minimum(index, limit - 1), jnp.ones(shape, bool), subsampled=True)

@@ -41,7 +41,15 @@ _ELEMENTWISE = {name: f"{name}({{}})" for name in _SAME_NAME.split()} | {
 }
 _REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
 _REDUCTIONS |= {"or": "logical_or", "and": "logical_and"}
-_CALLS = ("jit", "custom_jvp_call", "custom_vjp_call", "closed_call", "remat", "checkpoint")
+INNER_CALLS = (
+    "jit",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "closed_call",
+    "remat",
+    "remat2",
+    "checkpoint",
+)
 _CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
@@ -105,7 +113,7 @@ class _Writer:
 
         for equation in needed_equations(jaxpr):
             inputs, params = [*map(read, equation.invars)], equation.params
-            if equation.primitive.name in _CALLS:
+            if equation.primitive.name in INNER_CALLS:
                 results = self.walk(params.get("jaxpr") or params["call_jaxpr"], inputs)
             else:
                 try:
@@ -229,10 +237,8 @@ class _Writer:
                     return pieces
                 return [self._reshaped(p, (*p.shape[:axis], *p.shape[axis + 1 :])) for p in pieces]
             case "concatenate" | "stack":
-                axis, parts = (
-                    params.get("dimension", params.get("axis")),
-                    [*map(self.dense, inputs, wholes)],
-                )
+                axis = params.get("dimension", params.get("axis"))
+                parts = [*map(self.dense, inputs, wholes)]
                 if kind == "stack":
                     parts = [self._reshaped(p, (*whole[:axis], 1, *whole[axis:])) for p in parts]
                 code = f"concatenate(({'{}, ' * len(parts)}), {int(axis)})"

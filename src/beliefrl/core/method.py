@@ -27,7 +27,7 @@ class RunConfig:
     frames: Common[Count] = 5_000_000
     """Environment steps to train for; offline, logged steps to draw."""
     stop: Literal["frames", "plateau"] = "frames"
-    """`plateau` anneals and stops before those frames if the return no longer rises. Giving the
+    """`plateau` anneals and stops before run.frames if the return no longer rises. Giving the
     frames turns that off, unless this is given too."""
     trials_per_iteration: Common[Count] = 64
     """Trials collected for each update."""
@@ -43,7 +43,7 @@ class RunConfig:
     evaluations: Count = 20
     """Evaluations over the run. The agent is kept at each."""
     evaluation_trials: Annotated[int, Range(2)] = 256
-    """Trials in each of those evaluations."""
+    """Trials in each evaluation."""
     evaluation_split: Rare[Split] = "test"
     """The tasks that those evaluations play."""
     keep_log: Rare[bool] = False
@@ -55,11 +55,11 @@ class RunConfig:
     keep_agents: Count | None = None
     """Keep only this many of the best evaluated agents, and the latest; none keeps all."""
     default_agent: Literal["last", "best"] = "last"
-    """The one that is loaded, evaluated, certified and exported unless another is asked for."""
+    """The agent that is loaded, evaluated, certified and exported unless another is asked for."""
     workers: Common[Annotated[int, Range(0, 1024)] | None] = None
     """Processes for a Python environment; 0 uses this one, none chooses. Results are the same."""
     ray: str | None = None
-    """Make those workers Ray actors: `local`, or a cluster's address."""
+    """Make the workers Ray actors: `local`, or a cluster's address."""
     wandb: str | None = None
     """A Weights & Biases project to copy the metrics to."""
     env_timeout: Annotated[float, Range(0.01, 1e6)] = 60.0
@@ -185,3 +185,7 @@ class Method:
     """Its default for `run.image_size`, which is needed before the others can be derived."""
     untuned: Callable[[Spec], Settings] | None = None
     """Changes to the defaults where no preset names the family. Presets are tuned without them."""
+
+
+GivenMethod = str | Method
+"""A built-in name, `file.py:name`, or the method itself."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from beliefrl.compiling import compile_program
+from beliefrl.core.method import GivenMethod
 from beliefrl.core.policy import Belief, Branch
 from beliefrl.core.randomness import draw_key
 from beliefrl.deploy.calls import AgentCalls
@@ -16,6 +17,7 @@ from beliefrl.errors import warn
 from beliefrl.jax_options import with_our_options
 from beliefrl.store.agents import load_agent, rebuild_learner
 from beliefrl.store.folder import Folder, PathLike
+from beliefrl.store.sources import METHOD, Sources
 
 
 @with_our_options
@@ -24,7 +26,7 @@ def load(
     *,
     checkpoint: str | int | None = None,
     seed: int | None = None,
-    method: str | None = None,
+    method: GivenMethod | None = None,
     branch: Branch | None = None,
 ) -> "Agent":
     """A run's agent. Needs neither the environment nor its code, and executes nothing stored.
@@ -41,11 +43,17 @@ def load(
 
 
 def load_stepwise(
-    run: PathLike, checkpoint: str | int | None, method: str | None, branch: Branch | None = None
+    run: PathLike,
+    checkpoint: str | int | None,
+    method: GivenMethod | None,
+    branch: Branch | None = None,
 ) -> Stepwise:
     folder = Folder(run)
     record = folder.read_record()
     _, learner = rebuild_learner(record, method)
+    if method is not None:
+        before = folder.read_sources()
+        warn(*Sources().with_code(METHOD, method).edits_since(before))
     policy, facts = load_agent(folder, checkpoint, learner, branch)
     if not facts["frames"]:
         warn(f"{folder.path} was stopped before any training, so its agent is untrained.")

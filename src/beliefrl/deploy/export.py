@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from beliefrl.core.method import GivenMethod
 from beliefrl.core.policy import Branch
 from beliefrl.deploy import calls
 from beliefrl.deploy.agent import load_stepwise
@@ -40,7 +41,7 @@ def export(
     *,
     out: PathLike,
     checkpoint: str | int | None = None,
-    method: str | None = None,
+    method: GivenMethod | None = None,
     branch: Branch | None = None,
 ) -> Path:
     """Write a run's agent as ONNX, with an `agent.py` that needs only NumPy and ONNX Runtime.

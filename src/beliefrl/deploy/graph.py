@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
-from jax.extend.core import Literal
+from jax.extend import source_info_util
+from jax.extend.core import Literal, jaxpr_as_fun
 from onnx import helper
 
-from beliefrl.collection.translating import needed_equations
+from beliefrl.collection.translating import INNER_CALLS, needed_equations
 from beliefrl.deploy.nodes import Nodes, Value
 from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure
@@ -57,10 +58,19 @@ _DIRECT = {
 }
 _CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 _REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_min": "ReduceMin", "reduce_sum": "ReduceSum"}
+_MOVED: dict[str, tuple[int, ...]] = {
+    "gather": (0,),
+    "rev": (0,),
+    "dynamic_slice": (0,),
+    "scatter": (0, 2),
+}
+_MOVED |= {"pad": (0, 1), "dynamic_update_slice": (0, 1)}
+"""Operations that only move entries, with the inputs that they move. Indices must be constant."""
 _IN_OTHER_TERMS: dict[str, Callable[..., Any]] = {
     "erfc": lambda x, **_: 1 - jax.lax.erf(x),
     "expm1": lambda x, **_: jnp.exp(x) - 1,
     "integer_pow": lambda x, y: math.prod([x if y > 0 else 1 / x] * abs(y)),
+    "is_finite": lambda x: jnp.abs(x) < np.inf,
     "log1p": lambda x, **_: jnp.log(1 + x),
     "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
     "square": lambda x, **_: x * x,
@@ -102,8 +112,8 @@ class _Builder:
 
     def walk(self, traced: Any, arguments: Sequence[Value]) -> list[Value]:
         """Translate what the outputs need, and compute now all that no input affects."""
-        jaxpr = traced.jaxpr
-        values = dict(zip(jaxpr.constvars, map(np.asarray, traced.consts), strict=True))
+        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+        values = dict(zip(jaxpr.constvars, map(np.asarray, constants), strict=True))
         values |= zip(jaxpr.invars, arguments, strict=True)
 
         def read(atom: Any) -> Value:
@@ -113,8 +123,11 @@ class _Builder:
         for equation in needed_equations(jaxpr):
             primitive, params = equation.primitive, equation.params
             inputs = [*map(read, equation.invars)]
-            if primitive.name in ("jit", "custom_jvp_call"):
+            if primitive.name in INNER_CALLS:
                 results: Any = self.walk(params.get("jaxpr") or params["call_jaxpr"], inputs)
+            elif primitive.name == "cond" and len(params["branches"]) == 2:
+                both = jax.make_jaxpr(partial(_both_branches, params["branches"]))
+                results = self.walk(both(*(atom.aval for atom in equation.invars)), inputs)
             elif primitive.name in _IN_OTHER_TERMS:
                 other = jax.make_jaxpr(partial(_IN_OTHER_TERMS[primitive.name], **params))
                 results = self.walk(other(equation.invars[0].aval), inputs)
@@ -135,6 +148,14 @@ class _Builder:
             return self.nodes.elementwise(_DIRECT[kind], inputs, whole)
         if kind in _REDUCTIONS:
             return node(_REDUCTIONS[kind], x, params["axes"], keepdims=0) if params["axes"] else x
+        moved = _MOVED.get(kind, ())
+        if (
+            moved
+            and made.dtype == np.float32
+            and not any(isinstance(x, str) for i, x in enumerate(inputs) if i not in moved)
+        ):
+            flat = [node("Reshape", inputs[i], [-1]) for i in moved]
+            return node("Gather", node("Concat", *flat, axis=0), _origins(equation, inputs))
         match kind:
             case "reshape" | "squeeze" if params.get("dimensions") is None or kind == "squeeze":
                 return self.nodes.reshape(x, given.shape, made.shape)
@@ -173,6 +194,8 @@ class _Builder:
                 pads = np.transpose(params["padding"]).ravel().tolist()
                 made = node("Conv", planes, kernel, strides=params["window_strides"], pads=pads)
                 return node("Transpose", made, perm=(0, 2, 3, 1))
+            case "rem":
+                return node("Mod", *inputs, fmod=1)
             case "cumsum":
                 return node("CumSum", x, params["axis"], reverse=int(params["reverse"]))
             case "ne":
@@ -184,7 +207,26 @@ class _Builder:
                 if numbers == (((given.ndim - 1,), (0,)), ((), ())) and ranks[1] <= 2:
                     return node("MatMul", *inputs)
                 return node("Einsum", *inputs, equation=_einsum(ranks, *numbers))
-        raise UsageError(f"This policy uses the JAX operation {kind}, which cannot be exported.")
+        place = source_info_util.summarize(equation.source_info)
+        raise UsageError(
+            f"This policy uses the JAX operation {kind}, which cannot be exported: {place}"
+        )
+
+
+def _both_branches(branches: Any, index: Any, *inputs: Any) -> list[Any]:
+    no, yes = (jaxpr_as_fun(branch)(*inputs) for branch in branches)
+    return [jnp.where(index > 0, a, b) for a, b in zip(yes, no, strict=True)]
+
+
+def _origins(equation: Any, inputs: list[Any]) -> np.ndarray:
+    """Where each entry of the result comes from, found by running the operation on positions."""
+    inputs, start = list(inputs), 0
+    for i in _MOVED[equation.primitive.name]:
+        given = equation.invars[i].aval
+        inputs[i] = np.arange(start, start := start + given.size, dtype=given.dtype).reshape(
+            given.shape
+        )
+    return np.asarray(equation.primitive.bind(*inputs, **equation.params)).astype(np.int64)
 
 
 def _is_plain_convolution(params: dict[str, Any]) -> bool:

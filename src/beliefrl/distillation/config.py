@@ -66,11 +66,11 @@ class StepsConfig:
     momentum: Annotated[float, Range(0, 0.999)] = 0.9
     """Adam's first beta."""
     updates: Count = 256
-    """Steps in each iteration."""
+    """Gradient steps in each iteration."""
     batch_moves: Annotated[int, Range(2)] = 128
     """Moves in each step."""
     max_grad_norm: Positive | None = 10.0
-    """Each part's gradient is shortened to this; none leaves it."""
+    """Gradient-norm clipping threshold for each part; none turns it off."""
     annealing_delay: Annotated[int, Range(0)] = 0
     """Updates before any schedule starts to move."""
     policy_only_frames: Frames[Count | None] = None

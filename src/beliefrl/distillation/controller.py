@@ -21,8 +21,7 @@ from beliefrl.distillation.relaxations import gumbel, logistic
 from beliefrl.envs.spaces import action_scaling
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import MLP, Module, parameter, relu
-from beliefrl.nets.normaliser import feature_size, one_hot_features
-from beliefrl.nets.running_mean_std import RunningMeanStd
+from beliefrl.nets.normaliser import RunningMeanStd, feature_size, one_hot_features
 from beliefrl.verify.labels import Labels
 
 MOST_LOGIT = 10.0
@@ -235,10 +234,8 @@ class Controller(Policy, Module):
             steps.action if trials.extras is None else trials.extras,
             steps.reward,
         )
-        undone, episodes = (
-            jax.tree.map(jnp.zeros_like, done),
-            self.blueprint.spec.episodes_per_trial,
-        )
+        undone = jax.tree.map(jnp.zeros_like, done)
+        episodes = self.blueprint.spec.episodes_per_trial
         paths = Paths(*arrange(trials, (*before, *done), (*after, *undone), episodes))
         # The last label marked the places that hold a state; the others are the reset state.
         return paths._replace(labels=paths.labels.at[..., -1].set(1 - paths.labels[..., -1]))

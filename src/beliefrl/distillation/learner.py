@@ -18,12 +18,12 @@ from beliefrl.distillation.paths import Moves, Paths
 from beliefrl.distillation.priorities import Priorities
 from beliefrl.errors import UsageError
 from beliefrl.nets.layers import parameter
-from beliefrl.nets.running_mean_std import RunningMeanStd
+from beliefrl.nets.normaliser import RunningMeanStd
 from beliefrl.rl.buffer import Buffer
 from beliefrl.rl.optimiser import (
     Adam,
     AdamState,
-    Parts,
+    Params,
     Tracked,
     adam_state,
     annealed,
@@ -54,7 +54,7 @@ class Student(Controller):
         own = {name: getattr(self, name) for name in _OF_CONTROLLER}
         return self.model | {name: part for name, part in own.items() if part is not None}
 
-    def with_parts(self, parts: dict[str, Any]) -> "Student":
+    def with_params(self, parts: dict[str, Any]) -> "Student":
         own = {name: parts.get(name) for name in _OF_CONTROLLER}
         return self.replace(model={name: parts[name] for name in self.model}, **own)
 
@@ -147,8 +147,8 @@ class Distiller:
             state, batch_key, (steps.updates, steps.batch_moves), exponent
         )
 
-        def loss(parts: Parts, batch: Batch, turn: PyTree) -> Any:
-            student = state.student.with_parts(parts)
+        def loss(parts: Params, batch: Batch, turn: PyTree) -> Any:
+            student = state.student.with_params(parts)
             return objective.loss(student, student.model, batch, policy_only)
 
         def learns(part: str, turn: PyTree, update: Array) -> Any:
@@ -167,7 +167,7 @@ class Distiller:
             Tracked(state.turn, lambda turn, _, loss: objective.next_turn(turn, loss), learns),
         )
         share = decayed(config.mimic.share, config.mimic.decay, batches.time[-1])
-        student = state.student.with_parts(parts).replace(own_share=share)
+        student = state.student.with_params(parts).replace(own_share=share)
         priorities = state.priorities
         if config.replay.priorities == "bucket":
             priorities = priorities.by_bucket(places, codes_of(student, batches.moves.origin))

@@ -83,10 +83,8 @@ class LoggedTrials:
 
     def in_order(self, start: int, count: int) -> Trials:
         """The logged trials from number `start` on, as they are; it wraps around."""
-        numbers, firsts = (
-            (start + np.arange(count)) % len(self),
-            self._trials.cumsum() - self._trials,
-        )
+        numbers = (start + np.arange(count)) % len(self)
+        firsts = self._trials.cumsum() - self._trials
         hosts = np.searchsorted(firsts, numbers, "right") - 1
         rows, valid, _ = self._rows(self._episodes(hosts, numbers - firsts[hosts]))
         origins = np.broadcast_to(hosts[:, None], rows.shape)

@@ -22,7 +22,7 @@ class PlainPPO(OnPolicyLearner):
         self, state: OnPolicyState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[OnPolicyState, Metrics]:
         learned, metrics = self.improve_policy(state, trials, jax.random.split(key)[0])
-        return self.update_scales(learned, trials, state.policy), metrics
+        return self.update_normalisers(learned, trials, state.policy), metrics
 
 
 def _defaults(spec: Spec, *inputs: InputName) -> OnPolicyConfig:

@@ -22,7 +22,7 @@ from beliefrl.nets.deterministic import Action, Critic
 from beliefrl.nets.values import LayersConfig
 from beliefrl.nets.window_encoder import ContextConfig, EncodedWindow, WindowEncoder
 from beliefrl.rl.algorithm import Batch, Stage
-from beliefrl.rl.td3 import TD3, Proximal, StepConfig, TD3State, perturbed
+from beliefrl.rl.td3 import TD3, StepConfig, TD3State, perturbed
 from beliefrl.settings.values import NonNegative
 
 _IMAGE_SIZE = 42
@@ -39,20 +39,15 @@ class DrQ(TD3):
     the noise of exploration."""
 
     def step(
-        self,
-        state: TD3State,
-        batch: Batch,
-        key: PRNGKeyArray,
-        now: Stage,
-        proximal: Proximal | None = None,
+        self, state: TD3State, batch: Batch, key: PRNGKeyArray, now: Stage
     ) -> tuple[TD3State, Metrics]:
         keys = jax.random.split(key, 3)
         # 1. The n-step target, from the shifted later images.
         target = self.target(state, batch, keys[0], now)
         # 2. Improve the critics and the convolutions, on the shifted present images.
-        state, seen, metrics = self.improve_critic(state, batch, target, keys[1], now, proximal)
+        state, seen, metrics = self.improve_critic(state, batch, target, keys[1], now)
         # 3. Improve the actor on the same features, and move the target critics.
-        return self.move_targets(self.improve_actor(state, seen, keys[2], now, proximal)), metrics
+        return self.move_targets(self.improve_actor(state, seen, keys[2], now)), metrics
 
     def next_action(
         self, state: TD3State, seen: EncodedWindow, noise: Action, now: Stage

@@ -44,16 +44,16 @@ class LatentDynamicsMixture(VirtualLearner):
         self, state: VirtualState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[VirtualState, Metrics]:
         """Virtual `trials` were paid by the reward decoder, for blends of real ones' beliefs."""
-        (policy_key, belief_key), acted = jax.random.split(key), state.policy
+        (policy_key, belief_key), behaviour = jax.random.split(key), state.policy
         # 1. Improve the policy and its own memory by PPO, on real and virtual trials alike.
         imagined = with_imagined_rewards(trials)
-        state, of_policy = self.improve_policy(state, imagined, policy_key, real=trials)
-        state = self.update_scales(state, trials, acted)
+        state, policy_metrics = self.improve_policy(state, imagined, policy_key, real=trials)
+        state = self.update_normalisers(state, trials, behaviour)
         # 2. Set how many of the next trials are virtual.
-        state, of_virtual = self.plan_virtual_trials(state, trials, acted, policy_key)
+        state, virtual_metrics = self.plan_virtual_trials(state, trials, behaviour, policy_key)
         # 3. Improve the belief model's ELBO on real trials alone. The policy never reads it.
-        state, of_belief = self.improve_belief(self.store(state, trials), trials, belief_key)
-        return state, of_policy | of_virtual | of_belief
+        state, vae_metrics = self.improve_belief(self.store(state, trials), trials, belief_key)
+        return state, policy_metrics | virtual_metrics | vae_metrics
 
 
 @dataclass(frozen=True, kw_only=True)

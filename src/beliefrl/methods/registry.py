@@ -4,7 +4,7 @@ import importlib
 from functools import cache
 from typing import Any, Literal
 
-from beliefrl.core.method import Configurable, Method, MethodConfig
+from beliefrl.core.method import Configurable, GivenMethod, Method, MethodConfig
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import import_object
@@ -26,7 +26,7 @@ _REGISTRY: dict[Command, dict[str, str]] = {
         "memoryless": "methods.baselines:MEMORYLESS",
         "borel": "methods.borel.method:BOREL",
         "varibad-off-policy": "methods.varibad_off_policy:OFF_POLICY_VARIBAD",
-        "mql": "methods.mql.method:MQL",
+        "mql": "methods.mql:MQL",
         "drqv2": "methods.drqv2:DRQV2",
         "dqn": "methods.single_task:DQN_METHOD",
         "sac": "methods.single_task:SAC_METHOD",
@@ -61,7 +61,9 @@ def find_built_in(name: str, command: Command) -> Any:
     return with_bimrl_settings(method) if name in _WITH_BIMRL_SETTINGS else method
 
 
-def find_method(name: str) -> Method:
+def find_method(name: GivenMethod) -> Method:
+    if isinstance(name, Method):
+        return name
     method = import_object(name) if ":" in name else find_built_in(name, "train")
     if not isinstance(method, Method):
         raise UsageError(f"{name} is a {type(method).__name__}, not a Method.")

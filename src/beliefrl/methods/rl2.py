@@ -20,7 +20,7 @@ class RecurrentPPO(OnPolicyLearner):
     ) -> tuple[OnPolicyState, Metrics]:
         """PPO on the return of the whole trial, with its gradient through the memory."""
         learned, metrics = self.improve_policy(state, trials, jax.random.split(key)[0])
-        return self.update_scales(learned, trials, state.policy), metrics
+        return self.update_normalisers(learned, trials, state.policy), metrics
 
 
 def defaults(spec: Spec) -> OnPolicyConfig:

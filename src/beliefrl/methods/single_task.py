@@ -31,10 +31,8 @@ class SingleTask(OnlineLearner):
     def update(
         self, state: OffPolicyState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[OffPolicyState, Metrics]:
-        (state, _), (_, sample_key, policy_key) = (
-            self.store(state, trials, key),
-            jax.random.split(key, 3),
-        )
+        state, _ = self.store(state, trials, key)
+        _, sample_key, policy_key = jax.random.split(key, 3)
         drawn = state.buffer.sample(sample_key, (self.config.replay.batch_trials,))
         return self.improve_policy(state, drawn, self.progress(state), policy_key)
 

@@ -24,15 +24,16 @@ class VariBAD(OnPolicyLearner):
         self, state: OnPolicyState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[OnPolicyState, Metrics]:
         """`trials` were played by pi(a | s, q(z | history)), each in a task of its own."""
-        (policy_key, belief_key), acted = jax.random.split(key), state.policy
+        policy_key, belief_key = jax.random.split(key)
+        behaviour = state.policy
         # 1. Improve the policy by PPO, with the belief as part of its state.
-        state, of_policy = self.improve_policy(state, trials, policy_key)
-        state = self.update_scales(state, trials, acted)
+        state, policy_metrics = self.improve_policy(state, trials, policy_key)
+        state = self.update_normalisers(state, trials, behaviour)
         # 2. Store the trials.
         state = self.store(state, trials)
         # 3. Improve the ELBO on stored trials: each belief must predict its whole trial.
-        state, of_belief = self.improve_belief(state, trials, belief_key)
-        return state, of_policy | of_belief
+        state, vae_metrics = self.improve_belief(state, trials, belief_key)
+        return state, policy_metrics | vae_metrics
 
 
 VARIBAD = Method(

@@ -21,11 +21,11 @@ class OffPolicyVariBAD(OnlineLearner):
     ) -> tuple[OffPolicyState, Metrics]:
         belief_key, sample_key, policy_key = jax.random.split(key, 3)
         # 1. Store the trials, and improve the ELBO on stored ones.
-        state, of_belief = self.pretrain(state, trials, belief_key)
+        state, vae_metrics = self.pretrain(state, trials, belief_key)
         # 2. Give stored trials their present beliefs, and learn values over (state, belief).
         drawn = state.buffer.sample(sample_key, (self.config.replay.batch_trials,))
-        state, of_policy = self.improve_policy(state, drawn, self.progress(state), policy_key)
-        return state, of_policy | of_belief
+        state, policy_metrics = self.improve_policy(state, drawn, self.progress(state), policy_key)
+        return state, policy_metrics | vae_metrics
 
     def pretrain(
         self, state: OffPolicyState, trials: Trials, key: PRNGKeyArray

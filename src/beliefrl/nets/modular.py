@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from beliefrl.nets.attention import lowest
 from beliefrl.nets.gru import gates
 from beliefrl.nets.layers import Linear, normc, parameter
 from beliefrl.nets.sequences import Hidden, SequenceModel
@@ -86,3 +85,10 @@ def _by_module(
     x: Float[Array, "module inputs"], weights: Float[Array, "module inputs outputs"]
 ) -> Float[Array, "module outputs"]:
     return jnp.einsum("mi,mio->mo", x, weights)
+
+
+def lowest(scores: Float[Array, " n"], count: int) -> Bool[Array, " n"]:
+    """Which are the `count` lowest; ties go to the earlier. It needs no sort, so it exports."""
+    own, other = scores[:, None], scores[None]
+    ahead = (other < own) | ((other == own) & np.tri(len(scores), k=-1, dtype=bool))
+    return ahead.sum(axis=1, dtype=jnp.float32) < count

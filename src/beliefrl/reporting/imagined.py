@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
-from beliefrl.agents.on_policy import Notes
+from beliefrl.agents.on_policy import RolloutExtras
 from beliefrl.agents.policy import ContextPolicy
 from beliefrl.agents.virtual import VirtualAgentConfig, VirtualTrials
 from beliefrl.compiling import compile_program
@@ -69,7 +69,7 @@ def _imagine(policy: Any, trials: Trials, asked: Transition) -> Array:
     keys = jax.random.split(jax.random.key(0), 3)
     before = jax.tree.map(lambda leaf: leaf[:, :-1], memories(policy, trials))
     imagination = VirtualTrials.create(config, policy, count)
-    noted = trials._replace(extras=Notes(before, *[jnp.zeros(0)] * 3))
+    noted = trials._replace(extras=RolloutExtras(before, *[jnp.zeros(0)] * 3))
     imagination = imagination.after(policy, noted, jnp.ones(()), keys[0])
     # The real trials play beside virtual ones that repeat their steps.
     rows = np.arange(count + _TASKS)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
+from beliefrl.core.method import GivenMethod
 from beliefrl.errors import UsageError
 from beliefrl.evaluation.results import Evaluation, reference_name
 from beliefrl.evaluation.scoring import EXAMPLES
 from beliefrl.jax_options import with_our_options
-from beliefrl.reporting import beliefs, classes, curves, distilled, html, mazes, subtasks
-from beliefrl.reporting import levels as core
+from beliefrl.reporting import beliefs, classes, curves, distilled, html, levels, mazes, subtasks
 from beliefrl.reporting.comparing.gathering import gather, is_study
 from beliefrl.reporting.comparing.page import write_comparison
 from beliefrl.reporting.diagnosis import diagnose
@@ -26,7 +26,7 @@ _MOST_IN_DETAIL = 12
 
 
 @with_our_options
-def report(*runs: PathLike, out: PathLike | None = None, method: str | None = None) -> Path:
+def report(*runs: PathLike, out: PathLike | None = None, method: GivenMethod | None = None) -> Path:
     """Write the page and return its path. Needs only the runs' folders.
 
     Studies, and more than 12 runs, get statistics over seeds in place of each run's details, and
@@ -146,7 +146,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     yield from classes.section(run)
     for draw in (subtasks.usage, subtasks.over_a_trial, imagined_tasks, film_strips):
         yield html.picture(draw(run))
-    yield from map(html.picture, [*mazes.section(run), *core.section(run)])
+    yield from map(html.picture, [*mazes.section(run), *levels.section(run)])
     trial = replay(run.policy, run.examples, EXAMPLES.index("typical"))
     if trial is None and not run.record.distillation:
         yield html.note("This method has no explicit belief to show.")

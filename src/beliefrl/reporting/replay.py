@@ -28,31 +28,21 @@ class Replay(NamedTuple):
 
 def replay(policy: Policy, trials: Trials, row: int) -> Replay | None:
     """None if the policy has no belief."""
-
-    def beliefs_along(policy: Policy, steps: Transition) -> Any:
-        def step(memory: Any, transition: Transition) -> Any:
-            return policy.observe(memory, transition), policy.belief(memory)
-
-        last, beliefs = jax.lax.scan(step, policy.start(), steps)
-        return beliefs, policy.belief(last)
-
     length = int(trials.valid[row].sum())
     steps = jax.tree.map(lambda leaf: leaf[row, :length], trials.steps)
-    before, last = jax.device_get(compile_program(beliefs_along)(policy, steps))
-    if last is None:
-        return None
-    beliefs = jax.tree.map(lambda *parts: np.vstack(parts), before, last)
-    return Replay(steps, np.asarray(trials.task[row]), beliefs)
+    along = compile_program(lambda policy, steps: jax.vmap(policy.belief)(_memories(policy, steps)))
+    beliefs = jax.device_get(along(policy, steps))
+    return None if beliefs is None else Replay(steps, np.asarray(trials.task[row]), beliefs)
 
 
 def memories(policy: Policy, trials: Trials) -> PyTree:
     """With axes (trial, steps seen), from none to all."""
+    return jax.vmap(_memories, (None, 0))(policy, trials.steps)
 
-    def along(steps: Transition) -> Any:
-        last, before = jax.lax.scan(lambda m, x: (policy.observe(m, x), m), policy.start(), steps)
-        return jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), before, last)
 
-    return jax.vmap(along)(trials.steps)
+def _memories(policy: Policy, steps: Transition) -> PyTree:
+    last, before = jax.lax.scan(lambda m, x: (policy.observe(m, x), m), policy.start(), steps)
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), before, last)
 
 
 def decoded_rewards(

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from beliefrl.core.method import Traits, traits_of
+from beliefrl.core.method import GivenMethod, Traits, traits_of
 from beliefrl.core.policy import Policy
 from beliefrl.core.trials import Trials
 from beliefrl.evaluation.results import Evaluation
@@ -47,7 +47,7 @@ class RunData:
         return jax.tree.map(lambda leaf: leaf[rows], self.class_examples), [names[x] for x in rows]
 
     @staticmethod
-    def read(run: PathLike, method: str | None) -> "RunData":
+    def read(run: PathLike, method: GivenMethod | None) -> "RunData":
         folder = Folder(run)
         record = folder.read_record()
         best = record.settings.get("run.default_agent") == "best"

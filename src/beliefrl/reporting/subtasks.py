@@ -37,12 +37,12 @@ def usage(run: RunData) -> Picture | None:
 
 
 def over_a_trial(run: RunData) -> Picture | None:
-    if "mixture.subtasks" not in run.record.settings:
+    if run.policy.composition(run.policy.start()) is None:
         return None
     trials, names = run.named_examples(_SHOWN)
 
     def along(policy: Policy, trials: Trials) -> jax.Array | None:
-        return policy.composition(memories(policy, trials))
+        return jax.vmap(jax.vmap(policy.composition))(memories(policy, trials))
 
     shares = np.asarray(compile_program(along)(run.policy, trials))
     count = shares.shape[-1]

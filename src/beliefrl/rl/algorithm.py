@@ -1,12 +1,13 @@
-"""The interface of DQN, SAC and TD3."""
+"""What DQN, SAC and TD3 share: their interface, and their Bellman targets."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from beliefrl.core.method import Metrics
 from beliefrl.nets.layers import parameter
@@ -14,13 +15,15 @@ from beliefrl.nets.values import LayersConfig
 from beliefrl.rl.optimiser import (
     Adam,
     AdamState,
-    Parts,
+    Params,
     Tracked,
     adam_state,
     annealed,
     descend_tracking,
 )
 from beliefrl.settings.values import Common, Count, Fraction, NonNegative, Positive
+
+Values = Float[Array, "*batch choice"]
 
 
 class Batch(NamedTuple):
@@ -45,6 +48,8 @@ class Stage(NamedTuple):
     """1 while that noise is uniform over all actions."""
     trunk_learns: ArrayLike = 1.0
     """0 keeps the actor's layer over image features as it is."""
+    proximal: Any = None
+    """TD3's `Proximal`, while it adapts to a new task."""
 
 
 class Algorithm(Protocol):
@@ -79,11 +84,11 @@ class TDConfig:
     target_rate: Fraction = 0.02
     """How far the target networks move towards the trained ones after each step."""
     updates: Count = 64
-    """Steps in each iteration."""
+    """Gradient steps in each iteration."""
     batch_steps: Count = 256
     """Transitions in each step."""
     max_grad_norm: Positive | None = 10.0
-    """Longer gradients are shortened to this; none leaves them."""
+    """Gradient-norm clipping threshold; none turns it off."""
     normalise_rewards: bool = True
     """Divide rewards by their running spread."""
     conservative: NonNegative = 0.0
@@ -92,9 +97,9 @@ class TDConfig:
 
 
 class TDState(NamedTuple):
-    networks: Parts
+    networks: Params
     """The one that acts is named "policy"."""
-    targets: Parts
+    targets: Params
     adam: AdamState
 
 
@@ -106,11 +111,11 @@ class OneLossAlgorithm(Algorithm):
     layers: LayersConfig
 
     @abstractmethod
-    def networks(self, rng: np.random.Generator, inputs: int) -> Parts: ...
+    def networks(self, rng: np.random.Generator, inputs: int) -> Params: ...
 
     @abstractmethod
     def loss(
-        self, networks: Parts, targets: Parts, batch: Batch, key: PRNGKeyArray
+        self, networks: Params, targets: Params, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]: ...
 
     def init(self, rng: np.random.Generator, inputs: int, **given: Any) -> TDState:
@@ -130,3 +135,31 @@ class OneLossAlgorithm(Algorithm):
             Tracked(state.targets, lambda targets, new, _: polyak(targets, new, td.target_rate)),
         )
         return TDState(networks, targets, adam), metrics
+
+
+def value_of(values: Values, choice: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+    return (values * jax.nn.one_hot(choice, values.shape[-1])).sum(axis=-1)
+
+
+def greedy_value(judged: Values, choosing: Values) -> Float[Array, "*batch"]:
+    """judged[argmax choosing]: the maximum if they are the same (van Hasselt et al., 2016)."""
+    return value_of(judged, choosing.argmax(axis=-1))
+
+
+def soft_value(
+    twins: Float[Array, "2 *batch"], log_prob: Float[Array, "*batch"], temperature: Float[Array, ""]
+) -> Float[Array, "*batch"]:
+    """min_i Q_i(s, a) - alpha log pi(a | s), for a ~ pi (Haarnoja et al., 2018)."""
+    return jnp.minimum(twins[0], twins[1]) - temperature * log_prob
+
+
+def conservative_gap(
+    values: Float[Array, "*batch sample"],
+    log_weights: Float[Array, "*batch sample"],
+    logged: Float[Array, "*batch"],
+) -> Float[Array, "*batch"]:
+    """log sum_a w_a exp Q(s, a) - Q(s, logged action)  (CQL; Kumar et al., 2020).
+
+    Discrete actions have w = 1. For n continuous ones drawn from a density p, w = 1 / (n p(a)).
+    """
+    return jax.nn.logsumexp(values + log_weights, axis=-1) - logged

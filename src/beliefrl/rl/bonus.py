@@ -17,7 +17,7 @@ from beliefrl.errors import UsageError
 from beliefrl.nets.layers import MLP, Module, parameter, relu
 from beliefrl.nets.normaliser import Normaliser
 from beliefrl.rl.episodes import EpisodeGrid
-from beliefrl.rl.optimiser import Adam, AdamState, Parts, adam_state, annealed, descend
+from beliefrl.rl.optimiser import Adam, AdamState, Params, adam_state, annealed, descend
 from beliefrl.rl.policy_gradient import Steps, masked_mean
 from beliefrl.settings.values import Fraction, NonNegative, Positive, Rare, Width
 
@@ -27,7 +27,7 @@ _UPDATES, _BATCH = 4, 256
 @dataclass(frozen=True, kw_only=True)
 class BonusConfig:
     kind: Literal["none", "curiosity", "bebold"] = "none"
-    """`curiosity` pays for the decoders' errors; `bebold` for a step to a less known state."""
+    """An intrinsic reward: for the decoders' errors, or BeBold's for a step to a newer state."""
     weight: NonNegative = 1.0
     """What an episode with a typical bonus at every step earns, in units of the largest reward."""
     final_weight: Rare[Fraction] = 0.0
@@ -84,7 +84,7 @@ class Surprise(NamedTuple):
     """Maps states to where their distances count; by default, a random network does."""
 
 
-class Payment(NamedTuple):
+class IntrinsicReward(NamedTuple):
     """An agent with a bonus learns from reward / unit + bonus."""
 
     unit: Float[Array, ""]
@@ -112,11 +112,9 @@ class Bonus(Module):
         self, rng: np.random.Generator, config: BonusConfig, spec: Spec, inputs: int
     ) -> None:
         self.config, self.spec, self.largest_reward = config, spec, parameter(np.zeros(()))
-        self.random, self.predictor, self.adam = (
-            MLP(rng, [inputs, *config.layers], relu),
-            None,
-            None,
-        )
+        self.random = MLP(rng, [inputs, *config.layers], relu)
+        self.predictor = None
+        self.adam = None
         if config.kind == "bebold":
             self.predictor = MLP(rng, [inputs, *config.layers[:1], config.layers[-1]], relu, 0.1)
             self.adam = adam_state(self.predictor)
@@ -126,14 +124,14 @@ class Bonus(Module):
         scaled = (self.largest_reward > 0) & (not self.config.raw_units)
         return jnp.where(scaled, self.largest_reward, 1)
 
-    def pay(
+    def intrinsic_reward(
         self,
         normaliser: Normaliser,
         trials: Trials,
         progress: ArrayLike,
         key: PRNGKeyArray,
         surprise: Surprise | None = None,
-    ) -> tuple[Self, Payment, Metrics]:
+    ) -> tuple[Self, IntrinsicReward, Metrics]:
         """(updated networks, each step's bonus, metrics). Only curiosity takes a `surprise`."""
         config = self.config
         if surprise is None:
@@ -151,7 +149,7 @@ class Bonus(Module):
             "bonus/return": paid.sum(axis=1).mean(),
             "bonus/paying_steps": masked_mean(1.0 * (earned > 0), trials.valid),
         }
-        return updated, Payment(updated.unit, paid), metrics | losses
+        return updated, IntrinsicReward(updated.unit, paid), metrics | losses
 
     def novelty(self, state: Float[Array, "*batch state"]) -> Float[Array, "*batch"]:
         """N(o) = |f(o) - f*(o)|, which falls as states like o are seen."""
@@ -189,13 +187,13 @@ class Bonus(Module):
         shares = trials.valid.ravel() / trials.valid.sum()
         batches = seen[jax.random.choice(key, len(seen), (_UPDATES, _BATCH), p=shares)]
 
-        def loss(parts: Parts, batch: Array) -> tuple[Array, Metrics]:
-            mean = self.replace(predictor=parts["novelty"]).novelty(normaliser.state(batch)).mean()
+        def loss(params: Params, batch: Array) -> tuple[Array, Metrics]:
+            mean = self.replace(predictor=params["novelty"]).novelty(normaliser.state(batch)).mean()
             return mean, {"loss/novelty": mean}
 
-        parts, options = {"novelty": self.predictor}, Adam(self.config.learning_rate)
-        parts, adam, metrics = descend(loss, parts, self.adam, batches, options)
-        return self.replace(predictor=parts["novelty"], adam=adam), metrics
+        params, options = {"novelty": self.predictor}, Adam(self.config.learning_rate)
+        params, adam, metrics = descend(loss, params, self.adam, batches, options)
+        return self.replace(predictor=params["novelty"], adam=adam), metrics
 
     def _hashes(self, normaliser: Normaliser, observation: Array) -> UInt32[Array, "trial time"]:
         real = np.array(normaliser.observation_categories) == 0

@@ -10,9 +10,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.core.method import Metrics
 from beliefrl.nets.values import ActionValues
-from beliefrl.rl import bellman
-from beliefrl.rl.algorithm import Batch, OneLossAlgorithm, Stage
-from beliefrl.rl.optimiser import Parts
+from beliefrl.rl.algorithm import (
+    Batch,
+    OneLossAlgorithm,
+    Stage,
+    conservative_gap,
+    greedy_value,
+    value_of,
+)
+from beliefrl.rl.optimiser import Params
 from beliefrl.settings.values import Count, Fraction
 
 
@@ -38,7 +44,7 @@ class DQN(OneLossAlgorithm):
     config: DQNConfig
     counts: tuple[int, ...]
 
-    def networks(self, rng: np.random.Generator, inputs: int) -> Parts:
+    def networks(self, rng: np.random.Generator, inputs: int) -> Params:
         return {"policy": ActionValues(rng, self.layers, inputs, self.counts)}
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:
@@ -53,22 +59,22 @@ class DQN(OneLossAlgorithm):
         return actor.action(jnp.where(explores, random, actor(x).argmax()))
 
     def loss(
-        self, networks: Parts, targets: Parts, batch: Batch, key: PRNGKeyArray
+        self, networks: Params, targets: Params, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
         network, target_network = networks["policy"], targets["policy"]
         choice, next_values = network.choice(batch.action), target_network(batch.next_inputs)
         choosing = (
             jax.lax.stop_gradient(network)(batch.next_inputs) if self.config.double else next_values
         )
-        target = batch.reward + batch.discount * bellman.greedy_value(next_values, choosing)
+        target = batch.reward + batch.discount * greedy_value(next_values, choosing)
         if self.config.gap:
             now = target_network(batch.inputs)
-            target -= self.config.gap * (now.max(axis=-1) - bellman.value_of(now, choice))
+            target -= self.config.gap * (now.max(axis=-1) - value_of(now, choice))
         values = network(batch.inputs)
-        taken = bellman.value_of(values, choice)
+        taken = value_of(values, choice)
         total = ((taken - target) ** 2).mean()
         metrics = {"loss/value": total, "policy/value": values.max(axis=-1).mean()}
         if self.td.conservative:
-            gap = bellman.conservative_gap(values, jnp.zeros_like(values), taken).mean()
+            gap = conservative_gap(values, jnp.zeros_like(values), taken).mean()
             total, metrics["loss/conservative"] = total + self.td.conservative * gap, gap
         return total, metrics

@@ -18,7 +18,7 @@ from beliefrl.core.method import Metrics
 from beliefrl.nets.layers import parameter
 from beliefrl.rl.orthogonal import orthogonalised
 
-Parts = dict[str, Any]
+Params = dict[str, Any]
 """A model's networks by name. The gradient of each is clipped, and reported, on its own."""
 AdamState: TypeAlias = optax.ScaleByAdamState
 
@@ -35,7 +35,7 @@ class Tracked(NamedTuple):
     """State that the loss reads and that changes with each step, such as target networks."""
 
     state: PyTree = None
-    after_step: Callable[[PyTree, Parts, Array], PyTree] = lambda state, parts, loss: state
+    after_step: Callable[[PyTree, Params, Array], PyTree] = lambda state, parts, loss: state
     learns: Callable[[str, PyTree, Array], ArrayLike] | None = None
     """(part, state, steps so far). A part that does not learn keeps its weights and moments."""
 
@@ -56,7 +56,7 @@ def adam_state(parts: PyTree, flat: bool = True) -> AdamState:
 
 
 def adam_step(
-    adam: Adam, weights: PyTree, gradient: PyTree, state: AdamState, parts: Parts | None = None
+    adam: Adam, weights: PyTree, gradient: PyTree, state: AdamState, parts: Params | None = None
 ) -> tuple[PyTree, Any]:
     """To be orthogonalised, `weights` must be the one vector of `parts`."""
     direction, moved = optax.scale_by_adam(adam.momentum).update(gradient, state)
@@ -66,12 +66,12 @@ def adam_step(
 
 
 def descend(
-    loss: Callable[[Parts, PyTree], tuple[Array, Metrics]],
-    parts: Parts,
+    loss: Callable[[Params, PyTree], tuple[Array, Metrics]],
+    parts: Params,
     state: AdamState,
     batches: PyTree,
     adam: Adam,
-) -> tuple[Parts, AdamState, Metrics]:
+) -> tuple[Params, AdamState, Metrics]:
     """One step for each entry along the first axis of `batches`."""
     return descend_tracking(
         lambda parts, batch, _: (*loss(parts, batch), None), parts, state, batches, adam, Tracked()
@@ -79,13 +79,13 @@ def descend(
 
 
 def descend_tracking(
-    loss: Callable[[Parts, PyTree, PyTree], tuple[Array, Metrics, PyTree]],
-    parts: Parts,
+    loss: Callable[[Params, PyTree, PyTree], tuple[Array, Metrics, PyTree]],
+    parts: Params,
     state: AdamState,
     batches: PyTree,
     adam: Adam,
     tracked: Tracked,
-) -> tuple[Parts, AdamState, Metrics, PyTree, PyTree]:
+) -> tuple[Params, AdamState, Metrics, PyTree, PyTree]:
     """`descend`, which also returns the tracked state and the third result of each `loss`."""
     vector, unravel = ravel_pytree(parts)
     sizes = {name: sum(x.size for x in jax.tree.leaves(parts[name])) for name in sorted(parts)}

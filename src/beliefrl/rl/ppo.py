@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from beliefrl.core.method import Metrics
 from beliefrl.core.trials import Trials
 from beliefrl.nets.distributions import Categorical, Gaussian
+from beliefrl.nets.normaliser import CLIP, RunningMeanStd
 from beliefrl.nets.parts import Weighted
-from beliefrl.nets.running_mean_std import CLIP, RunningMeanStd
 from beliefrl.rl import policy_gradient
-from beliefrl.rl.optimiser import Adam, AdamState, Parts, annealed, descend
+from beliefrl.rl.optimiser import Adam, AdamState, Params, annealed, descend
 from beliefrl.rl.policy_gradient import Steps, masked_mean, masked_variance
 from beliefrl.settings.values import Common, Count, Fraction, NonNegative, Positive, Range, Rare
 
@@ -36,7 +36,7 @@ class PPOConfig:
     epochs: Count = 2
     """Passes over each batch."""
     minibatches: Count = 8
-    """Steps in each pass."""
+    """Gradient steps in each pass."""
     clip: Positive = 0.2
     """How far the probability ratio may move from 1."""
     discount: Common[Fraction] = 0.99
@@ -55,7 +55,7 @@ class PPOConfig:
     value_loss: Rare[Literal["squared", "clipped_huber"]] = "squared"
     """The critic's loss."""
     max_grad_norm: Positive | None = 0.5
-    """Longer gradients are shortened to this; none leaves them."""
+    """Gradient-norm clipping threshold; none turns it off."""
     normalise_rewards: Rare[bool] = True
     """Divide rewards by the running spread of the discounted return."""
     credit: Literal["trial", "episode"] = "trial"
@@ -153,22 +153,22 @@ def for_short_trials(config: PPOConfig, steps: int, overlap: bool) -> PPOConfig:
 
 def improve(
     config: PPOConfig,
-    evaluate: Callable[[Parts, PyTree], tuple[Categorical | Gaussian, Array, Weighted]],
-    parts: Parts,
+    evaluate: Callable[[Params, PyTree], tuple[Categorical | Gaussian, Array, Weighted]],
+    params: Params,
     adam: AdamState,
     batch: Batch,
     progress: Float[Array, ""],
     key: PRNGKeyArray,
-) -> tuple[Parts, AdamState, Metrics]:
+) -> tuple[Params, AdamState, Metrics]:
     """All epochs on one batch. `progress` runs from 0 to 1 over the run.
 
     `evaluate` gives the actions' distribution, the value, and any further losses.
     """
     entropy_weight = annealed(config.entropy_weight, config.final_entropy, progress)
 
-    def loss(parts: Parts, rows: Any) -> tuple[Float[Array, ""], Metrics]:
+    def loss(params: Params, rows: Any) -> tuple[Float[Array, ""], Metrics]:
         mini: Batch = jax.tree.map(lambda leaf: leaf[rows], batch)
-        distribution, value, further = evaluate(parts, mini.inputs)
+        distribution, value, further = evaluate(params, mini.inputs)
         log_ratio = jnp.where(mini.valid, distribution.log_prob(mini.action) - mini.log_prob, 0)
         if config.value_loss == "squared":
             value_error = (value - mini.target) ** 2 / 2
@@ -194,10 +194,10 @@ def improve(
     rate = annealed(config.learning_rate, config.final_rate, progress)
     options = Adam(rate, config.max_grad_norm, config.momentum, config.orthogonal)
     rows = _minibatch_rows(key, len(batch.valid), config.epochs, config.minibatches)
-    parts, adam, metrics = descend(loss, parts, adam, rows, options)
+    params, adam, metrics = descend(loss, params, adam, rows, options)
     missed = masked_variance(batch.target - batch.value, batch.valid)
     explained = 1 - missed / (masked_variance(batch.target, batch.valid) + 1e-12)
-    return parts, adam, metrics | {"policy/explained_variance": explained}
+    return params, adam, metrics | {"policy/explained_variance": explained}
 
 
 def _minibatch_rows(key: PRNGKeyArray, count: int, epochs: int, minibatches: int) -> Array:

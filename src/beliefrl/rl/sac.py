@@ -13,9 +13,8 @@ from beliefrl.core.method import Metrics
 from beliefrl.nets.distributions import TanhGaussian
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.values import SquashedActor, TwinCritic
-from beliefrl.rl import bellman
-from beliefrl.rl.algorithm import Batch, OneLossAlgorithm, Stage
-from beliefrl.rl.optimiser import Parts
+from beliefrl.rl.algorithm import Batch, OneLossAlgorithm, Stage, conservative_gap, soft_value
+from beliefrl.rl.optimiser import Params
 from beliefrl.settings.values import Positive
 
 _PENALISED_ACTIONS = 2
@@ -36,7 +35,7 @@ class SAC(OneLossAlgorithm):
     config: SACConfig
     size: int
 
-    def networks(self, rng: np.random.Generator, inputs: int) -> Parts:
+    def networks(self, rng: np.random.Generator, inputs: int) -> Params:
         return {
             "policy": SquashedActor(rng, self.layers, inputs, self.size),
             "critic": TwinCritic(rng, self.layers, inputs, self.size),
@@ -50,14 +49,14 @@ class SAC(OneLossAlgorithm):
         return actor(x).sample(noise)
 
     def loss(
-        self, networks: Parts, targets: Parts, batch: Batch, key: PRNGKeyArray
+        self, networks: Params, targets: Params, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
         """One sum, in which each term reaches only its own part."""
         actor, critic, fixed = networks["policy"], networks["critic"], stop_gradient(networks)
         temperature = jnp.exp(fixed["temperature"])
         noise, next_noise = self.noise(key, (2, len(batch.reward)))
         following = fixed["policy"](batch.next_inputs)
-        target = batch.reward + batch.discount * bellman.soft_value(
+        target = batch.reward + batch.discount * soft_value(
             targets["critic"](batch.next_inputs, following.sample(next_noise)),
             following.log_prob_of_sample(next_noise),
             temperature,
@@ -67,7 +66,7 @@ class SAC(OneLossAlgorithm):
         chosen = fixed["critic"](batch.inputs, policy.sample(noise))
         metrics = {
             "loss/value": ((values - target[None]) ** 2).mean(),
-            "loss/policy": -bellman.soft_value(chosen, log_prob, temperature).mean(),
+            "loss/policy": -soft_value(chosen, log_prob, temperature).mean(),
             "policy/entropy": -log_prob.mean(),
             "policy/temperature": temperature,
         }
@@ -101,4 +100,4 @@ class SAC(OneLossAlgorithm):
         inputs = jnp.broadcast_to(batch.inputs, (len(actions), *batch.inputs.shape))
         values = critic(inputs, actions).swapaxes(1, 2)
         log_weights = log_weights.T[None] - math.log(len(actions))
-        return bellman.conservative_gap(values, log_weights, logged).mean()
+        return conservative_gap(values, log_weights, logged).mean()

@@ -119,20 +119,15 @@ class TD3(Algorithm):
         return state, jax.tree.map(jnp.mean, metrics)
 
     def step(
-        self,
-        state: TD3State,
-        batch: Batch,
-        key: PRNGKeyArray,
-        now: Stage,
-        proximal: Proximal | None = None,
+        self, state: TD3State, batch: Batch, key: PRNGKeyArray, now: Stage
     ) -> tuple[TD3State, Metrics]:
         """Improve the critics; and on every few steps, the actor and the targets."""
         keys = jax.random.split(key, 3)
         target = self.target(state, batch, keys[0], now)
-        state, seen, metrics = self.improve_critic(state, batch, target, keys[1], now, proximal)
+        state, seen, metrics = self.improve_critic(state, batch, target, keys[1], now)
 
         def delayed(state: TD3State) -> TD3State:
-            return self.move_targets(self.improve_actor(state, seen, keys[2], now, proximal))
+            return self.move_targets(self.improve_actor(state, seen, keys[2], now))
 
         due = state.critic_adam.count % self.config.delay == 0
         return jax.lax.cond(due, delayed, lambda state: state, state), metrics
@@ -171,7 +166,6 @@ class TD3(Algorithm):
         target: Float[Array, " batch"],
         key: PRNGKeyArray,
         now: Stage,
-        proximal: Proximal | None,
     ) -> tuple[TD3State, EncodedWindow, Metrics]:
         """Also returns the batch as it was encoded before the step."""
 
@@ -180,7 +174,7 @@ class TD3(Algorithm):
             twins = parts[0](seen, batch.action)
             errors = ((twins - target[None]) ** 2).sum(axis=0)
             metrics = {"loss/value": errors.mean(), "policy/value": twins.mean()}
-            return _total(errors, proximal, parts[0], "critic"), (seen, metrics)
+            return _total(errors, now.proximal, parts[0], "critic"), (seen, metrics)
 
         parts = (state.critic, state.encoder.convolutions)
         gradient, (seen, metrics) = jax.grad(loss, has_aux=True)(parts)
@@ -191,12 +185,7 @@ class TD3(Algorithm):
         return state.replace(encoder=encoder, critic=critic, critic_adam=adam), seen, metrics
 
     def improve_actor(
-        self,
-        state: TD3State,
-        seen: EncodedWindow,
-        key: PRNGKeyArray,
-        now: Stage,
-        proximal: Proximal | None,
+        self, state: TD3State, seen: EncodedWindow, key: PRNGKeyArray, now: Stage
     ) -> TD3State:
         def loss(actor: Actor) -> Array:
             output = actor.unsquashed(seen)
@@ -205,7 +194,7 @@ class TD3(Algorithm):
             if self.td.saturation:
                 excess = jnp.maximum(jnp.abs(output) - _SATURATED, 0)
                 terms += self.td.saturation * (excess**2).sum(axis=-1)
-            return _total(terms, proximal, actor, "actor")
+            return _total(terms, now.proximal, actor, "actor")
 
         gradient = jax.grad(loss)(state.actor)
         trunk = jax.tree.map(lambda leaf: leaf * now.trunk_learns, gradient.context.trunk)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import numpy as np
 
-from beliefrl.core.method import Learner, MethodConfig
+from beliefrl.core.method import GivenMethod, Learner, MethodConfig
 from beliefrl.core.policy import Branch, Branched, Policy
 from beliefrl.core.randomness import Stream, generator
 from beliefrl.core.trials import Trials, blank_trials
@@ -31,7 +31,7 @@ class RebuildsFromRecord(Protocol):
     def rebuild(self, config: Any, record: Record) -> Learner: ...
 
 
-def rebuild_learner(record: Record, method: str | None) -> tuple[MethodConfig, Learner]:
+def rebuild_learner(record: Record, method: GivenMethod | None) -> tuple[MethodConfig, Learner]:
     """Imports nothing that the record names: an outside method must be named again."""
     definition = record.built_in_method
     if method is not None and not isinstance(definition, RebuildsFromRecord):

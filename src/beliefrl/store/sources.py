@@ -16,6 +16,7 @@ from beliefrl.store.record_checks import check_fields
 from beliefrl.store.user_code import WHOLE, hash_file, modules_behind, script_facts
 
 ENVIRONMENT, TEACHER, REWARD, LABELS = "environment", "teacher", "reward", "labels"
+METHOD = "method"
 LABEL_FILE = "label file; the run keeps its own copy of the expressions"
 _SCRIPT = "The calling script"
 # Past these, in a large package, an edit is told without the names that it touched.
@@ -25,7 +26,7 @@ _PARSED_FILES, _NAMES_SHOWN = 40, 6
 @dataclass(frozen=True)
 class SourceFile:
     role: str
-    """What it defines: the environment, the teacher, the reward or the labels."""
+    """What it defines: the environment, the method, the teacher, the reward or the labels."""
     name: str
     """The same wherever the project is."""
     path: str | None
@@ -70,6 +71,11 @@ class Sources:
 
     def reread(self) -> "Sources":
         return dataclasses.replace(self, files=[file.reread() for file in self.files])
+
+    def as_now(self, method: Any) -> "Sources":
+        """Reread, with an outside method's files from where it is given now."""
+        is_outside = method is not None and any(file.role == METHOD for file in self.files)
+        return self.reread().with_code(METHOD, method) if is_outside else self.reread()
 
     def edits_since(self, before: "Sources") -> list[str]:
         roles: dict[tuple[str, str], list[str]] = {}

@@ -207,10 +207,8 @@ class Checker:
     def _distillation(self, entry: DistillEntry, env: EnvEntry, source: Cell) -> Cell:
         taught = self._setups[source]
         untrained = taught.learner.policy(taught.learner.init(generator(0, Stream.INIT)))
-        teacher, settings = (
-            teacher_from(entry.teacher, taught.record, untrained),
-            entry.settings | _frames(entry),
-        )
+        teacher = teacher_from(entry.teacher, taught.record, untrained)
+        settings = entry.settings | _frames(entry)
         labels, files = entry.labels, []
         if isinstance(labels, str) and Path(labels).expanduser().is_file():
             files = [Path(labels := _absolute_path(labels))]

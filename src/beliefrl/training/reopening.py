@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from beliefrl.core.method import GivenMethod
 from beliefrl.core.policy import Policy
 from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.registry import Env, default_env_settings, find_env, is_built_in
@@ -30,7 +31,7 @@ def reopen(
     folder: Folder,
     record: Record,
     env: Any,
-    method: str | None,
+    method: GivenMethod | None,
     *,
     episodes: int | None = None,
     to_train: bool = False,
@@ -43,7 +44,7 @@ def reopen(
     config, learner = rebuild_learner(record, method)
     before = folder.read_sources()
     if env is None and not record.has_simulator:
-        return Setup(record, config, learner, None, None, None, None, before.reread(), before)
+        return Setup(record, config, learner, None, None, None, None, before.as_now(method), before)
     if env is None and record.env is None:
         raise UsageError(
             f"This run's environment, {record.env_label}, was built in Python. "
@@ -83,7 +84,7 @@ def reopen(
         changes.append(
             "The environment plays the same seeds and actions otherwise than in training."
         )
-    others = [file for file in before.reread().files if file.role != ENVIRONMENT]
+    others = [file for file in before.as_now(method).files if file.role != ENVIRONMENT]
     sources = dataclasses.replace(now, files=[*now.files, *others])
     return Setup(
         record,

@@ -12,6 +12,7 @@ from beliefrl.core.collector import Collector
 from beliefrl.core.method import (
     Anneals,
     Configurable,
+    GivenMethod,
     Learner,
     Method,
     MethodConfig,
@@ -33,7 +34,7 @@ from beliefrl.logs.offline import Offline, Reward, open_logs, prepare
 from beliefrl.methods.registry import find_method, preset_config, preset_settings
 from beliefrl.settings.tree import Setting, described, flatten, override, section
 from beliefrl.store.record import Record
-from beliefrl.store.sources import ENVIRONMENT, REWARD, Sources, files_behind
+from beliefrl.store.sources import ENVIRONMENT, METHOD, REWARD, Sources, files_behind
 from beliefrl.training.trial_sources import EnvironmentSource, LogSource, TrialSource
 
 _LEAST_ITERATIONS = 16
@@ -101,7 +102,7 @@ class Setup:
 
 
 def plan(
-    method: str,
+    given: GivenMethod,
     env: Any,
     preset: str,
     seed: int,
@@ -116,7 +117,7 @@ def plan(
 
     A study, which only checks, brings its own `collectors` and may not have the logs yet.
     """
-    definition = find_method(method)
+    definition, method = find_method(given), given if isinstance(given, str) else "python:method"
     of_env, of_data = section(settings, "env."), section(settings, "data.")
     has_logs = data is not None or logs_to_come
     _check_sources(method, definition, env, has_logs, bool(reward or of_data), of_env)
@@ -171,6 +172,7 @@ def plan(
     )
     sources = env_sources(env, found, family, collector) if collector else Sources()
     sources = sources.with_code(REWARD, reward)
+    sources = sources if record.built_in_method else sources.with_code(METHOD, given)
     return Setup(record, config, learner, collector, family, offline, sources=sources)
 
 

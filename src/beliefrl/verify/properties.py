@@ -40,10 +40,8 @@ class Property(NamedTuple):
         )
         held = np.logical_and.accumulate(hold, axis=1)
         target[:, 1:] &= held[:, :-1]
-        first, end = (
-            min(self.first, hold.shape[1] - 1),
-            None if self.last is None else self.last + 1,
-        )
+        first = min(self.first, hold.shape[1] - 1)
+        end = None if self.last is None else self.last + 1
         return target[:, first:end].any(axis=1) != self.negated
 
     def verdict(self, low: float, high: float) -> str | None:

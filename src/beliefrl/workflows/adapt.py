@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from beliefrl.core.collector import Request
+from beliefrl.core.method import GivenMethod
 from beliefrl.core.policy import Policy
 from beliefrl.core.randomness import Stream, draw_key, generator
 from beliefrl.core.trials import Trials
@@ -25,7 +26,7 @@ from beliefrl.evaluation.scoring import (
 )
 from beliefrl.jax_options import with_our_options
 from beliefrl.logs.given_episodes import as_trial
-from beliefrl.methods.mql.method import Adapter, require_adaptable
+from beliefrl.methods.mql import Adapter, require_adaptable
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.settings.values import Natural, read_value
@@ -48,7 +49,7 @@ def adapt(
     out: PathLike,
     seed: int = 0,
     config: Changes = None,
-    method: str | None = None,
+    method: GivenMethod | None = None,
 ) -> Run:
     """Adapt an `mql` or `drqv2` agent to episodes of one new task, and store it as a new run.
 

@@ -117,10 +117,8 @@ def certify(
         "precision": read_value("precision", precision, Annotated[float, Range(1e-6, 1)]),
         "discount": read_value("discount", discount, Annotated[float, Range(0, 0.99999)]),
     }
-    rewards, returns = (
-        read_range("reward_range", reward_range),
-        read_range("return_range", return_range),
-    )
+    rewards = read_range("reward_range", reward_range)
+    returns = read_range("return_range", return_range)
     labels = given_or_held(run, "labels", labels)
     function = function_again(stored, labels)
     folder.choose_agent(checkpoint)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from beliefrl.collection.adapting import Adapted
+from beliefrl.core.method import GivenMethod
 from beliefrl.core.policy import Branch, Branched
 from beliefrl.core.randomness import Stream
 from beliefrl.envs.spec import Split
@@ -38,7 +39,7 @@ def evaluate(
     checkpoint: str | int | None = None,
     seed: int = 0,
     env: Any = None,
-    method: str | None = None,
+    method: GivenMethod | None = None,
     branch: Branch | None = None,
     adapt: bool = False,
     config: Changes = None,

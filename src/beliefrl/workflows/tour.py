@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from beliefrl.core.method import GivenMethod
 from beliefrl.deploy.agent import load
 from beliefrl.envs.spaces import shrink_images
 from beliefrl.envs.spec import describe_observations
@@ -74,7 +75,7 @@ def tour(
     seed: int = 0,
     config: Mapping[str, Any] | PathLike | None = None,
     checkpoint: str | int | None = None,
-    method: str | None = None,
+    method: GivenMethod | None = None,
 ) -> Tours:
     """Fly distinct tours from one start, and write videos, pictures and the camera's poses.
 

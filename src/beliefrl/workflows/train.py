@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from beliefrl.core.method import GivenMethod
 from beliefrl.distillation.teaching import with_teacher
 from beliefrl.errors import UsageError
 from beliefrl.jax_options import with_our_options
@@ -20,7 +21,7 @@ from beliefrl.training.stopping import Stopper
 
 @with_our_options
 def train(
-    method: str,
+    method: GivenMethod,
     env: Any = None,
     *,
     out: PathLike,
@@ -39,7 +40,7 @@ def train(
     Ctrl-C and SIGTERM save the run and then take their usual effect. A limit saves it and returns.
 
     Args:
-        method: A name from `beliefrl list`, or `file.py:name`.
+        method: A name from `beliefrl list`, `file.py:name`, or a `Method`.
         env: A name from `beliefrl list`, `file.py:name`, `module:name` or `gym:ID`; or a
             family, an environment, or a function that makes either. A method that learns from
             logs needs none, and uses one only to evaluate and for its `logged_reward`.
@@ -71,7 +72,7 @@ def resume(
     *,
     frames: int | None = None,
     env: Any = None,
-    method: str | None = None,
+    method: GivenMethod | None = None,
     data: PathLike | None = None,
     reward: Reward = None,
     teacher: Any = None,

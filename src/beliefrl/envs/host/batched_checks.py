@@ -86,10 +86,8 @@ def _record(
     outcomes = [starts := writer.of_batch(first, vector.size)]
     for number, step in zip(range(1, steps + 1), _random_steps(vector, True), strict=False):
         simulator.at(whole_group(0), number)
-        seen, ended = (
-            writer.of_batch(step.observations, vector.size),
-            step.terminated | step.truncated,
-        )
+        seen = writer.of_batch(step.observations, vector.size)
+        ended = step.terminated | step.truncated
         moved = not np.array_equal(seen, starts)
         outcomes += [condensed(seen.T).T, step.rewards[:, None], ended[:, None]]
         seconds.append(step.seconds / vector.size)

@@ -213,10 +213,8 @@ class CarryOver:
 
     def _whole_episode(self, env: Any, seed: int) -> int:
         """As far as the time allows. Returns its most steps."""
-        deadline, steps = (
-            time.monotonic() + self._effort.seconds,
-            min(self._limit, _LONGEST_EPISODE),
-        )
+        deadline = time.monotonic() + self._effort.seconds
+        steps = min(self._limit, _LONGEST_EPISODE)
 
         def in_time() -> Iterator[Any]:
             nonlocal steps

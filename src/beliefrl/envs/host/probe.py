@@ -142,10 +142,8 @@ def record(
 
     note(start_trial(family, env, task, seed, Seeding(own=True, warm_up=warm_up))[0], 0)
     recording.redrawn = _changed(env, holders)
-    after_reset, states = (
-        global_generators(),
-        {id(x): state_of(x) for x in generators(env).values()},
-    )
+    after_reset = global_generators()
+    states = {id(x): state_of(x) for x in generators(env).values()}
     in_episode = 0
     for step in range(1, steps + 1):
         simulator.at(trial, step)

@@ -50,10 +50,8 @@ def attempt(function: Any, *arguments: Any) -> tuple[str, Any]:
     except UsageError as error:
         return "refused", str(error)
     except (Exception, SystemExit) as error:
-        report, ours = (
-            traceback.TracebackException.from_exception(error),
-            str(Path(__file__).parent),
-        )
+        report = traceback.TracebackException.from_exception(error)
+        ours = str(Path(__file__).parent)
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
         return "failed", "".join(report.format()).rstrip()
 

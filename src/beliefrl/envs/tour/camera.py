@@ -37,10 +37,8 @@ class Camera:
 
     def plan(self, side: int) -> tuple[Picture, tuple[float, float, float, float]]:
         """From above, cut at the camera box's top; and its (left, right, bottom, top)."""
-        (x, y, _), reach = (
-            self.scene.bounds.mean(axis=0),
-            0.53 * np.ptp(self.scene.bounds, axis=0)[:2].max(),
-        )
+        x, y, _ = self.scene.bounds.mean(axis=0)
+        reach = 0.53 * np.ptp(self.scene.bounds, axis=0)[:2].max()
         above = np.array([x, y, self.scene.box.corners[-1, 2] + self._extent])
         view = View(above, np.array([0, 0, -1]), np.array([0, 1, 0]))
         picture = self._render(view, side, self._extent, reach, True)

@@ -143,10 +143,8 @@ class TourEnv(gymnasium.Env):
         rng, options = self.np_random, options or {}
         begins, self._new_task = seed is not None or self._new_task, False
         self._ends = [] if begins or len(self._ends) == SLOTS else [*self._ends, self.flight.pose]
-        start, radii = (
-            rng.uniform(-1, 1, 5),
-            rng.uniform(min(self.rules.radii), max(self.rules.radii), SLOTS),
-        )
+        start = rng.uniform(-1, 1, 5)
+        radii = rng.uniform(min(self.rules.radii), max(self.rules.radii), SLOTS)
         if begins or self.rules.starts == "separate":
             self._start = start
         excluded = np.reshape(self._ends, (-1, 5))

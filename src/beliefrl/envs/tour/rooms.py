@@ -41,10 +41,8 @@ class Room:
             )
             b.box((0, length), (0, 0.015), (0, 0.1), WHITE)
             _along_wall(b, corner, side, length, islice(pieces, counts[side]), openings[side])
-        low, high = (
-            np.append(_CLEARANCE - half, _EYE_LEVELS[0]),
-            np.append(half - _CLEARANCE, _EYE_LEVELS[1]),
-        )
+        low = np.append(_CLEARANCE - half, _EYE_LEVELS[0])
+        high = np.append(half - _CLEARANCE, _EYE_LEVELS[1])
         bounds = np.array([[-x, -y, 0], [x, y, _HEIGHT]])
         return Scene(
             build_model(b.surfaces()), bounds, CameraBox((low + high) / 2, (high - low) / 2)

@@ -119,10 +119,8 @@ class Rules:
     def exclusion_rows(self, flight: Flight) -> Float[np.ndarray, "slot column"]:
         rows, filled = np.full((SLOTS, 7), EMPTY_SLOT), len(flight.excluded)
         rows[:, 5], rows[:, 6] = EMPTY_DISTANCE, flight.radii
-        rows[:filled, :5], rows[:filled, 5] = (
-            flight.excluded,
-            distance(flight.excluded, flight.pose),
-        )
+        rows[:filled, :5] = flight.excluded
+        rows[:filled, 5] = distance(flight.excluded, flight.pose)
         return rows[:, [True] * 5 + [self.shows_distances, self.radii[0] != self.radii[1]]]
 
     def _compared(self, actions: Float[np.ndarray, "step 5"]) -> Float[np.ndarray, "row 5"]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from beliefrl.agents.defaults import belief_agent_defaults, for_speed
 from beliefrl.agents.on_policy import OnPolicyLearner, OnPolicyState, PPOState
-from beliefrl.belief.subsampling import choose_terms
+from beliefrl.belief.subsampling import subsample
 from beliefrl.core.method import Learner, Method, Metrics
 from beliefrl.core.trials import Trials, joined, real_trials
 from beliefrl.envs.spec import Spec
@@ -24,7 +24,7 @@ from beliefrl.nets.layers import Module
 from beliefrl.rl import ppo
 from beliefrl.rl.bonus import BonusConfig
 from beliefrl.rl.buffer import Buffer
-from beliefrl.rl.optimiser import Adam, AdamState, Parts, adam_state, annealed, descend
+from beliefrl.rl.optimiser import Adam, AdamState, Params, adam_state, annealed, descend
 from beliefrl.settings.values import Rare
 
 _VALUE_ANCHORS, _VALUE_STEPS = 12, 24
@@ -64,35 +64,35 @@ class BrainInspired(OnPolicyLearner):
     def update(
         self, state: BIMRLState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[BIMRLState, Metrics]:
-        (policy_key, belief_key), acted = jax.random.split(key), state.policy
+        (policy_key, belief_key), behaviour = jax.random.split(key), state.policy
         explored, exploited = self._by_branch(trials)
         # 1. Improve the exploration branch on the reward and the bonus.
         state, metrics = self.improve_branch(state, explored, policy_key)
         # 2. Improve any exploitation branch on the reward alone.
         if exploited is not None:
-            unpaid, other_key = (
-                state.switched().replace(bonus=None),
-                jax.random.fold_in(policy_key, 3),
-            )
+            unpaid = state.switched().replace(bonus=None)
+            other_key = jax.random.fold_in(policy_key, 3)
             unpaid, more = self.improve_branch(unpaid, exploited, other_key)
             state = unpaid.switched().replace(bonus=state.bonus)
             more["return"] = exploited.steps.reward.sum(axis=1).mean()
             metrics |= {f"exploitation/{name}": x for name, x in more.items()}
         # 3. Improve the belief model and the world level on the stored trials of both.
-        state = self.update_scales(state, trials, acted)
+        state = self.update_normalisers(state, trials, behaviour)
         if state.belief is None:
             return state, metrics
-        state, of_belief = self.improve_belief(self.store(state, trials), trials, belief_key)
-        return state, metrics | of_belief
+        state, vae_metrics = self.improve_belief(self.store(state, trials), trials, belief_key)
+        return state, metrics | vae_metrics
 
     def improve_branch(
         self, state: BIMRLState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[BIMRLState, Metrics]:
         """The value level learns PPO's returns; PPO trains the control level and the memories."""
-        state, batch, of_bonus = self.estimate_advantages(state, trials, key, trials)
-        state, of_value = self.improve_value_level(state, trials, batch, jax.random.fold_in(key, 4))
-        state, of_ppo = self.descend_ppo(state, trials, batch, key)
-        return state, of_bonus | of_value | of_ppo
+        state, batch, bonus_metrics = self.estimate_advantages(state, trials, key, trials)
+        state, value_metrics = self.improve_value_level(
+            state, trials, batch, jax.random.fold_in(key, 4)
+        )
+        state, of_ppo = self.ppo_update(state, trials, batch, key)
+        return state, bonus_metrics | value_metrics | of_ppo
 
     def improve_value_level(
         self, state: BIMRLState, trials: Trials, batch: ppo.Batch, key: PRNGKeyArray
@@ -103,13 +103,13 @@ class BrainInspired(OnPolicyLearner):
         policy, config, count = state.policy, self.config.ppo, len(trials.valid)
         data = (trials, *(jnp.where(batch.valid, x, 0) for x in (batch.target, batch.value)))
 
-        def loss(parts: Parts, drawn: Any) -> tuple[Array, Metrics]:
+        def loss(parts: Params, drawn: Any) -> tuple[Array, Metrics]:
             trials, returns, critic = jax.tree.map(lambda leaf: leaf[drawn[0]], data)
             model, keys = parts["value_level"], jax.random.split(drawn[1])
             hidden = model.level.unroll(*policy.replace(value=model).level_inputs("value", trials))
             lengths = trials.valid.sum(axis=1), trials.valid.shape[1]
-            anchors = choose_terms(keys[0], *lengths, _VALUE_ANCHORS)
-            steps = choose_terms(keys[1], *lengths, _VALUE_STEPS)
+            anchors = subsample(keys[0], *lengths, _VALUE_ANCHORS)
+            steps = subsample(keys[1], *lengths, _VALUE_STEPS)
             ahead = futures(policy.normaliser, trials, steps.position, self.config.lookahead.steps)
             error = model.errors(anchors.take(hidden), ahead, returns, critic).mean()
             return error, {"loss/value_ahead": error}

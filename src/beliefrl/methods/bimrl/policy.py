@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from beliefrl.agents.on_policy import Notes, PPOPolicy
+from beliefrl.agents.on_policy import PPOPolicy, RolloutExtras
 from beliefrl.agents.policy import Memory
 from beliefrl.belief.model import as_vector
 from beliefrl.core.policy import Branch, Percept
@@ -23,7 +23,7 @@ from beliefrl.nets.normaliser import Inputs
 from beliefrl.nets.parts import Weighted
 from beliefrl.rl.bonus import Surprise
 from beliefrl.rl.episodes import EpisodeGrid
-from beliefrl.rl.optimiser import Parts
+from beliefrl.rl.optimiser import Params
 from beliefrl.rl.policy_gradient import Steps, masked_mean
 
 
@@ -106,20 +106,20 @@ class BIMRLPolicy(PPOPolicy):
         return self if branch == self.default_branch else self.switched()
 
     @property
-    def ppo_parts(self) -> Parts:
+    def ppo_params(self) -> Params:
         own = {"control": self.control, "recall": self.recall}
-        return super().ppo_parts | {name: part for name, part in own.items() if part}
+        return super().ppo_params | {name: part for name, part in own.items() if part}
 
     @property
-    def elbo_parts(self) -> Parts:
-        return super().elbo_parts | ({"world": self.world} if self.world else {})
+    def vae_params(self) -> Params:
+        return super().vae_params | ({"world": self.world} if self.world else {})
 
-    def unrolled(self, trials: Trials, acted: Self) -> tuple[Memory, Weighted]:
-        memory, losses = super().unrolled(trials, acted)
+    def unrolled(self, trials: Trials, behaviour: Self) -> tuple[Memory, Weighted]:
+        memory, losses = super().unrolled(trials, behaviour)
         if self.control is None:
             return memory, losses
         # The levels read the belief as it was, so they take the belief model that acted.
-        hidden, error = self.replace(belief_model=acted.belief_model).replay_control(trials)
+        hidden, error = self.replace(belief_model=behaviour.belief_model).replay_control(trials)
         if weight := self.config.recall.reconstruction_weight:
             losses["loss/recall"] = (weight, masked_mean(error, trials.valid))
         return memory._replace(core=CoreState({"control": hidden})), losses
@@ -159,7 +159,7 @@ class BIMRLPolicy(PPOPolicy):
             inputs["control"] = self.control.output(memory.core.levels["control"])
         return inputs
 
-    def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, Notes]:
+    def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, RolloutExtras]:
         # The stores are too large to note at every step, and PPO can rebuild them.
         core = memory.core and CoreState(memory.core.levels)
         return super().act(memory._replace(core=core), percept, noise)

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float
 
 from beliefrl.errors import UsageError
 from beliefrl.methods.bimrl.hebbian import Plasticity, Weights
-from beliefrl.nets.attention import attention, lowest
 from beliefrl.nets.layers import Embedding, Linear, normalised, normc, parameter, relu
+from beliefrl.nets.modular import lowest
 from beliefrl.rl.episodes import EpisodeGrid
 from beliefrl.settings.values import NonNegative, Positive, Width
 
@@ -239,3 +239,15 @@ class Recall(eqx.Module):
 
 def _unchanged(x: Array) -> Array:
     return x
+
+
+def attention(
+    queries: Float[Array, "query head size"],
+    keys: Float[Array, "slot size"],
+    visible: Bool[Array, "query slot"],
+) -> Float[Array, "query head slot"]:
+    """softmax(q.k / sqrt(size)) over the visible slots; zeros where none is."""
+    scores = (queries.reshape(-1, keys.shape[1]) @ keys.T).reshape(*queries.shape[:2], -1)
+    # A finite logit keeps the gradient finite when nothing is visible.
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores / keys.shape[1] ** 0.5, -1e9))
+    return jnp.where(visible[:, None], weights, 0)

@@ -84,10 +84,8 @@ class OfflineVariBAD(OffPolicyLearner):
         self, state: BOReLState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[BOReLState, Metrics]:
         """1. Fit each logged task's reward function, to relabel other tasks' episodes with."""
-        before, progress = (
-            state.rewards,
-            progress_between(state.frames, 0, self.config.phase_ends[0]),
-        )
+        before = state.rewards
+        progress = progress_between(state.frames, 0, self.config.phase_ends[0])
         normaliser = before.normaliser.update(trials.steps, trials.valid)
         model, adam, metrics = train_reward_model(
             self.config.reward_model, before.model, before.adam, normaliser, trials, progress, key
@@ -103,7 +101,7 @@ class OfflineVariBAD(OffPolicyLearner):
         rows = np.resize(np.arange(len(trials.valid)), (config.updates, config.batch_trials))
         batches = jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
         progress = progress_between(state.frames, *self.config.phase_ends)
-        return self.improve_belief(self.update_scales(state, trials), batches, progress, key)
+        return self.improve_belief(self.update_normalisers(state, trials), batches, progress, key)
 
     def learn_policy(
         self, state: BOReLState, trials: Trials, key: PRNGKeyArray

@@ -27,7 +27,7 @@ class RewardModelConfig:
     learning_rate: Positive = 5e-3
     """Adam's step size, which falls linearly to zero."""
     updates: Count = 32
-    """Steps in each iteration. They divide its transitions among them."""
+    """Gradient steps in each iteration. They divide its transitions among them."""
     task_size: Width = 8
     """Width of each task's learned description."""
     layers: tuple[Width, ...] = (64, 64)
@@ -80,8 +80,8 @@ class RewardModel(eqx.Module):
 
     def _output(self, task: Array, steps: Transition, normaliser: Normaliser) -> Array:
         inputs = normaliser.of_steps(steps)
-        parts = [self.descriptions[task], *(inputs[name] for name in _READ)]
-        return self.network(jnp.concatenate(parts, axis=-1))
+        params = [self.descriptions[task], *(inputs[name] for name in _READ)]
+        return self.network(jnp.concatenate(params, axis=-1))
 
 
 def train_reward_model(
@@ -105,16 +105,16 @@ def train_reward_model(
         jax.random.randint(row_key, shape, 0, valid.sum())
     ]
 
-    def loss(parts: dict[str, Any], drawn: Any) -> tuple[Array, Metrics]:
+    def loss(params: dict[str, Any], drawn: Any) -> tuple[Array, Metrics]:
         steps, origin = jax.tree.map(lambda leaf: leaf[drawn[0]], flat)
-        error = parts["reward_model"].error(origin, steps, normaliser).mean()
+        error = params["reward_model"].error(origin, steps, normaliser).mean()
         elsewhere = steps._replace(reward=jnp.minimum(steps.reward, little))
         doubt = (
-            parts["reward_model"].error((origin + drawn[1]) % tasks, elsewhere, normaliser).mean()
+            params["reward_model"].error((origin + drawn[1]) % tasks, elsewhere, normaliser).mean()
         )
         return error + config.pessimism * doubt, {"loss/reward_model": error}
 
     batches = (rows, jax.random.randint(task_key, shape, 1, tasks))
     options = Adam(annealed(config.learning_rate, 0, progress), max_grad_norm=1.0)
-    parts, adam, metrics = descend(loss, {"reward_model": model}, adam, batches, options)
-    return parts["reward_model"], adam, metrics
+    params, adam, metrics = descend(loss, {"reward_model": model}, adam, batches, options)
+    return params["reward_model"], adam, metrics

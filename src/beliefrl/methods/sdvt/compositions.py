@@ -20,7 +20,7 @@ from beliefrl.agents.virtual import (
 from beliefrl.core.trials import Trials, real_trials
 from beliefrl.errors import UsageError
 from beliefrl.nets.layers import parameter
-from beliefrl.nets.running_mean_std import RunningMeanStd
+from beliefrl.nets.normaliser import RunningMeanStd
 from beliefrl.settings.values import Count
 
 Compositions = Float[Array, "trial subtask"]

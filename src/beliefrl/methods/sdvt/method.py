@@ -37,16 +37,16 @@ class SubtaskDecomposition(VirtualLearner):
         self, state: VirtualState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[VirtualState, Metrics]:
         """Virtual `trials` were paid by the decoder, for made-up compositions of subtasks."""
-        (policy_key, belief_key), acted = jax.random.split(key), state.policy
+        (policy_key, belief_key), behaviour = jax.random.split(key), state.policy
         # 1. Improve the policy by PPO on belief and composition, in real and virtual trials.
         imagined = with_imagined_rewards(trials)
-        state, of_policy = self.improve_policy(state, imagined, policy_key, real=trials)
-        state = self.update_scales(state, trials, acted)
+        state, policy_metrics = self.improve_policy(state, imagined, policy_key, real=trials)
+        state = self.update_normalisers(state, trials, behaviour)
         # 2. Follow the real compositions, around which the next virtual ones are drawn.
-        state, of_virtual = self.plan_virtual_trials(state, trials, acted, policy_key)
+        state, virtual_metrics = self.plan_virtual_trials(state, trials, behaviour, policy_key)
         # 3. Improve the mixture's ELBO, with occupancy and dispersion, on real trials alone.
-        state, of_belief = self.improve_belief(self.store(state, trials), trials, belief_key)
-        return state, of_policy | of_virtual | of_belief
+        state, vae_metrics = self.improve_belief(self.store(state, trials), trials, belief_key)
+        return state, policy_metrics | virtual_metrics | vae_metrics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.belief.encoder import Gaussians, Posterior, gaussian_kl
-from beliefrl.belief.subsampling import Terms
+from beliefrl.belief.subsampling import Subsample
 from beliefrl.nets.layers import MLP, Linear, relu
 from beliefrl.nets.parts import Weighted
 from beliefrl.nets.sequences import Hidden
@@ -69,8 +69,8 @@ class MixturePosterior(Posterior):
         """q(z | h, y)"""
         return _gaussian(self.to_posterior(jnp.concatenate([summary, composition], axis=-1)))
 
-    def regularised(
-        self, summaries: Hidden, valid: Array, drawn: Terms, key: PRNGKeyArray
+    def beliefs_and_kl(
+        self, summaries: Hidden, valid: Array, drawn: Subsample, key: PRNGKeyArray
     ) -> tuple[Gaussians, Weighted]:
         """For a sample y of the composition: KL(q(z | h, y) || p(z | y)), and the costs of y."""
         summary, config = drawn.take(summaries), self.config

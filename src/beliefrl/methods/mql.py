@@ -34,8 +34,6 @@ from beliefrl.core.randomness import draw_key, with_key_data
 from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import TrainingError, UsageError
-from beliefrl.methods.mql import propensity
-from beliefrl.methods.mql.propensity import Classifier, Table, fit_classifier
 from beliefrl.methods.presets import read_presets
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.values import LayersConfig
@@ -43,6 +41,51 @@ from beliefrl.nets.windows import Window
 from beliefrl.rl.algorithm import Stage
 from beliefrl.rl.replay import Places, Replay
 from beliefrl.rl.td3 import TD3, Proximal, StepConfig, TD3Config, TD3State, fresh_moments
+
+Weights = Float[Array, " batch"]
+_NEGLIGIBLE, _TINY, _FALLBACK_PULL = 0.1, 1e-7, 0.1
+
+
+def odds_of_new(logit_of_old: Weights, clip: float) -> Weights:
+    """beta = exp(-max(f, -c)), or 0 where that is below 0.1."""
+    odds = jnp.exp(-jnp.maximum(logit_of_old, -clip))
+    return jnp.where(odds < _NEGLIGIBLE, 0, odds)
+
+
+def onto_chances(odds: Weights, logit_of_old: Weights) -> Weights:
+    """The odds, mapped linearly from their range in the batch onto that of P(new)."""
+    chance = jax.nn.sigmoid(-logit_of_old)
+    return chance.min() + (odds - odds.min()) * jnp.ptp(chance) / (jnp.ptp(odds) + _TINY)
+
+
+def effective_share(weights: Weights) -> Float[Array, ""]:
+    """The effective sample size (sum beta)^2 / sum beta^2, as a share of the batch."""
+    return weights.sum() ** 2 / (len(weights) * (weights**2).sum() + _TINY)
+
+
+def proximal_weight(share: Float[Array, ""]) -> Float[Array, ""]:
+    """lambda = 1 - ESS: the less of the old data fits, the nearer the weights must stay."""
+    return jnp.where(1 - share > _TINY, 1 - share, _FALLBACK_PULL)
+
+
+Table = Float[np.ndarray, "row feature"]
+
+
+class Classifier(NamedTuple):
+    """f = w . x + b, the log odds that a transition is old."""
+
+    weights: Float[np.ndarray, " feature"]
+    bias: Float[np.ndarray, ""]
+
+
+def fit_classifier(old: Table, new: Table, inverse_penalty: float) -> Classifier:
+    from sklearn.linear_model import LogisticRegression
+
+    is_old = np.arange(len(old) + len(new)) < len(old)
+    # Weighting the data is the same as setting C, whose name differs between versions.
+    model, weights = LogisticRegression(max_iter=10_000), np.full(len(is_old), inverse_penalty)
+    model.fit(np.concatenate([old, new]).astype(float), is_old, weights)
+    return Classifier(model.coef_[0].astype(np.float32), np.array(model.intercept_[0], np.float32))
 
 
 class Adapted(NamedTuple):
@@ -79,14 +122,13 @@ class Adapter:
         actor_adam, critic_adam = fresh_moments(start.encoder, start.actor, start.critic)
         networks = start.replace(actor_adam=actor_adam, critic_adam=critic_adam)
         for _ in range(config.new_updates):
-            even = Proximal(np.ones(size, np.float32), np.float32(0), start)  # type: ignore[arg-type]
-            networks, _ = self._step(networks, draw(new, rng, size), draw_key(rng), now, even)
+            networks, _ = self._step(networks, draw(new, rng, size), draw_key(rng), now)
         # 3. Learn from the replay, weighted by its odds of being new, and stay near the start.
         for _ in range(config.old_updates):
             batch = draw(old, rng, config.old_batch_steps)
             weights, pull, _ = self._weigh(networks, batch.inputs, classifier)
-            proximal = Proximal(weights, pull, start)
-            networks, _ = self._step(networks, batch, draw_key(rng), now, proximal)
+            now = now._replace(proximal=Proximal(weights, pull, start))
+            networks, _ = self._step(networks, batch, draw_key(rng), now)
         policy = self._policy(networks, self._state.exploration)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy)):
             raise TrainingError("The adapted weights are not finite. Lower adapt.learning_rate.")
@@ -122,14 +164,14 @@ class Adapter:
         """(each row's weight, the proximal term's, the effective share)"""
         config = self.config
         logit = self._features_of(networks, window) @ classifier.weights + classifier.bias
-        weights = propensity.odds_of_new(logit, config.clip)
+        weights = odds_of_new(logit, config.clip)
         if config.normalise:
-            weights = propensity.onto_chances(weights, logit)
-        share = propensity.effective_share(weights)
+            weights = onto_chances(weights, logit)
+        share = effective_share(weights)
         fixed = config.proximal
         return (
             weights,
-            propensity.proximal_weight(share) if fixed is None else jnp.float32(fixed),
+            proximal_weight(share) if fixed is None else jnp.float32(fixed),
             share,
         )
 

@@ -1,1 +1,0 @@
-"""Meta-Q-Learning (Fakoor et al., 2020)."""
