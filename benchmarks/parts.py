@@ -28,13 +28,13 @@ ROWS = {
 
 
 def measure(part: str, scratch: Path) -> Results:
-    def job(item: tuple[int, tuple[str, int]], cores: list[int]) -> tuple[float, float]:
+    def job(item: tuple[int, tuple[str, int]], cores: list[int]) -> float:
         (name, seed), out = item[1], scratch / str(item[0])
         asked = ROWS[part][name]
-        trained = execute(*BELIEFRL, "train", *asked, "--out", out, "--seed", seed, cores=cores)
+        execute(*BELIEFRL, "train", *asked, "--out", out, "--seed", seed, cores=cores)
         scoring = ("--method", asked[0], "--trials", 1050, "--json")
         scored = execute(*BELIEFRL, "evaluate", out, *scoring, cores=cores)
-        return json.loads(scored.lines[-1][1])["trial_return"], trained.seconds
+        return json.loads(scored.lines[-1][1])["trial_return"]
 
     runs = side_by_side(job, enumerate((name, seed) for name in ROWS[part] for seed in SEEDS))
     return {name: runs[i * len(SEEDS) :][: len(SEEDS)] for i, name in enumerate(ROWS[part])}
@@ -43,11 +43,11 @@ def measure(part: str, scratch: Path) -> Results:
 def render(results: Results) -> str:
     families = {"pictures": "pictures, 400,000 frames", "examples": "`gridworld`, its preset"}
     rows = [
-        [family, name, ", ".join(f"{x:.1f}" for x, _ in runs), f"{max(t for _, t in runs):.0f} s"]
+        [family, name, ", ".join(f"{x:.1f}" for x in runs)]
         for part, family in families.items()
         for name, runs in results[part].items()
     ]
-    return table(["Family", "Agent", "Return by seed (Bayes-optimal 37.2)", "Time"], rows)
+    return table(["Family", "Agent", "Return by seed (Bayes-optimal 37.2)"], rows)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def import_extra(module: str, extra: str) -> Any:
 
 
 def how_to_add(extra: str) -> str:
-    """From where this copy was installed."""
+    """The command that installs an extra, from where this copy was installed."""
     origin = json.loads(distribution("beliefrl").read_text("direct_url.json") or "{}")
     if "url" not in origin or "dir_info" in origin:
         return f"In beliefrl's folder, run: pip install '.[{extra}]'"
@@ -80,7 +80,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def module_of(file: str) -> ModuleType | None:
-    """Of a file that has been imported by its absolute path."""
+    """The module of a file that has been imported by its absolute path."""
     return sys.modules.get(unique_name(Path(file)))
 
 

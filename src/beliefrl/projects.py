@@ -47,7 +47,7 @@ class Project:
 
     @property
     def files(self) -> list[Path]:
-        """Of the modules that it has imported so far."""
+        """The files of the modules that it has imported so far."""
         files = (getattr(module, "__file__", None) for module in self._modules().values())
         return sorted({Path(file) for file in files if file and is_users_file(file)})
 

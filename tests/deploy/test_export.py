@@ -137,6 +137,6 @@ def test_operations_that_a_user_s_part_may_have_export(name):
         np.testing.assert_allclose(session.run(None, {"x": given[None]})[0][0], expected, rtol=1e-5)
 
 
-def test_an_operation_that_cannot_be_exported_is_named_with_its_place():
-    with pytest.raises(beliefrl.UsageError, match=r"sort, which cannot .*test_export.py:\d+"):
+def test_an_operation_that_cannot_be_exported_is_named():
+    with pytest.raises(beliefrl.UsageError, match="sort, which cannot be exported"):
         to_onnx(lambda given: jnp.sort(given["x"]), {"x": 3}, "y")

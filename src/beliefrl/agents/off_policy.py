@@ -59,7 +59,7 @@ class OffPolicyState(Module):
     frames: Float[Array, ""]
     bonus: Bonus | None
     buffer: Any = None
-    """Of its own trials, if it learns online."""
+    """The replay buffer of trials; None for a learner from logs."""
 
 
 S = TypeVar("S", bound=OffPolicyState)

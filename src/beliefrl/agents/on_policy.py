@@ -81,7 +81,7 @@ class PPOPolicy(ContextPolicy):
         return *params["policy"](inputs), {}
 
     def evaluate_sequences(self, params: Params, trials: Trials) -> Any:
-        """The same from whole trials, with a gradient through time."""
+        """`evaluate_steps` for whole trials, with a gradient through time."""
         current = self.with_params(params)
         memory, losses = current.unrolled(trials, behaviour=self)
         return *current.actor_critic(self.scaled(current.inputs_along(trials, memory))), losses

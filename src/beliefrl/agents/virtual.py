@@ -87,7 +87,7 @@ class VirtualTrials(Imagination):
     stored_as: ClassVar = {"sampler_state": "material"}
     ratio: Float[Array, ""]
     seen_range: Float[Array, "2"]
-    """Of real rewards, for a family that declares none."""
+    """The least and the greatest real reward so far, for a family that declares no range."""
     sampler_state: PyTree
     config: VirtualConfig = eqx.field(static=True)
 
@@ -176,7 +176,7 @@ class VirtualLearner(OnPolicyLearner):
 
 
 def with_imagined_rewards(trials: Trials) -> Trials:
-    """With the rewards that the policy's memory saw."""
+    """The trials with the rewards that the policy saw: imagined ones, in virtual trials."""
     reward = trials.info.get("imagined", trials.steps.reward)
     return trials._replace(steps=trials.steps._replace(reward=reward))
 

@@ -36,7 +36,7 @@ class WindowedState(Module):
     random: Float[Array, ""]
     bonus: Bonus | None
     bonus_normaliser: Normaliser | None
-    """Of whole observations, images included."""
+    """Normalises whole observations, images included, for the bonus."""
 
 
 class WindowedLearner(AgentLearner):

@@ -26,7 +26,7 @@ class ActingConfig:
     noise: NonNegative = 1.0
     """Standard deviation of the noise on actions in training, whose bounds are -1 and 1 here."""
     final_noise: NonNegative = 0.1
-    """It falls linearly to this."""
+    """The noise falls linearly to this."""
     noise_frames: Frames[Count] = 50_000
     """Frames over which it falls."""
     noisy_share: Fraction = 1.0
@@ -56,7 +56,7 @@ class AdaptConfig:
     recent_rows: Count = 50_000
     """The classifier tells new transitions from as many among this many latest ones."""
     features: Literal["context", "all"] = "context"
-    """It reads the actor's context, or also its state and its image features."""
+    """The classifier reads the actor's context, or also its state and its image features."""
     inverse_penalty: Positive = 0.1
     """C: the weight of the classifier's data against its L2 penalty."""
     clip: NonNegative = 1.0

@@ -148,7 +148,7 @@ class BeliefModel(Module):
         return rows.reshape(*observation.shape[:-1], -1)
 
     def summaries(self, normaliser: Normaliser, steps: Transition) -> Hidden:
-        """Of each trial's first t steps, for t = 0..T."""
+        """The memory's output after each trial's first t steps, for t = 0..T."""
         return self.history.unroll(self.read(normaliser, steps), steps.episode_end)
 
     def latent(self, belief: Gaussians, noise: ArrayLike = 0.0) -> Latent:

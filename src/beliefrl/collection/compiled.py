@@ -160,7 +160,7 @@ class CompiledCollector:
     def _step(
         self, policy: Policy, task: PyTree, shown: Any, world: Any, memory: PyTree, drawn: Any
     ) -> tuple[Any, Bool[Array, ""], PyTree]:
-        """Of one trial. `world` is its position and its exact belief."""
+        """One step of one trial. `world` is its position and its exact belief."""
         (position, exact_belief), (keys, noise) = world, drawn
         percept = Percept(position.observation, exact_belief=exact_belief, **shown)
         action, extras = policy.act(memory, percept, noise)

@@ -44,6 +44,8 @@ class HostOptions:
 
 
 class HostCollector:
+    """Examines a Python family, and plays a policy on it in this process or in workers."""
+
     def __init__(self, family: TaskFamily, options: HostOptions) -> None:
         self.family, self.options = family, options
         try:

@@ -18,7 +18,7 @@ class Padding:
     """A checkpoint stores it, since the next batches depend on it."""
 
     lengths: list[int] = field(default_factory=list)
-    """Those in use."""
+    """The padded lengths that the update has been compiled for."""
     planned: int = 0
     """The one that the last batch needed, and that the next is sized for; 0 before any."""
     wasted: int = 0

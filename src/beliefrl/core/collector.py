@@ -27,6 +27,8 @@ class Request(NamedTuple):
 
 
 class Collector(Protocol):
+    """Plays a policy on a family's tasks, and returns whole trials."""
+
     spec: Spec
     warnings: list[str]
     """What looks wrong with the family, short of stopping a run."""

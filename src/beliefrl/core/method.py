@@ -136,7 +136,7 @@ class KeepsTrials(Protocol):
     """A learner with trials in its state, whose buffers must grow when trials get longer."""
 
     def lengthened(self, state: PyTree, steps: int) -> PyTree:
-        """With room in its buffers for trials of so many steps."""
+        """The state with room in its buffers for trials of so many steps."""
 
 
 @runtime_checkable
@@ -144,7 +144,7 @@ class Anneals(Protocol):
     """A learner whose schedules can be moved, so that it can stop on a plateau."""
 
     def annealed(self, state: PyTree, progress: float) -> PyTree:
-        """With its schedules at this point, from 0 at their start to 1 at their end."""
+        """The state with its schedules moved to `progress`, which runs from 0 to 1."""
 
 
 @runtime_checkable

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
-from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Literal
 from onnx import helper
 
 from beliefrl.collection.translating import INNER_CALLS, needed_equations
@@ -125,9 +124,6 @@ class _Builder:
             inputs = [*map(read, equation.invars)]
             if primitive.name in INNER_CALLS:
                 results: Any = self.walk(params.get("jaxpr") or params["call_jaxpr"], inputs)
-            elif primitive.name == "cond" and len(params["branches"]) == 2:
-                both = jax.make_jaxpr(partial(_both_branches, params["branches"]))
-                results = self.walk(both(*(atom.aval for atom in equation.invars)), inputs)
             elif primitive.name in _IN_OTHER_TERMS:
                 other = jax.make_jaxpr(partial(_IN_OTHER_TERMS[primitive.name], **params))
                 results = self.walk(other(equation.invars[0].aval), inputs)
@@ -187,6 +183,7 @@ class _Builder:
                 steps = [[*range(given.ndim)], params["strides"]] if params["strides"] else []
                 return node("Slice", x, params["start_indices"], params["limit_indices"], *steps)
             case "select_n" if len(inputs) == 3:
+                x = x if given.dtype == bool else node("Cast", x, to=onnx.TensorProto.BOOL)
                 return self.nodes.where(x, inputs[2], inputs[1])
             case "conv_general_dilated" if _is_plain_convolution(params):
                 kernel = np.ascontiguousarray(np.transpose(inputs[1], (3, 2, 0, 1)))
@@ -207,15 +204,7 @@ class _Builder:
                 if numbers == (((given.ndim - 1,), (0,)), ((), ())) and ranks[1] <= 2:
                     return node("MatMul", *inputs)
                 return node("Einsum", *inputs, equation=_einsum(ranks, *numbers))
-        place = source_info_util.summarize(equation.source_info)
-        raise UsageError(
-            f"This policy uses the JAX operation {kind}, which cannot be exported: {place}"
-        )
-
-
-def _both_branches(branches: Any, index: Any, *inputs: Any) -> list[Any]:
-    no, yes = (jaxpr_as_fun(branch)(*inputs) for branch in branches)
-    return [jnp.where(index > 0, a, b) for a, b in zip(yes, no, strict=True)]
+        raise UsageError(f"This policy uses the JAX operation {kind}, which cannot be exported.")
 
 
 def _origins(equation: Any, inputs: list[Any]) -> np.ndarray:

@@ -31,7 +31,7 @@ class LabelsThenBits(eqx.Module):
         self.labels = labels
 
     def logits(self, context: Context, code: Bits) -> Bits:
-        """Of each bit of `code`, given those that it depends on."""
+        """The logit of each bit of `code`, given those that it depends on."""
         labelled = jnp.concatenate([context, code[:, : self.labels]], axis=-1)
         return jnp.concatenate([self.of_labels(context), self.of_bits(labelled)], axis=-1)
 

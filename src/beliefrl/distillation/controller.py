@@ -85,7 +85,7 @@ class Memory(NamedTuple):
     running: Float[Array, ""]
     """0 in the first state of an episode."""
     reward: Float[Array, ""]
-    """Of the step into this state."""
+    """The reward of the step into this state."""
 
 
 class Controller(Policy, Module):
@@ -182,7 +182,7 @@ class Controller(Policy, Module):
         return jnp.concatenate(parts), jnp.concatenate(bits) if bits else jnp.zeros(0)
 
     def logits(self, state: Array, labels: Array) -> Float[Array, "*batch bit"]:
-        """Of the learned bits. `labels` starts with the expression labels."""
+        """The logits of the learned bits. `labels` starts with the expression labels."""
         count = len(self.blueprint.labels.expressions)
         inputs = [self.moments.standardise(state), *[2 * labels[..., :count] - 1] * (count > 0)]
         return MOST_LOGIT * jnp.tanh(self.encoder(jnp.concatenate(inputs, axis=-1)) / MOST_LOGIT)

@@ -23,12 +23,12 @@ class History(NamedTuple):
     """What a teacher with memory has yet to be told, for each row."""
 
     trial: Int[np.ndarray, " row"]
-    """Its place in the batch."""
+    """The index of each row's trial in the batch."""
     begins: Bool[np.ndarray, " row"]
     last: Transition
     """The step before, unless the trial begins."""
     seed: int = 0
-    """Of the batch."""
+    """The batch's seed."""
 
 
 class DAggerPolicy(Policy):

@@ -51,6 +51,8 @@ class ImitationMethodConfig(DistillConfig):
 
 
 class Imitation(Objective):
+    """The default objective: copy the teacher through bits that a model can predict."""
+
     def init(self, rng: np.random.Generator, state_size: int) -> Model:
         return {"transition": self._transition(rng), "reward": self._reward(rng)}
 

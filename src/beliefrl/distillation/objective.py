@@ -21,7 +21,7 @@ Model = dict[str, Any]
 
 class Batch(NamedTuple):
     moves: Moves
-    """With standardised rewards."""
+    """Transitions, whose rewards are standardised."""
     weight: Float[Array, " batch"]
     uniform: dict[str, Float[Array, "batch _"]]
     time: Float[Array, ""]
@@ -36,6 +36,8 @@ class Loss(NamedTuple):
 
 
 class Objective(ABC):
+    """A loss for a controller's bits, with the networks that it needs beside the controller's."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.latent = blueprint, blueprint.config.latent
 

@@ -43,7 +43,7 @@ def marginal_entropy(
 
 
 def choice_log_density(y: Choices, logits: Choices, temperature: ArrayLike) -> Array:
-    """Of y = log softmax((logits + Gumbel noise) / temperature)."""
+    """The log density of y = log softmax((logits + Gumbel noise) / temperature)."""
     count = y.shape[-1]
     constant = math.lgamma(count) + (count - 1) * jnp.log(temperature)
     return constant + jax.nn.log_softmax(logits - temperature * y).sum(axis=-1)

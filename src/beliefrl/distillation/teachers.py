@@ -52,7 +52,7 @@ class Teacher(NamedTuple):
     policy: Callable[[Spec], Policy]
     """Raises UsageError if the teacher does not fit the family."""
     record: Record | None = None
-    """Of a teacher that is a run."""
+    """The teacher's record, if it is a run."""
     tracker: ContextPolicy | None = None
     """The teacher itself, if its actions depend on more than the observation."""
     code: Any = None

@@ -183,7 +183,7 @@ def function_again(labels: Labels, given: Any) -> Callable[..., Any] | None:
 def _checked(
     labels: Labels, function: Callable[..., Any] | None, spec: Spec, observation: Any, info: Any
 ) -> tuple[Labels, list[str]]:
-    """With the function's names; and warnings from an episode's first state."""
+    """The labels with the function's names added, and warnings from an episode's first state."""
     space, early = spec.observation_space, []
     if function is not None:
         labeller = Labeller.discover(function, observation, info)

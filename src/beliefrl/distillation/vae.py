@@ -31,11 +31,11 @@ _CALM_CHANGE, _CALM_UPDATES, _MOST_ENCODER_UPDATES = 0.5, 10, 100
 @dataclass(frozen=True, kw_only=True)
 class VAEConfig:
     encoder_temperature: Positive = 2 / 3
-    """Of the relaxed bits, at the start."""
+    """Temperature of the relaxed bits, at the start."""
     encoder_decay: Fraction = 1e-5
     """The fraction by which it falls with each update. The action encoder's falls alike."""
     prior_temperature: Positive = 0.5
-    """Of the transition model's relaxed bits, at the start."""
+    """Temperature of the transition model's relaxed bits, at the start."""
     prior_decay: Fraction = 1e-5
     """The fraction by which it falls with each update. The latent policy's falls alike."""
     entropy_weight: NonNegative = 1.0
@@ -66,7 +66,7 @@ class VAEMethodConfig(DistillConfig):
 
 
 class Turn(NamedTuple):
-    """Of aggressive training (He et al., 2019)."""
+    """The state of aggressive encoder training (He et al., 2019)."""
 
     encoder_updates: Float[Array, ""]
     calm_updates: Float[Array, ""]
@@ -90,6 +90,8 @@ class _Acting(NamedTuple):
 
 
 class VAE(Objective):
+    """VAE-MDP's objective (Delgrange, Nowé and Pérez, 2022): a variational bound on the moves."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         whole = cast(VAEMethodConfig, blueprint.config)

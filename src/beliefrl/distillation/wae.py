@@ -34,13 +34,13 @@ _STRAYING = 0.2
 @dataclass(frozen=True, kw_only=True)
 class WAEConfig:
     encoder_temperature: Positive = 1 / 3
-    """Of the relaxed bits."""
+    """Temperature of the relaxed bits."""
     prior_temperature: Positive = 1 / 3
-    """Of the bits that the transition model and the stationary prior draw."""
+    """Temperature of the bits that the transition model and the stationary prior draw."""
     policy_temperature: Positive = 2 / 3
-    """Of the latent actions that the policy draws."""
+    """Temperature of the latent actions that the policy draws."""
     action_temperature: Positive = 1 / 3
-    """Of the action encoder, for continuous actions."""
+    """Temperature of the action encoder, for continuous actions."""
     stationary_weight: NonNegative = 1.0
     """On the distance between the real codes and the stationary prior."""
     transition_weight: NonNegative = 1.0
@@ -61,6 +61,8 @@ class WAEMethodConfig(DistillConfig):
 
 
 class WAE(Objective):
+    """WAE-MDP's objective (Delgrange, Nowé and Pérez, 2023): moves are matched by critics."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         self.config = cast(WAEMethodConfig, blueprint.config).wae

@@ -57,7 +57,7 @@ def find_parts(space: Space) -> list[ObservationPart]:
 
 
 def picture_shape(images: Sequence[ObservationPart]) -> tuple[int, int, int]:
-    """Of the images as the channels of one; zeros without any."""
+    """The shape of all images joined along their channels; zeros without any."""
     shapes = [part.picture_shape for part in images] or [(0, 0, 0)]
     if len({shape[:2] for shape in shapes}) > 1:
         raise UsageError(

@@ -19,6 +19,8 @@ MOST_TRIAL_STEPS, MOST_FEATURES = 100_000, 2**20
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Spec:
+    """A family's spaces, trial length and task counts: all that a method is built from."""
+
     observation_space: Space
     action_space: Space
     episodes_per_trial: int

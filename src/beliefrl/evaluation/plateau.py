@@ -26,7 +26,7 @@ class _Returns(NamedTuple):
     mean: float
     spread: float
     error: float
-    """Of the mean."""
+    """The standard error of the mean."""
     skew: float
 
     @staticmethod
@@ -61,7 +61,7 @@ class Plateau:
         return most if self.reached is None else min(most, round((1 + ANNEALING) * self.reached))
 
     def progress(self, frames: int, most: int) -> float:
-        """Of the schedules, which hurry to their end from the plateau on."""
+        """How far the schedules are, from 0 to 1. They speed up once the plateau is reached."""
         if self.reached is None or (end := self.end(most)) == most:
             return frames / most
         before = self.reached / most

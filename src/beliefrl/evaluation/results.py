@@ -52,9 +52,9 @@ class Evaluation:
     success: float | None
     """The share of episodes in which `info["success"]` was ever true."""
     final_success: float | None = None
-    """That share among the last episodes of the trials."""
+    """The share of successes among the trials' last episodes."""
     episode_successes: tuple[float, ...] | None = None
-    """That share for each episode of a trial."""
+    """The share of successes in each episode of a trial."""
     trials: int
     protocol: str
     references: dict[str, float]

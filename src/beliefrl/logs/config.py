@@ -48,7 +48,7 @@ class DataConfig:
     action_low: tuple[float, ...] = ()
     """With no environment: the least action, for all entries or for each; else the least logged."""
     action_high: tuple[float, ...] = ()
-    """The same for the greatest action."""
+    """Like action_low, for the greatest action."""
     observations: Literal["auto", "discrete", "continuous"] = "auto"
     """With no environment: `auto` is continuous, unless the logs store their space."""
 

@@ -50,7 +50,7 @@ class Logs:
         return Transition(*(array[steps] for array in self.steps))
 
     def fingerprint(self) -> str:
-        """The same for the same data, whatever its format."""
+        """A hash of the data, which does not depend on the format that it was read from."""
         value = zlib.crc32("\n".join(self.tasks).encode())
         whole = (self.borders.astype(np.int64), self.episode_task.astype(np.int64))
         for array in (*self.steps, *whole, self.parameters, self.held_out):

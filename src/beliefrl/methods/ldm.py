@@ -38,7 +38,7 @@ Weights = Float[Array, "trial latent source"]
 
 
 class LatentDynamicsMixture(VirtualLearner):
-    """For test tasks that lie between the training tasks, and differ from them in reward."""
+    """RL² with virtual tasks, for test tasks whose rewards lie between the training tasks'."""
 
     def update(
         self, state: VirtualState, trials: Trials, key: PRNGKeyArray

@@ -14,7 +14,7 @@ from beliefrl.methods.presets import read_presets
 
 
 class OffPolicyVariBAD(OnlineLearner):
-    """For a slow simulator: it takes fewer frames than VariBAD, and more computation for each."""
+    """VariBAD from a replay buffer. For a slow simulator: fewer frames, more work for each."""
 
     def update(
         self, state: OffPolicyState, trials: Trials, key: PRNGKeyArray

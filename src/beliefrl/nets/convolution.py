@@ -26,7 +26,7 @@ class PixelConfig:
     shift: Natural = 2
     """In updates, each image is moved by up to this many pixels."""
     channels: Width = 16
-    """Of each of the four convolutions."""
+    """Channels of each of the four convolutions."""
     trunk: Width = 50
     """Width to which the actor, and the critic, reduce the last convolution."""
     blind_frames: Frames[Natural] = 0

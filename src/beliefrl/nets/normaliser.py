@@ -17,6 +17,8 @@ Inputs = dict[str, Float[Array, "*batch _"]]
 
 
 class RunningMeanStd(NamedTuple):
+    """The mean and variance of all batches so far."""
+
     mean: Float[Array, " size"]
     variance: Float[Array, " size"]
     weight: Float[Array, ""]

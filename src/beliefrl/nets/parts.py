@@ -17,13 +17,13 @@ class Sizes:
     """The widths that a part is built for."""
 
     inputs: int
-    """Of what it reads: an embedded step, a normalised observation, or the latent."""
+    """Width of what it reads: an embedded step, a normalised observation, or the latent."""
     hidden: int
     """The width that the settings ask of a memory."""
     state: int
-    """Of a normalised observation."""
+    """Width of a normalised observation."""
     action: int
-    """Of an action, with discrete entries one-hot."""
+    """Width of an action, with discrete entries one-hot."""
     spec: Spec
 
 

@@ -45,7 +45,7 @@ class InputPartsConfig:
     action_groups: tuple[Count, ...] = ()
     """That distance is the mean over groups of these sizes; by default there is one group."""
     width: Width = 128
-    """Of those layers."""
+    """Width of the layers for embedded and pooled parts."""
 
     @property
     def special(self) -> set[str]:

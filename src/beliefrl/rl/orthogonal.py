@@ -47,7 +47,7 @@ def _blocks(like: PyTree) -> list[Int[np.ndarray, "rows columns"]]:
 
 
 def _evened(stack: Float[Array, "block rows columns"]) -> Float[Array, "block rows columns"]:
-    """By Newton-Schulz iteration."""
+    """Moves all singular values towards 1, by Newton-Schulz iteration."""
     first, third, fifth = _QUINTIC
 
     def improve(_: int, x: Array) -> Array:

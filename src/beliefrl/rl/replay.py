@@ -104,7 +104,7 @@ def _blank(layout: Layout, count: int, with_bonus: bool = False) -> Any:
 
 
 def _as_rows(layout: Layout, steps: Any, bonus: Any) -> Stored:
-    """Of one trial, without its padding."""
+    """The rows of one trial, whose `steps` have no padding."""
     episodes, start = [], 0
     for stop in (np.flatnonzero(steps.episode_end) + 1).tolist():
         times = np.arange(start, stop, layout.repeat)

@@ -46,7 +46,7 @@ class Outcome:
     device: str = ""
     teacher: str | None = None
     claims: list[dict[str, Any]] = field(default_factory=list)
-    """Of a distilled controller's certificate."""
+    """The claims of a distilled controller's certificate."""
 
     @staticmethod
     def of(

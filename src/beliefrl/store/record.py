@@ -24,6 +24,8 @@ def _versions() -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """A run's method, environment, seed and settings, from which it can be rebuilt."""
+
     method: str
     env: str | None
     """The name that imports the environment; None if it was built in Python."""

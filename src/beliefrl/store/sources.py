@@ -65,7 +65,7 @@ class Sources:
     """What the agent's users should know about its training."""
 
     def with_code(self, role: str, *given: Any) -> "Sources":
-        """With the files behind `given` as all of that role."""
+        """A copy in which the files behind `given` replace those of that role."""
         others = [file for file in self.files if file.role != role]
         return dataclasses.replace(self, files=[*others, *files_behind(role, *given)])
 

@@ -40,7 +40,7 @@ class Job:
     evaluation: dict[str, Any]
     certification: dict[str, Any]
     names: dict[str, Any]
-    """Of its environment, method and teacher, for the outcome."""
+    """The names of its environment, method and teacher, for the outcome."""
     directory: str
     """Where relative paths start."""
     registered: dict[str, bytes]

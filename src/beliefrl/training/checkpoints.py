@@ -100,6 +100,8 @@ def discard_after(folder: Folder, restored: Restored) -> None:
 
 
 class Saver:
+    """Holds metrics until the next checkpoint, and writes agents and checkpoints."""
+
     def __init__(self, folder: Folder, record: Record, config: RunConfig, start: Restored) -> None:
         self._folder, self._config, self._shards = folder, config, start.shards
         self._rows: list[tuple[float, metrics.Row]] = []

@@ -204,7 +204,7 @@ def default_settings_on(
 
 
 def _class_count(env: Env) -> int:
-    """Of the training tasks, found without a simulator."""
+    """The number of classes among the training tasks, found without a simulator."""
     family = env if isinstance(env, CompiledEnv) else as_task_family(env)
     tasks = family.tasks("train") if isinstance(family, CompiledEnv) else family.train_tasks
     names = name_classes(family.task_class, {"train": tasks})

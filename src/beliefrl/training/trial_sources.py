@@ -42,6 +42,8 @@ class Order(NamedTuple):
 
 
 class TrialSource(Protocol):
+    """Gives the loop its batches: from an environment, from logs, or from a teacher."""
+
     def draw(self, orders: list[Order], seeds: int) -> list[Trials]:
         """A batch for each order. `seeds` is the most orders that a call will ever have."""
 

@@ -179,7 +179,7 @@ class BatchedSimulator(Simulator):
                 self._labels.started(self._first + row, self._taken[row], *first)
 
     def _reset(self, now: Stepped, rows: Flags, ended: Flags) -> None:
-        """Those that do not reset themselves."""
+        """Reset the environments that do not reset themselves."""
         vector = self.vector
         assert vector is not None
         if vector.resets_rows and rows.any():

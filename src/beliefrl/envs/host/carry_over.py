@@ -212,7 +212,7 @@ class CarryOver:
             return self._play(env)
 
     def _whole_episode(self, env: Any, seed: int) -> int:
-        """As far as the time allows. Returns its most steps."""
+        """Play an episode for as long as the time allows. Returns its most steps."""
         deadline = time.monotonic() + self._effort.seconds
         steps = min(self._limit, _LONGEST_EPISODE)
 

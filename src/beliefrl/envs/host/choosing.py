@@ -14,7 +14,7 @@ Flags = Bool[np.ndarray, " trial"]
 
 class Actor(Protocol):
     def share(self, rows: Any) -> "Actor":
-        """The same for only these trials."""
+        """An actor for only these trials."""
 
     def start(self, count: int) -> None: ...
 
@@ -27,7 +27,7 @@ class Actor(Protocol):
 
 
 class ScriptedActor:
-    """Its noise is its actions."""
+    """Plays given actions, which it receives in place of noise."""
 
     def share(self, rows: Any) -> "ScriptedActor":
         return self

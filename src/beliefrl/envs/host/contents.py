@@ -95,7 +95,7 @@ def restored(found: Generators) -> Iterator[None]:
 
 
 def state_of(generator: Any) -> str | None:
-    """It changes with each draw. None for a space that has no generator yet."""
+    """A value that changes with each draw. None for a space that has no generator yet."""
     if isinstance(generator, Space):
         return None if generator._np_random is None else state_of(generator._np_random)
     if isinstance(generator, random.Random):

@@ -13,7 +13,7 @@ from beliefrl.envs.host.simulator import RESETTING, Packed, Simulator, Stepped
 from beliefrl.envs.spec import Spec
 
 VALID = 6
-"""Its place among the columns."""
+"""The index of the validity mask among the columns."""
 
 
 class Played(NamedTuple):
@@ -26,7 +26,7 @@ class Played(NamedTuple):
 
 class Paused(NamedTuple):
     needs_noise: bool
-    """Otherwise its time was up."""
+    """Whether it paused for more noise; if not, its time was up."""
 
 
 class Game:

@@ -56,7 +56,7 @@ class Recording:
     own_generators: set[str] = field(default_factory=set)
     """The paths of those that outlast a seeded reset; of spaces, only if they were used."""
     drawn_from: set[str] = field(default_factory=set)
-    """Those among them that this trial used."""
+    """The paths among `own_generators` that this trial drew from."""
     late_generator: bool = False
     """Whether one of them was made only by the first reset."""
     running_statistics: str | None = None

@@ -90,6 +90,8 @@ def whole_group(first: int) -> int:
 
 
 class Simulator:
+    """Steps one worker's share of a batch of trials, with an environment for each."""
+
     def __init__(self, family: TaskFamily, whereabouts: Int[np.ndarray, "2"]) -> None:
         """`whereabouts` is kept at (trial, step), so that a failure can be placed from outside."""
         self.family, self.whereabouts = family, whereabouts.data

@@ -92,7 +92,7 @@ class Vector:
         }
 
     def first_info(self, info: Any, row: int) -> dict[str, Any]:
-        """That of the reset which this call made."""
+        """The info of the reset that this step made."""
         return self.info({k: x for k, x in info.items() if "final_" not in str(k)}, row)
 
     def successes(self, info: Any) -> Any:

@@ -91,8 +91,8 @@ class BrainInspired(OnPolicyLearner):
         state, value_metrics = self.improve_value_level(
             state, trials, batch, jax.random.fold_in(key, 4)
         )
-        state, of_ppo = self.ppo_update(state, trials, batch, key)
-        return state, bonus_metrics | value_metrics | of_ppo
+        state, ppo_metrics = self.ppo_update(state, trials, batch, key)
+        return state, bonus_metrics | value_metrics | ppo_metrics
 
     def improve_value_level(
         self, state: BIMRLState, trials: Trials, batch: ppo.Batch, key: PRNGKeyArray
@@ -118,9 +118,8 @@ class BrainInspired(OnPolicyLearner):
         rate = annealed(config.learning_rate, config.final_rate, self.progress(state))
         parts, options = {"value_level": policy.value}, Adam(rate, config.max_grad_norm)
         parts, adam, metrics = descend(loss, parts, state.value_adam, drawn, options)
-        return state.replace(
-            policy=policy.replace(value=parts["value_level"]), value_adam=adam
-        ), metrics
+        policy = policy.replace(value=parts["value_level"])
+        return state.replace(policy=policy, value_adam=adam), metrics
 
     def store(self, state: Any, trials: Trials) -> Any:
         explored, exploited = self._by_branch(trials)

@@ -66,7 +66,7 @@ class BOReLState(OffPolicyState):
 
 
 class OfflineVariBAD(OffPolicyLearner):
-    """For logs of many tasks and no simulator. Each part learns in its own phase, then is frozen.
+    """VariBAD from the logs of many tasks. Each part learns in its own phase, then is frozen.
 
     The logs' trials mix episodes from several tasks, relabelled with one task's rewards, so that
     the belief cannot tell the task from the behaviour that was logged in it.

@@ -29,7 +29,7 @@ _MIXED = 3
 
 class SamplerState(NamedTuple):
     usage: RunningMeanStd
-    """Of the composition, over all steps so far."""
+    """Running moments of the composition, over all steps so far."""
     finals: Compositions
     """A sample from the end of the latest real trial in each place of the batch."""
 

@@ -31,7 +31,7 @@ from beliefrl.settings.tree import override, section
 
 
 class SubtaskDecomposition(VirtualLearner):
-    """For families whose tasks are of different kinds that share parts, as in Meta-World."""
+    """VariBAD with a mixture belief and virtual tasks, for tasks of kinds that share subtasks."""
 
     def update(
         self, state: VirtualState, trials: Trials, key: PRNGKeyArray

@@ -27,7 +27,7 @@ class SubtaskConfig:
     layers: tuple[Width, ...] = (64,)
     """Hidden layers of the network for the composition, and of that for the latent."""
     temperature: Positive = 1.0
-    """Of the Gumbel-softmax sample of the composition."""
+    """Temperature of the Gumbel-softmax sample of the composition."""
     categorical_weight: NonNegative = 1.0
     """Weight on the composition's KL to the uniform one, times belief.kl_weight."""
     occupancy_weight: NonNegative = 1.0

@@ -36,7 +36,7 @@ def mean(scores: Scores) -> Values:
 
 
 def median(scores: Scores) -> Values:
-    """Of the environments' means."""
+    """The median of the environments' means."""
     return np.median([runs.mean(axis=-1) for runs in scores], axis=0)
 
 
