@@ -162,6 +162,7 @@ class Attention(extend.SequenceModel):
         return window, self.attend(window[:1], window, window)[0]
 
 
+@pytest.mark.slow
 def test_stock_equinox_layers_train_resume_and_export(tmp_path):
     method, env = extend.with_parts("rl2", attention=Attention), "targets:compiled_continuous"
     run = beliefrl.train(method, env, out=tmp_path / "run", config=SHORT, progress=False)
@@ -217,11 +218,12 @@ def test_the_elbo_alone_trains_convolutions_that_act_in_workers_and_export(tmp_p
     ("method", "kind"),
     [
         ("dqn", "bebold"),
-        ("mql", "bebold"),
         *(
             pytest.param(*x, marks=pytest.mark.slow)
             for x in [
-                *itertools.product(("memoryless", "oracle", "sac", "drqv2", "ldm"), ["bebold"]),
+                *itertools.product(
+                    ("memoryless", "oracle", "sac", "mql", "drqv2", "ldm"), ["bebold"]
+                ),
                 *itertools.product(("sdvt", "varibad-off-policy"), ["curiosity"]),
             ]
         ),
