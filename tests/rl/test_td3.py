@@ -236,9 +236,7 @@ def test_each_loss_moves_only_its_own_networks(played):
 
     @jax.jit
     def both(nets):
-        judged, seen, _ = learner.algorithm.improve_critic(
-            nets, batch, batch.reward, KEY, NOW, None
-        )
+        judged, seen, _ = learner.algorithm.improve_critic(nets, batch, batch.reward, KEY, NOW)
         return judged, learner.algorithm.improve_actor(nets, seen, KEY, NOW)
 
     names = ("encoder", "critic", "actor", "target_critic")

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse, stats
 
 from beliefrl import UsageError
-from beliefrl.belief.subsampling import Subsample
 from beliefrl.verify import bounds, files, solving, storm
-from beliefrl.verify.audit import Audit
+from beliefrl.verify.audit import Audit, Terms
 from beliefrl.verify.finite import FiniteModel
 from beliefrl.verify.intervals import bernstein, clopper_pearson, samples_for
 from beliefrl.verify.latent import LatentModel, Walks, counted_model
@@ -139,7 +138,7 @@ def test_an_exact_quotient_has_no_loss_and_no_gap():
 
 def terms(*formulas, **changes):
     usual = {"confidence": 0.99, "precision": 0.02, "discount": 0.5, "ranges": Ranges((-1, 1))}
-    return Subsample(
+    return Terms(
         properties=[parse_property(text, NAMES) for text in formulas],
         label_names=NAMES,
         **usual | {"episodes_per_trial": 1, "trial_steps": 2} | changes,

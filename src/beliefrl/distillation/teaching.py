@@ -152,7 +152,7 @@ def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
 
 
 def with_labels(setup: Setup, given: Any) -> Setup:
-    """RolloutExtras where the label function is now, if it was given again."""
+    """Notes where the label function is now, if it was given again."""
     if given is None:
         return setup
     labels, function = read_labels(given)
