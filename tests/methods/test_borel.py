@@ -230,6 +230,7 @@ def test_an_offline_agent_exports(tmp_path, run):
             "reward function failed on task 'left'",
         ),
         ("borel --data LOGS --policy.inputs state task", "tasks are not numbers"),
+        ("borel --data LOGS --run.stop plateau", "cannot stop on a plateau"),
         ("borel --data nowhere.csv", "does not exist"),
         ("sac gridworld", "Use dqn"),
         ("dqn semicircle", "Use sac"),

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -11,7 +10,6 @@ from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.normaliser import Normaliser
 from beliefrl.rl.bonus import Bonus
-from beliefrl.rl.buffer import Buffer
 from beliefrl.rl.optimiser import progress_between
 
 
@@ -29,17 +27,13 @@ class AgentLearner:
     def progress(self, state: Any) -> Float[Array, ""]:
         return progress_between(state.frames, 0, self.config.run.frames)
 
-    def annealed(self, state: Any, progress: float) -> Any:
-        return state.replace(frames=parameter(np.array(progress * self.config.run.frames)))
-
-    def lengthened(self, state: Any, steps: int) -> Any:
-        def is_buffer(node: Any) -> bool:
-            return isinstance(node, Buffer)
-
-        return jax.tree.map(
-            lambda x: x.lengthened(steps) if is_buffer(x) else x, state, is_leaf=is_buffer
-        )
-
     def new_bonus(self, rng: np.random.Generator, normaliser: Normaliser) -> Bonus | None:
         config, inputs = self.config.bonus, normaliser.sizes["state"]
         return None if config.kind == "none" else Bonus(rng, config, self.spec, inputs)
+
+
+class AnnealingLearner(AgentLearner):
+    """A learner whose schedules can be hurried to their end, so that it can stop on a plateau."""
+
+    def annealed(self, state: Any, progress: float) -> Any:
+        return state.replace(frames=parameter(np.array(progress * self.config.run.frames)))

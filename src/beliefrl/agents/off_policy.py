@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.agents.learner import AgentLearner
+from beliefrl.agents.learner import AgentLearner, AnnealingLearner
 from beliefrl.agents.off_policy_config import OffPolicyConfig
 from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
 from beliefrl.agents.relabelling import memories, transitions
@@ -116,12 +116,15 @@ class OffPolicyLearner(AgentLearner):
         return state.policy
 
 
-class OnlineLearner(OffPolicyLearner):
+class OnlineLearner(OffPolicyLearner, AnnealingLearner):
     """Learns from a buffer of its own trials."""
 
     def store(self, state: S, trials: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
         buffer = state.buffer.add(trials, trials.valid[:, 0])
         return self.update_normalisers(state, trials).replace(buffer=buffer), {}
+
+    def lengthened(self, state: S, steps: int) -> S:
+        return state.replace(buffer=state.buffer.lengthened(steps))
 
     def init(self, rng: np.random.Generator) -> OffPolicyState:
         batch = self.config.run.trials_per_iteration

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.agents.config import OnPolicyConfig
-from beliefrl.agents.learner import AgentLearner
+from beliefrl.agents.learner import AnnealingLearner
 from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
 from beliefrl.core.method import Metrics, Phase
 from beliefrl.core.policy import Percept
@@ -125,7 +125,7 @@ class OnPolicyState(Module):
 S = TypeVar("S", bound=OnPolicyState)
 
 
-class OnPolicyLearner(AgentLearner, ABC):
+class OnPolicyLearner(AnnealingLearner, ABC):
     """A method that learns by PPO derives from this, and writes its `update` from these steps."""
 
     policy_class: ClassVar[type[PPOPolicy]] = PPOPolicy
@@ -260,6 +260,10 @@ class OnPolicyLearner(AgentLearner, ABC):
         ppo_state = PPOState(adam_state(policy.ppo_params), RunningMeanStd.unit(1))
         bonus = self.new_bonus(rng, policy.normaliser)
         return OnPolicyState(policy, ppo_state, belief, parameter(np.zeros(())), bonus)
+
+    def lengthened(self, state: S, steps: int) -> S:
+        belief = state.belief and state.belief.replace(buffer=state.belief.buffer.lengthened(steps))
+        return state.replace(belief=belief)
 
     def buffers(self, *sizes: int) -> list[Buffer]:
         """One buffer for each behaviour policy, sized in proportion to its share of a batch."""

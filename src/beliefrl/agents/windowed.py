@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.agents.learner import AgentLearner
+from beliefrl.agents.learner import AnnealingLearner
 from beliefrl.agents.parts import sizes_for
 from beliefrl.agents.window_policy import WindowPolicy
 from beliefrl.agents.windowed_config import WindowedConfig
@@ -39,7 +39,7 @@ class WindowedState(Module):
     """Normalises whole observations, images included, for the bonus."""
 
 
-class WindowedLearner(AgentLearner):
+class WindowedLearner(AnnealingLearner):
     """MQL's and DrQ-v2's loop: store each batch of trials, then make the updates that are due."""
 
     def __init__(self, config: WindowedConfig, spec: Spec, algorithm: type[TD3], own: Any) -> None:

@@ -134,6 +134,10 @@ class BrainInspired(OnPolicyLearner):
         buffers = filter(None, (state.belief.buffer, state.other_buffer))
         return joined([buffer.sample(key, shape) for buffer in buffers], axis=1)
 
+    def lengthened(self, state: Any, steps: int) -> Any:
+        other = state.other_buffer and state.other_buffer.lengthened(steps)
+        return super().lengthened(state, steps).replace(other_buffer=other)
+
     def init(self, rng: np.random.Generator) -> BIMRLState:
         state, sizes, other, other_buffer = super().init(rng), self.config.batch_sizes, None, None
         value_adam = state.policy.value and adam_state(state.policy.value)
