@@ -70,8 +70,8 @@ class WindowedLearner(AnnealingLearner):
             state, paid = state.replace(bonus=bonus), np.asarray(intrinsic.bonus)
         replay.add(trials, paid)
         sees = replay.frames >= (config.pixels.blind_frames if config.pixels else 0)
-        progress = min(1, float(state.frames) / config.run.frames)
-        now = Stage(np.float32(progress), state.exploration, trunk_learns=np.float32(sees))
+        progress = np.float32(self._host_progress(state))
+        now = Stage(progress, state.exploration, trunk_learns=np.float32(sees))
         measured: list[Metrics] = []
         for _ in range(self._calls(replay.frames) - done):
             batches = self.draw(state, replay, rng, (self._per_call, config.td.batch_steps))
@@ -88,10 +88,9 @@ class WindowedLearner(AnnealingLearner):
     ) -> Batch:
         td, weights = self.config.td, (1.0, 0.0)
         if state.bonus is not None:
-            progress = min(1, float(state.frames) / self.config.run.frames)
             weights = (
                 1 / float(state.bonus.unit),
-                annealed(1, self.config.bonus.final_weight, progress),
+                annealed(1, self.config.bonus.final_weight, self._host_progress(state)),
             )
         return replay.batch(replay.draw(rng, shape), td.steps, td.discount, weights)
 
@@ -146,6 +145,10 @@ class WindowedLearner(AnnealingLearner):
     def policy(self, state: WindowedState) -> WindowPolicy:
         own = (state.networks.encoder, state.networks.actor, state.exploration, state.random)
         return WindowPolicy(*own, self.config.acting.noisy_share, self.algorithm)
+
+    def _host_progress(self, state: WindowedState) -> float:
+        """`progress` as a Python number, for the loop that runs outside JAX."""
+        return min(1, float(state.frames) / self.config.run.frames)
 
     def _calls(self, frames: int) -> int:
         waited = max(0, frames - self.config.replay.warmup_frames)

@@ -1,6 +1,7 @@
 """What a belief must predict: rewards, next states or the task, each as a term of the ELBO."""
 
 import math
+from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -106,10 +107,38 @@ class DecoderConfig:
         return by_kind.get(self.reward_heads, ())
 
 
-class RewardDecoder(LossTerm):
+class TransitionDecoder(LossTerm):
+    """Decodes part of each transition from the latent. The policy also reads its `errors`."""
+
+    name: ClassVar[str]
+    dropout_stream: ClassVar[int]
+    network: MLP | StepDecoder
+
+    def __call__(self, batch: BeliefBatch) -> Weighted:
+        steps, (model, normaliser) = batch.transitions, batch.internals[:2]
+        mask = self.mask(jax.random.fold_in(batch.key, self.dropout_stream), steps.reward.shape)
+        errors = self.errors(model, normaliser, batch.latent, steps, batch.weights, mask)
+        return {self.name: (getattr(self.settings, f"{self.name}_weight"), errors)}
+
+    def mask(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Mask:
+        return None if isinstance(self.network, MLP) else self.network.mask(key, shape)
+
+    @abstractmethod
+    def errors(
+        self,
+        model: BeliefModel,
+        normaliser: Normaliser,
+        latent: Latents,
+        steps: Transition,
+        weights: Float[Array, "trial #belief step"],
+        mask: Mask = None,
+    ) -> Float[Array, "trial belief"]: ...
+
+
+class RewardDecoder(TransitionDecoder):
     """p(reward | step, latent): for families whose tasks differ in their reward function."""
 
-    network: MLP | StepDecoder
+    name, dropout_stream = "reward", 1
     values: tuple[float, ...] = eqx.field(static=True)
     head_counts: tuple[int, ...] = eqx.field(static=True)
 
@@ -122,14 +151,6 @@ class RewardDecoder(LossTerm):
             self.network = MLP(rng, layers, relu, output_gain=0.1)
         else:
             self.network = _step_decoder(rng, config, sizes, config.reward_inputs, outputs)
-
-    def __call__(self, batch: BeliefBatch) -> Weighted:
-        mask = self.mask(jax.random.fold_in(batch.key, 1), batch.transitions.reward.shape)
-        model, normaliser = batch.internals[:2]
-        errors = self.errors(
-            model, normaliser, batch.latent, batch.transitions, batch.weights, mask
-        )
-        return {"reward": (self.settings.reward_weight, errors)}
 
     def errors(
         self,
@@ -158,9 +179,6 @@ class RewardDecoder(LossTerm):
         ]
         in_raw_units = self.settings.raw_units and likelihood == "squared"
         return sum(terms[1:], terms[0]).sum(axis=-1) * (moments.variance[0] if in_raw_units else 1)
-
-    def mask(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Mask:
-        return None if isinstance(self.network, MLP) else self.network.mask(key, shape)
 
     def reward_map(self, model: BeliefModel, latent: Latent) -> Float[Array, "*batch head"]:
         """Each head's prediction: standardised, or from 0 (least reward) to 1 (most)."""
@@ -201,9 +219,10 @@ class RewardDecoder(LossTerm):
         return jnp.ravel_multi_index(columns, self.head_counts, mode="clip")
 
 
-class StateDecoder(LossTerm):
+class StateDecoder(TransitionDecoder):
     """p(next state | state, action, latent): for families whose tasks differ in their dynamics."""
 
+    name, dropout_stream = "state", 2
     network: StepDecoder
 
     def __init__(
@@ -211,14 +230,6 @@ class StateDecoder(LossTerm):
     ) -> None:
         self.settings, outputs = config, target * (2 if config.state == "gaussian" else 1)
         self.network = _step_decoder(rng, config, sizes, ("state", "action"), outputs)
-
-    def __call__(self, batch: BeliefBatch) -> Weighted:
-        mask = self.network.mask(jax.random.fold_in(batch.key, 2), batch.transitions.reward.shape)
-        model, normaliser = batch.internals[:2]
-        errors = self.errors(
-            model, normaliser, batch.latent, batch.transitions, batch.weights, mask
-        )
-        return {"state": (self.settings.state_weight, errors)}
 
     def errors(
         self,

@@ -177,6 +177,8 @@ class GaussianPosterior(Posterior):
         return belief, {"kl": (1.0, belief_kl(mean, log_std, self.prior).mean(1, where=reached))}
 
 
+# Compiled on its own, which fixes the order in which its gradient is summed: seeded runs repeat
+# to the last bit only while that stays.
 @partial(jax.jit, static_argnames="prior")
 def belief_kl(
     mean: Float[Array, "trial time latent"],
