@@ -72,7 +72,12 @@ class EverySpace(gymnasium.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        return self._observation(), float(np.sum(action)) * len(self.task), False, False, {}
+        size = (
+            spaces.flatten(self.action_space, action)
+            if isinstance(action, dict | tuple)
+            else action
+        )
+        return self._observation(), float(np.sum(size)) * len(self.task), False, False, {}
 
     def _observation(self):
         draw = self.np_random.integers

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from beliefrl.agents.parts import ComposedConfig
 from beliefrl.belief.model import BeliefBatch, LossTerm
-from beliefrl.core.method import Learner, Method, MethodConfig, Phase, RunConfig
+from beliefrl.core.method import Learner, Method, MethodConfig, Phase, RunConfig, Settings
 from beliefrl.core.policy import Belief, Percept, Policy
 from beliefrl.core.trials import Transition, Trials
 from beliefrl.envs.spec import Spec
@@ -72,4 +72,10 @@ def with_parts(method: str | Method, /, **parts: type[Part]) -> Method:
                 raise UsageError(f"A method has one {role.__name__}. Choose {' or '.join(rivals)}.")
         return with_sections(config, **{name: kind.Settings() for name, kind in parts.items()})
 
-    return replace(base, defaults=defaults)
+    def untuned(spec: Spec) -> Settings:
+        """A memory of the user's stands alone, so that a comparison is of that memory."""
+        replaces = any(issubclass(kind, SequenceModel) for kind in parts.values())
+        settings = base.untuned(spec) if base.untuned else {}
+        return {k: x for k, x in settings.items() if not (replaces and k == "encoder.cell")}
+
+    return replace(base, defaults=defaults, untuned=untuned)

@@ -19,6 +19,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.nets.actor_critic import PolicyConfig
 from beliefrl.nets.inputs import FROM_ENCODER, InputConfig
+from beliefrl.nets.keyed import MOST_SLOTS, slot_count
 from beliefrl.nets.observations import (
     FlatEncoder,
     GridEncoder,
@@ -181,6 +182,13 @@ class OnPolicyConfig(AgentConfig):
         return self.policy_trains_encoder or self.memory is not None
 
     @property
+    def is_keyed(self) -> bool:
+        """Keyed slots are a part of the input `memory`, and only the policy's loss trains them."""
+        read = self.memory or self.encoder
+        is_read = read is not None and "keyed" in read.cell and "memory" in self.policy.inputs
+        return is_read and self.is_recurrent
+
+    @property
     def bootstraps(self) -> bool:
         if self.ppo.time_limit == "auto":
             return "clock" not in self.policy.inputs
@@ -198,6 +206,11 @@ class OnPolicyConfig(AgentConfig):
     def check(self, spec: Spec) -> None:
         super().check(spec)
         self.policy.check(spec, self.policy_inputs)
+        if self.is_keyed and not slot_count(spec):
+            raise UsageError(
+                f"A keyed memory needs discrete actions, with at most {MOST_SLOTS} combinations. "
+                "Use pooled in place of keyed."
+            )
         encodes = self.parts_of(ObservationEncoder) or (
             self.encoder and self.encoder.observation != "flat"
         )

@@ -14,15 +14,17 @@ from beliefrl.core.method import RunConfig, Settings
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.actor_critic import PolicyConfig
 from beliefrl.nets.inputs import InputName
+from beliefrl.nets.keyed import slot_count
 from beliefrl.nets.observations import WINDOW
 from beliefrl.rl.ppo import PPOConfig, lagged_momentum
 
 _BUFFER_BYTES, _ITERATION_FRAMES, _ITERATIONS = 64e6, 4096, 400
 _MINIBATCH_FRAMES, _MAZE_ITERATION_FRAMES = 1024, 10_000
+_SHORT_TRIAL, _LONG_TRIAL, _FEW_ACTIONS = 50, 256, 3
 
 
 def is_small(spec: Spec) -> bool:
-    return len(spec.observation_categories) <= 12 and len(spec.action_categories) <= 3
+    return len(spec.observation_categories) <= 12 and len(spec.action_categories) <= _FEW_ACTIONS
 
 
 def is_maze(spec: Spec) -> bool:
@@ -85,6 +87,55 @@ def for_speed(spec: Spec) -> Settings:
         "run.batch_steps": _ITERATION_FRAMES,
         "ppo.trim_padding": True,
         "ppo.orthogonal": 1.5,
+    }
+
+
+def for_memory(spec: Spec) -> Settings:
+    """For an agent whose policy trains its memory: VariBAD and RL²."""
+    if is_maze(spec):
+        return for_speed(spec)
+    # A GRU learns more from order, but is slow over a minibatch of a few long trials.
+    recurrence = "linear" if spec.trial_steps > _LONG_TRIAL else "gru"
+    return {
+        **for_speed(spec),
+        "encoder.cell": f"{recurrence}+{'keyed' if slot_count(spec) else 'pooled'}",
+        "encoder.previous_embedding": 16,
+        "bonus.kind": "rare",
+        **_for_tables(spec),
+        **_for_robots(spec),
+    }
+
+
+def _for_tables(spec: Spec) -> Settings:
+    """Where all is discrete, trying an option pays over the whole rest of the trial.
+
+    With less far-sighted credit, a policy explores only by its noise and does badly without it.
+    """
+    steps = spec.trial_steps
+    if steps <= _SHORT_TRIAL or not all((*spec.state_categories, *spec.action_categories)):
+        return {}
+    settings = {
+        "ppo.discount": round(float(np.clip(1 - 1 / steps, 0.97, 0.999)), 4),
+        "ppo.gae_lambda": round(float(np.clip(1 - 40 / steps, 0.8, 0.96)), 3),
+        "ppo.final_lambda": round(float(np.clip(1 - 5 / steps, 0.8, 0.995)), 3),
+        "ppo.sharpening": float(np.clip(steps // 50, 1, 6)),
+        # The last hundredth of the return comes slowly, and is what tables compare.
+        "run.plateau_rise": 0.005,
+    }
+    longer = {"ppo.entropy_weight": 0.02, "run.frames": min(10_000_000, 12_000 * steps)}
+    return settings | (longer if steps > _LONG_TRIAL else {})
+
+
+def _for_robots(spec: Spec) -> Settings:
+    """The entropy bonus is a sum over joints, and with many it would keep all of them noisy."""
+    if any(spec.action_categories) or len(spec.action_categories) <= _FEW_ACTIONS:
+        return {}
+    return {
+        "ppo.entropy_weight": 0.004,
+        "ppo.discount": 0.97,
+        "ppo.epochs": 4,
+        "policy.initial_log_std": -0.5,
+        "encoder.hidden_size": 32,
     }
 
 

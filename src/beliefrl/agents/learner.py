@@ -11,6 +11,9 @@ from beliefrl.nets.layers import parameter
 from beliefrl.nets.normaliser import Normaliser
 from beliefrl.rl.bonus import Bonus
 from beliefrl.rl.optimiser import progress_between
+from beliefrl.rl.rare_rewards import RareRewardBonus
+
+AnyBonus = Bonus | RareRewardBonus
 
 
 class AgentLearner:
@@ -27,8 +30,10 @@ class AgentLearner:
     def progress(self, state: Any) -> Float[Array, ""]:
         return progress_between(state.frames, 0, self.config.run.frames)
 
-    def new_bonus(self, rng: np.random.Generator, normaliser: Normaliser) -> Bonus | None:
+    def new_bonus(self, rng: np.random.Generator, normaliser: Normaliser) -> AnyBonus | None:
         config, inputs = self.config.bonus, normaliser.sizes["state"]
+        if config.kind == "rare":
+            return RareRewardBonus(config, self.spec)
         return None if config.kind == "none" else Bonus(rng, config, self.spec, inputs)
 
 

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.agents.learner import AgentLearner, AnnealingLearner
+from beliefrl.agents.learner import AgentLearner, AnnealingLearner, AnyBonus
 from beliefrl.agents.off_policy_config import OffPolicyConfig
 from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
 from beliefrl.agents.relabelling import memories, transitions
 from beliefrl.core.method import Metrics
 from beliefrl.core.policy import Percept
 from beliefrl.core.trials import Trials
+from beliefrl.envs.spaces import MASK
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import Module, parameter
 from beliefrl.nets.normaliser import Inputs
 from beliefrl.rl.algorithm import OneLossAlgorithm, Stage, TDState
-from beliefrl.rl.bonus import Bonus
 from beliefrl.rl.buffer import Buffer, uniform_places
 from beliefrl.rl.optimiser import AdamState, Params, adam_state
 
@@ -42,11 +42,13 @@ class ValuePolicy(ContextPolicy):
         return self.algorithm.noise(key, shape)
 
     def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, None]:
-        x, now = self.joined(self.inputs(memory, percept, noise)), Stage(self.progress)
-        return self.algorithm.act(self.network, x, self.for_action(noise), now), None
+        inputs, now = self.inputs(memory, percept, noise), Stage(self.progress)
+        x, mask = self.joined(inputs), [inputs[MASK]] if MASK in inputs else []
+        return self.algorithm.act(self.network, x, self.for_action(noise), now, *mask), None
 
     def joined(self, inputs: Inputs) -> Float[Array, "*batch inputs"]:
-        return jnp.concatenate([x for _, x in sorted(self.scaled(inputs).items())], axis=-1)
+        named = sorted(self.scaled(inputs).items())
+        return jnp.concatenate([x for name, x in named if name != MASK], axis=-1)
 
 
 class OffPolicyState(Module):
@@ -57,7 +59,7 @@ class OffPolicyState(Module):
     adam: AdamState
     belief_adam: Any
     frames: Float[Array, ""]
-    bonus: Bonus | None
+    bonus: AnyBonus | None
     buffer: Any = None
     """The replay buffer of trials; None for a learner from logs."""
 
@@ -108,7 +110,7 @@ class OffPolicyLearner(AgentLearner):
         inputs = sum(policy.input_sizes().values())
         critics, targets, adam = policy.algorithm.init(rng, inputs, policy=policy.network)
         del critics["policy"]
-        belief_adam = policy.belief_model and adam_state(policy.vae_params)
+        belief_adam = self.config.belief and adam_state(policy.vae_params)
         frames, bonus = parameter(np.zeros(())), self.new_bonus(rng, policy.normaliser)
         return OffPolicyState(policy, critics, targets, adam, belief_adam, frames, bonus)
 

@@ -60,6 +60,8 @@ class OffPolicyConfig(AgentConfig):
                     f"than the {_MOST_CHOICES:,} that it allows."
                 )
             return DQN(self.td, self.policy, self.dqn, counts)
+        if any(counts):
+            raise UsageError("Only the PPO methods can mix choices and real numbers. Use varibad.")
         if self.sac is None:
             raise UsageError("DQN needs discrete actions, and these are continuous. Use sac.")
         if None in space["low"] + space["high"]:
@@ -71,6 +73,8 @@ class OffPolicyConfig(AgentConfig):
         self.algorithm(spec)
         if unmet := {"task", "exact_belief"} & set(self.policy.inputs):
             raise UsageError(f"An off-policy agent cannot read {min(unmet)}. Use oracle for that.")
+        if self.encoder is not None and "keyed" in self.encoder.cell:
+            raise UsageError("Only the PPO methods read a keyed memory. Use pooled in its place.")
         if self.decoder is not None and self.decoder.task != "none":
             raise UsageError("An off-policy agent has no task decoder. Set decoder.task to none.")
         if self.belief is not None and self.belief.policy_gradient:

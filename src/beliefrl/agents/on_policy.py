@@ -7,23 +7,24 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from beliefrl.agents.config import OnPolicyConfig
-from beliefrl.agents.learner import AnnealingLearner
+from beliefrl.agents.learner import AnnealingLearner, AnyBonus
 from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
 from beliefrl.core.method import Metrics, Phase
 from beliefrl.core.policy import Percept
-from beliefrl.core.trials import Trials, real_trials, with_length
+from beliefrl.core.trials import Transition, Trials, real_trials, with_length
 from beliefrl.envs.spaces import action_scaling
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.actor_critic import ActorCritic
+from beliefrl.nets.distributions import Distribution
 from beliefrl.nets.inputs import FROM_ENCODER
+from beliefrl.nets.keyed import KeyedMemory, Slots
 from beliefrl.nets.layers import Module, parameter
-from beliefrl.nets.normaliser import Inputs, RunningMeanStd, feature_size
+from beliefrl.nets.normaliser import Inputs, RunningMeanStd
 from beliefrl.nets.parts import Weighted
 from beliefrl.rl import ppo
-from beliefrl.rl.bonus import Bonus
 from beliefrl.rl.buffer import Buffer
 from beliefrl.rl.optimiser import AdamState, Params, adam_state
 
@@ -42,26 +43,60 @@ class PPOPolicy(ContextPolicy):
     """Acts by PPO's actor, and can compute its decisions again for PPO's loss."""
 
     actor_critic: ActorCritic
+    keyed: KeyedMemory | None
+    sharpness: Float[Array, ""] | None
 
     def __init__(self, rng: np.random.Generator, config: OnPolicyConfig, spec: Spec) -> None:
         super().__init__(rng, config, spec)
-        self.actor_critic = ActorCritic(rng, config.policy, self.input_sizes(), spec)
+        state = self.normaliser.sizes["state"]
+        self.keyed = KeyedMemory(rng, spec, state) if config.is_keyed else None
+        self.sharpness = parameter(np.ones(())) if config.ppo.sharpening > 1 else None
+        self.actor_critic = self.new_actor_critic(rng)
+
+    def new_actor_critic(self, rng: np.random.Generator) -> ActorCritic:
+        slots = self.keyed.size if self.keyed else 0
+        return ActorCritic(rng, self.config.policy, self.input_sizes(), self.spec, slots)
+
+    def start(self) -> Memory:
+        return super().start()._replace(tables=self.keyed.start() if self.keyed else None)
+
+    def observe(self, memory: Memory, transition: Transition) -> Memory:
+        after = super().observe(memory, transition)
+        if self.keyed is None or memory.tables is None:
+            return after
+        return after._replace(tables=self.keyed.write(memory.tables, self.normaliser, transition))
 
     def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-        draw = jax.random.gumbel if all(self.spec.action_categories) else jax.random.normal
-        return draw(key, (*shape, feature_size(self.spec.action_categories)))
+        counts = self.spec.action_categories
+        if all(counts):
+            return jax.random.gumbel(key, (*shape, self.actor_critic.outputs))
+        normal = jax.random.normal(key, (*shape, counts.count(0)))
+        if not any(counts):
+            return normal
+        gumbel = jax.random.gumbel(jax.random.fold_in(key, 1), (*shape, sum(counts)))
+        return jnp.concatenate([gumbel, normal], axis=-1)
 
     def act(self, memory: Memory, percept: Percept, noise: Array) -> tuple[Array, RolloutExtras]:
-        distribution, _ = self.actor_critic(self.scaled(self.inputs(memory, percept, noise)))
+        inputs, slots = self.scaled(self.inputs(memory, percept, noise)), None
+        if self.keyed is not None and memory.tables is not None:
+            slots = self.keyed.recall(memory.tables, self.normaliser, percept.observation)
+        distribution, _ = self.decide(inputs, slots)
         sampled = distribution.sample(self.for_action(noise))
         centre, radius, low, high = action_scaling(self.spec.action_space)
         action = jnp.clip(sampled, (low - centre) / radius, (high - centre) / radius)
-        return action, RolloutExtras(memory, noise, sampled, distribution.log_prob(sampled))
+        # The tables are too large to note at every step, and PPO can rebuild them.
+        noted = memory._replace(tables=None)
+        return action, RolloutExtras(noted, noise, sampled, distribution.log_prob(sampled))
+
+    def decide(self, inputs: Inputs, slots: Slots | None = None) -> tuple[Distribution, Array]:
+        """(the distribution of actions, the value)"""
+        return self.actor_critic(inputs, slots, self.sharpness)
 
     @property
     def ppo_params(self) -> Params:
         """The networks that PPO's loss trains."""
         params: Params = {"policy": self.actor_critic, "own_memory": self.own_memory}
+        params["keyed"] = self.keyed
         if self.belief_model and self.config.policy_trains_encoder:
             params["memory"] = self.belief_model.encoder
         return {name: part for name, part in params.items() if part is not None}
@@ -78,13 +113,19 @@ class PPOPolicy(ContextPolicy):
 
     def evaluate_steps(self, params: Params, inputs: Inputs) -> Any:
         """(distribution, value, further losses) under `params`, from inputs that are given."""
-        return *params["policy"](inputs), {}
+        return *self.with_params(params).decide(inputs), {}
 
     def evaluate_sequences(self, params: Params, trials: Trials) -> Any:
         """`evaluate_steps` for whole trials, with a gradient through time."""
         current = self.with_params(params)
         memory, losses = current.unrolled(trials, behaviour=self)
-        return *current.actor_critic(self.scaled(current.inputs_along(trials, memory))), losses
+        inputs = self.scaled(current.inputs_along(trials, memory))
+        return *current.decide(inputs, current.slots_along(trials)), losses
+
+    def slots_along(self, trials: Trials, after: bool = False) -> Slots | None:
+        if self.keyed is None:
+            return None
+        return self.keyed.recall_along(self.normaliser, trials.steps, after)
 
     def unrolled(self, trials: Trials, behaviour: Self) -> tuple[Memory, Weighted]:
         """The memory before each step, computed anew wherever PPO trains it."""
@@ -119,7 +160,7 @@ class OnPolicyState(Module):
     belief: Any
     """A `BeliefState`, or None without a belief model."""
     frames: Float[Array, ""]
-    bonus: Bonus | None
+    bonus: AnyBonus | None
 
 
 S = TypeVar("S", bound=OnPolicyState)
@@ -185,10 +226,15 @@ class OnPolicyLearner(AnnealingLearner, ABC):
             state, paid, real = state.replace(bonus=bonus), *map(intrinsic.added_to, (trials, real))
         returns = ppo.track_returns(self.config.ppo, state.ppo.return_moments, real)
         state = state.replace(ppo=state.ppo._replace(return_moments=returns))
-        return state, self.targets(policy, trials, paid, returns), metrics
+        return state, self.targets(policy, trials, paid, returns, self.progress(state)), metrics
 
     def targets(
-        self, policy: PPOPolicy, trials: Trials, paid: Trials, returns: RunningMeanStd
+        self,
+        policy: PPOPolicy,
+        trials: Trials,
+        paid: Trials,
+        returns: RunningMeanStd,
+        progress: ArrayLike = 0.0,
     ) -> ppo.Batch:
         """The batch for PPO, with axes (trial, time). `paid` has the rewards to learn from."""
         config = self.config
@@ -197,14 +243,17 @@ class OnPolicyLearner(AnnealingLearner, ABC):
         if config.run.overlap and config.is_recurrent:
             distribution, value, _ = policy.evaluate_sequences(policy.ppo_params, trials)
         else:
-            distribution, value = policy.actor_critic(inputs)
+            distribution, value = policy.decide(inputs, policy.slots_along(trials))
         final_value = None
         if config.bootstraps:
             percept = policy.percept(trials, after=True)
             final_inputs = policy.inputs(policy.after_each_step(trials), percept, notes.noise)
-            _, final_value = policy.actor_critic(policy.scaled(final_inputs))
+            slots = policy.slots_along(trials, after=True)
+            _, final_value = policy.decide(policy.scaled(final_inputs), slots)
         steps_left = self.spec.max_episode_steps - 1 - notes.memory.clock[..., 0]
-        advantage, target = ppo.estimate(config.ppo, paid, returns, value, final_value, steps_left)
+        advantage, target = ppo.estimate(
+            config.ppo, paid, returns, value, final_value, steps_left, progress
+        )
         action = notes.sampled_action
         batch = ppo.Batch(inputs, action, notes.log_prob, value, advantage, target, trials.valid)
         return ppo.decoupled(batch, distribution.log_prob(action)) if config.run.overlap else batch
@@ -225,6 +274,8 @@ class OnPolicyLearner(AnnealingLearner, ABC):
             config, evaluate, policy.ppo_params, state.ppo.adam, batch, self.progress(state), key
         )
         policy = policy.with_params(params)
+        if policy.sharpness is not None:
+            policy = policy.replace(sharpness=ppo.sharpness(config, self.progress(state)))
         return state.replace(policy=policy, ppo=state.ppo._replace(adam=adam)), metrics
 
     @property

@@ -18,10 +18,12 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure
 from beliefrl.nets.gru import GRU
 from beliefrl.nets.layers import parameter
+from beliefrl.nets.linear_recurrence import LinearRecurrence
 from beliefrl.nets.modular import ModularCell
 from beliefrl.nets.observations import ObservationEncoder
 from beliefrl.nets.parts import Part, Sizes
-from beliefrl.nets.sequences import Cell, MakeMemory, SequenceModel
+from beliefrl.nets.pooling import Pooling
+from beliefrl.nets.sequences import Cells, MakeMemory, SequenceModel, SideBySide
 from beliefrl.rl.bonus import BonusConfig
 from beliefrl.settings.tree import NOT_A_SETTING
 
@@ -47,7 +49,7 @@ class ComposedConfig(MethodConfig):
         kinds = self.parts_of(role).items()
         return {name: _built(kind, rng, getattr(self, name), sizes) for name, kind in kinds}
 
-    def memory_maker(self, cell: Cell, horizon: int, sizes: Sizes) -> MakeMemory:
+    def memory_maker(self, cell: Cells, horizon: int, sizes: Sizes) -> MakeMemory:
         """The user's sequence model if there is one, and else the built-in `cell`."""
         if cell != "gru":
             self.refuse_parts(SequenceModel, f"the setting cell = {cell} asks for another memory")
@@ -55,12 +57,21 @@ class ComposedConfig(MethodConfig):
         def make(rng: np.random.Generator, inputs: int) -> SequenceModel:
             for own in self.built_parts(SequenceModel, rng, replace(sizes, inputs=inputs)).values():
                 return own
-            if cell == "gru":
-                return GRU(rng, inputs, sizes.hidden, horizon)
-            shape = (_MODULES, math.ceil(sizes.hidden / _MODULES))
-            return ModularCell(rng, inputs, 0, shape, _ACTIVE, horizon)
+            models = [_built_in(x, rng, inputs, sizes.hidden, horizon) for x in cell.split("+")]
+            return SideBySide(*models) if len(models) > 1 else models[0]
 
         return make
+
+
+def _built_in(
+    kind: str, rng: np.random.Generator, inputs: int, size: int, horizon: int
+) -> SequenceModel:
+    if kind in ("pooled", "keyed"):
+        # The keyed slots belong to the policy. A belief needs one summary, which is the pool.
+        return Pooling(rng, inputs, size)
+    if kind == "modular":
+        return ModularCell(rng, inputs, 0, (_MODULES, math.ceil(size / _MODULES)), _ACTIVE, horizon)
+    return (GRU if kind == "gru" else LinearRecurrence)(rng, inputs, size, horizon)
 
 
 def sizes_for(widths: Mapping[str, int], hidden: int, spec: Spec) -> Sizes:

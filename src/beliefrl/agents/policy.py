@@ -16,8 +16,10 @@ from beliefrl.belief.model import BeliefModel, LossTerm, as_vector
 from beliefrl.core.method import Metrics
 from beliefrl.core.policy import Belief, Percept, Policy
 from beliefrl.core.trials import Transition, Trials
+from beliefrl.envs.spaces import MASK, has_appended_mask
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.inputs import SITUATION
+from beliefrl.nets.keyed import Tables
 from beliefrl.nets.layers import Module, relu
 from beliefrl.nets.normaliser import Inputs, Normaliser, RunningMeanStd
 from beliefrl.nets.parts import Weighted
@@ -38,6 +40,8 @@ class Memory(NamedTuple):
     """The last reward, if a memory reads the change in it."""
     carry: PyTree = None
     own_carry: PyTree = None
+    tables: Tables | None = None
+    """The slots of a keyed memory."""
 
 
 class ContextPolicy(Policy, Module):
@@ -58,7 +62,8 @@ class ContextPolicy(Policy, Module):
         self.config, self.spec, observations = config, spec, spec.observation_categories
         if not config.policy.one_hot:
             observations = (0,) * len(observations)
-        self.normaliser = Normaliser.create(observations, spec.action_categories)
+        appended = sum(spec.action_categories) * has_appended_mask(spec.observation_space)
+        self.normaliser = Normaliser.create(observations, spec.action_categories, appended)
         widths, self.own_memory = self.normaliser.sizes, None
         self.belief_model = config.belief_model(rng, widths, spec) if config.encoder else None
         if config.memory and self.belief_model:
@@ -86,17 +91,18 @@ class ContextPolicy(Policy, Module):
             return Memory(None, clock)
         inputs = self.belief_model.read(self.normaliser, transition)
         own_carry = own = reward = None
+        flags = memory.clock[0] == 0, ended
         if memory.reward is not None:
             before = self.normaliser.reward_moments.standardise(memory.reward)
-            inputs["progress"] = reward_delta(inputs["reward"], before, memory.clock[0] == 0)
+            inputs["progress"] = reward_delta(inputs["reward"], before, flags[0])
             reward = transition.reward[None]
         if self.own_memory is not None and memory.own is not None:
-            own_carry, own = self.own_memory.step(memory.own_carry, memory.own, inputs, ended)
-        carry, hidden = self.belief_model.history.step(memory.carry, memory.hidden, inputs, ended)
+            own_carry, own = self.own_memory.step(memory.own_carry, memory.own, inputs, *flags)
+        carry, hidden = self.belief_model.history.step(memory.carry, memory.hidden, inputs, *flags)
         return Memory(hidden, clock, own, None, reward, carry, own_carry)
 
     def inputs(self, memory: Memory, percept: Percept, noise: Array) -> Inputs:
-        """The chosen inputs, before `scaled`, for any leading axes."""
+        """The chosen inputs, before `scaled`, and any action mask; for any leading axes."""
         limits = jnp.array([self.spec.max_episode_steps, self.spec.episodes_per_trial])
         # An agent in use may outlast its trial; the clock then stays where training ended.
         limits = jnp.broadcast_to(limits, memory.clock.shape)
@@ -121,7 +127,10 @@ class ContextPolicy(Policy, Module):
                 available["reward_map"] = model.terms["reward"].reward_map(
                     model, model.latent(belief)
                 )
-        return {name: x for name, x in available.items() if name in chosen and x is not None}
+        inputs = {name: x for name, x in available.items() if name in chosen and x is not None}
+        if self.spec.mask is not None:
+            inputs[MASK] = percept.observation[..., self.spec.mask]
+        return inputs
 
     def scaled(self, inputs: Inputs) -> Inputs:
         return inputs | {

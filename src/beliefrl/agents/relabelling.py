@@ -7,10 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.agents.policy import ContextPolicy, Memory
-from beliefrl.core.policy import Belief
+from beliefrl.core.policy import Belief, Percept
 from beliefrl.core.trials import Transition, Trials
+from beliefrl.envs.spaces import MASK
+from beliefrl.nets.normaliser import Inputs
 from beliefrl.rl.algorithm import Batch
 from beliefrl.rl.bonus import IntrinsicReward
+from beliefrl.rl.buffer import uniform_places
+from beliefrl.rl.policy_gradient import Steps
 
 
 def memories(policy: ContextPolicy, trials: Trials) -> tuple[Memory, Memory]:
@@ -33,39 +37,83 @@ def transitions(
     Each transition leads to the next one's state. The exception is a time limit where the policy
     has no clock: it leads to the true final state, and counts as if the episode went on.
     """
-    steps = trials.steps
-    config = policy.config.td
-    rewards = policy.config.rewards
-    spec = policy.spec
+    steps, rewards = trials.steps, policy.config.rewards
     before, after = memories(policy, trials)
     noise_key, reward_key = jax.random.split(key)
     noise = policy.noise(noise_key, trials.valid.shape)
     inputs = policy.inputs(before, policy.percept(trials), noise)
     policy = policy.with_input_moments(inputs, trials.valid)
-    carries_on = ~steps.terminated
-    if "clock" in policy.config.policy.inputs:
-        carries_on = ~steps.episode_end
-    reset = jnp.roll(steps.observation, -1, axis=1)
-    following = policy.percept(trials, after=True)._replace(
-        observation=jnp.where(carries_on[..., None], steps.next_observation, reset)
-    )
-    # As in PPO, an episode that ends early waits out its time, or failing would cost nothing.
-    waiting = jnp.where(steps.terminated, spec.max_episode_steps - 1 - before.clock[..., 0], 0)
-    next_episode = ~trials.trial_end & (policy.belief_model is not None)
-    discount = jnp.where(carries_on | next_episode, config.discount ** (1 + waiting), 0)
+    following, discount = _successors(policy, trials, before)
     reward = steps.reward
     if rewards is not None and rewards.belief != "none":
         belief = policy.belief(before if rewards.belief == "before" else after)
         assert belief is not None
         reward = belief_rewards(policy, belief, steps, rewards.samples, reward_key)
-    if intrinsic is not None:
-        reward = reward / intrinsic.unit + intrinsic.bonus
-    elif config.normalise_rewards:
-        reward = reward / _reward_scale(policy)
     next_inputs = policy.inputs(after, following, jnp.roll(noise, -1, axis=1))
-    return policy, Batch(
-        policy.joined(inputs), steps.action, reward, policy.joined(next_inputs), discount
+    reward = _as_learned(policy, reward, intrinsic)
+    return policy, _batch(policy, inputs, steps.action, reward, next_inputs, discount)
+
+
+def sampled_transitions(
+    policy: Any, trials: Trials, key: PRNGKeyArray, span: int, intrinsic: IntrinsicReward | None
+) -> Batch:
+    """About `td.batch_steps` of them, each over `span` steps or to its episode's end.
+
+    The gradient of their inputs reaches the memory, and that of their next inputs does not.
+    """
+    before, after = memories(policy, trials)
+    following, discount = _successors(policy, trials, before)
+    paid, (count, length) = _as_learned(policy, trials.steps.reward, intrinsic), trials.valid.shape
+    # Drawn from all steps alike, or those of short trials would count for more.
+    valid = trials.valid.ravel()
+    first = jnp.searchsorted(
+        valid.cumsum(), uniform_places(key, (policy.config.td.batch_steps,), valid.sum()) + 1
     )
+
+    def at(tree: Any, places: Array) -> Any:
+        return jax.tree.map(lambda x: x.reshape(count * length, *x.shape[2:])[places], tree)
+
+    last, reward, kept = first, at(paid, first), at(discount, first)
+    for _ in range(span - 1):
+        goes_on = ~at(trials.steps.episode_end, last)
+        last += goes_on
+        reward += goes_on * kept * at(paid, last)
+        kept *= jnp.where(goes_on, at(discount, last), 1)
+    noise = jnp.zeros((len(first), 0))
+    inputs = policy.inputs(*at((before, policy.percept(trials)), first), noise)
+    next_inputs = policy.inputs(*at((after, following), last), noise)
+    batch = _batch(policy, inputs, at(trials.steps.action, first), reward, next_inputs, kept)
+    return batch._replace(next_inputs=jax.lax.stop_gradient(batch.next_inputs))
+
+
+def _successors(policy: Any, trials: Trials, before: Memory) -> tuple[Percept, Steps]:
+    """(what each step leads to, the discount on its value)"""
+    steps, limit = trials.steps, policy.spec.max_episode_steps
+    carries_on = ~(
+        steps.episode_end if "clock" in policy.config.policy.inputs else steps.terminated
+    )
+    reset = jnp.roll(steps.observation, -1, axis=1)
+    following = policy.percept(trials, after=True)._replace(
+        observation=jnp.where(carries_on[..., None], steps.next_observation, reset)
+    )
+    # As in PPO, an episode that ends early waits out its time, or failing would cost nothing.
+    waiting = jnp.where(steps.terminated, limit - 1 - before.clock[..., 0], 0)
+    next_episode = ~trials.trial_end & (policy.belief_model is not None)
+    discount = policy.config.td.discount ** (1 + waiting)
+    return following, jnp.where(carries_on | next_episode, discount, 0)
+
+
+def _as_learned(policy: Any, reward: Steps, intrinsic: IntrinsicReward | None) -> Steps:
+    if intrinsic is not None:
+        return reward / intrinsic.unit + intrinsic.bonus
+    return reward / _reward_scale(policy) if policy.config.td.normalise_rewards else reward
+
+
+def _batch(
+    policy: Any, inputs: Inputs, action: Array, reward: Array, following: Inputs, discount: Array
+) -> Batch:
+    masks = (inputs[MASK], following[MASK]) if MASK in inputs else None
+    return Batch(policy.joined(inputs), action, reward, policy.joined(following), discount, masks)
 
 
 def belief_rewards(

@@ -139,7 +139,7 @@ class WindowedLearner(AnnealingLearner):
         scalars = np.array([0, config.acting.noise, config.acting.random_frames > 0])
         frames, noise, random = map(parameter, scalars)
         whole = Normaliser.create(spec.observation_categories, spec.action_categories)
-        bonus = self.new_bonus(rng, whole)
+        bonus: Any = self.new_bonus(rng, whole)
         return WindowedState(networks, frames, noise, random, bonus, whole if bonus else None)
 
     def policy(self, state: WindowedState) -> WindowPolicy:

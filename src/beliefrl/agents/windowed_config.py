@@ -83,6 +83,8 @@ class WindowedConfig(ComposedConfig):
 
     def check(self, spec: Spec) -> None:
         self.bonus.check(set())
+        if self.bonus.kind == "rare":
+            raise UsageError("This method cannot use bonus.kind = rare. Use bebold.")
         self.refuse_parts(LossTerm, "this method learns no belief. Use varibad")
         self.refuse_parts(ObservationEncoder, "this method's encoder reads whole windows of steps")
         if not self.context.steps:
@@ -116,7 +118,7 @@ class WindowedConfig(ComposedConfig):
 
     def _check_actions(self, spec: Spec) -> None:
         space, name = spec.action_space, "DrQ-v2" if self.pixels else "MQL"
-        if all(spec.action_categories):
+        if any(spec.action_categories):
             raise UsageError(
                 f"{name} needs continuous actions, and these are discrete. Use varibad or dqn."
             )

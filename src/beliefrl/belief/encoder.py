@@ -17,12 +17,13 @@ from beliefrl.nets.gru import GRU
 from beliefrl.nets.layers import Embedding, Linear, Module, relu
 from beliefrl.nets.normaliser import Inputs
 from beliefrl.nets.parts import Weighted
-from beliefrl.nets.sequences import Cell, Hidden, MakeMemory, SequenceModel
+from beliefrl.nets.sequences import Cells, Hidden, MakeMemory, SequenceModel
 from beliefrl.settings.values import Common, Count, OptionalWidth, Rare, Width
 
 Latent = Float[Array, "*batch latent"]
 Gaussians = tuple[Latent, Latent]
 """(mean, log standard deviation)"""
+Flags = Bool[Array, "*batch"]
 # One step moves a dense reward by a small part of its spread.
 _PROGRESS_GAIN = 8.0
 
@@ -30,9 +31,13 @@ _PROGRESS_GAIN = 8.0
 @dataclass(frozen=True, kw_only=True)
 class RecurrentConfig:
     hidden_size: Common[Width] = 64
-    """Width of the memory."""
-    cell: Cell = "gru"
-    """A GRU, or modules that compete for their input. A memory of your own replaces the GRU."""
+    """Width of the memory, or of each of two."""
+    cell: Cells = "gru"
+    """The memory: a GRU, competing modules, a linear recurrence, order-free pooling, or pooling
+    with a slot for each state and action. `+` joins two. A memory of your own replaces the GRU."""
+    previous_embedding: Rare[OptionalWidth] = 0
+    """Width given to the observation that was acted in, and so to an episode's first; 0 leaves it
+    out."""
     state_embedding: OptionalWidth = 32
     """Width given to the next observation; 0 leaves it out."""
     action_embedding: Rare[OptionalWidth] = 16
@@ -52,6 +57,7 @@ class RecurrentConfig:
     @property
     def widths(self) -> dict[str, int]:
         widths = {
+            "previous": self.previous_embedding,
             "next_state": self.state_embedding,
             "action": self.action_embedding,
             "reward": self.reward_embedding,
@@ -94,7 +100,7 @@ class HistoryEncoder(Module):
         sizes: Mapping[str, int],
         memory: MakeMemory,
     ) -> None:
-        known = {**sizes, "progress": 1, "episode_end": 1}
+        known = {**sizes, "previous": 2 * sizes["next_state"], "progress": 1, "episode_end": 1}
         widths = config.widths | {"episode_end": 0}
         self.embedding = Embedding(rng, {name: known[name] for name in widths}, widths, relu)
         self.sequence_model, self.config = memory(rng, self.embedding.size), config
@@ -109,25 +115,31 @@ class HistoryEncoder(Module):
         return None if isinstance(model, GRU) else model.start(), jnp.zeros(self.size)
 
     def step(
-        self, carry: PyTree, summary: Hidden, inputs: Inputs, episode_end: Bool[Array, ""]
+        self, carry: PyTree, summary: Hidden, inputs: Inputs, starts: Flags, ends: Flags
     ) -> tuple[PyTree, Hidden]:
-        model, x = self.sequence_model, self._embed(inputs, episode_end)
+        """`starts` and `ends` say whether the step is its episode's first, and its last."""
+        model, x = self.sequence_model, self._embed(inputs, starts, ends)
         return (None, model.step(summary, x)[1]) if isinstance(model, GRU) else model.step(carry, x)
 
     def unroll(
         self, inputs: Inputs, episode_end: Bool[Array, "trial time"]
     ) -> Float[Array, "trial time_plus_1 hidden"]:
         """Summary t has read the first t steps."""
+        starts = jnp.pad(episode_end[:, :-1], ((0, 0), (1, 0)), constant_values=True)
         if self.config.progress_embedding:
-            starts = jnp.pad(episode_end[:, :-1], ((0, 0), (1, 0)), constant_values=True)
             now, before = inputs["reward"], jnp.roll(inputs["reward"], 1, axis=1)
             inputs = inputs | {"progress": reward_delta(now, before, starts)}
-        x = self._embed(inputs, episode_end)
+        x = self._embed(inputs, starts, episode_end)
         summaries = self.sequence_model.unroll(x, self.config.backprop_steps)
         return jnp.pad(summaries, ((0, 0), (1, 0), (0, 0)))
 
-    def _embed(self, inputs: Inputs, episode_end: Bool[Array, "*batch"]) -> Array:
-        return self.embedding(inputs | {"episode_end": episode_end[..., None].astype(jnp.float32)})
+    def _embed(self, inputs: Inputs, starts: Flags, ends: Flags) -> Array:
+        more = {"episode_end": ends[..., None].astype(jnp.float32)}
+        if self.config.previous_embedding:
+            # A reset's observation has weights of its own, since it often holds a cue.
+            first = jnp.where(starts[..., None], inputs["state"], 0)
+            more["previous"] = jnp.concatenate([inputs["state"], first], axis=-1)
+        return self.embedding(inputs | more)
 
 
 class Posterior(Module):

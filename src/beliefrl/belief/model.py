@@ -137,7 +137,7 @@ class BeliefModel(Module):
         """Normalised steps, with their observations encoded."""
         return normaliser.of_steps(steps) | {
             "state": self.encode(normaliser, steps.observation),
-            "next_state": self.encode(normaliser, steps.next_observation),
+            "next_state": self.encode(normaliser, normaliser.next_observation(steps)),
         }
 
     def encode(self, normaliser: Normaliser, observation: Array) -> Float[Array, "*batch size"]:

@@ -42,7 +42,9 @@ class _Asked(NamedTuple):
 class CompiledCollector:
     """One program serves training and evaluation on either split, so it compiles only once."""
 
-    def __init__(self, env: CompiledEnv, task_counts: dict[Split, int | None]) -> None:
+    def __init__(
+        self, env: CompiledEnv, task_counts: dict[Split, int | None], masks: bool = True
+    ) -> None:
         describe.check(env)
         self._env = env
         self._task_lists = describe.list_tasks(env, task_counts)
@@ -50,7 +52,7 @@ class CompiledCollector:
         self.warnings: list[str] = []
         self.caveats: list[str] = []
         self.signature: list[float] = []
-        self.spec = describe.describe(env, self._task_lists)
+        self.spec = describe.describe(env, self._task_lists, masks)
         limit = self.spec.trial_steps
         self._length = limit if limit <= _WHOLE else _STRETCH
         self._alone = self.for_seeds(1)

@@ -14,15 +14,16 @@ from beliefrl.core.policy import Policy
 from beliefrl.core.trials import Transition, Trials, sum_by_episode
 from beliefrl.envs.classes import deal, name_classes
 from beliefrl.envs.host.checks import QUICK, Examination
-from beliefrl.envs.host.choosing import Actor, Arrays, ScriptedActor
+from beliefrl.envs.host.choosing import Actor, Arrays, RandomActor
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
 from beliefrl.envs.host.filming import film
+from beliefrl.envs.host.findings import IGNORES_MASK
 from beliefrl.envs.host.playing import VALID
 from beliefrl.envs.host.pool import Noise, Pool, examine_family, start_actors, start_pool
 from beliefrl.envs.host.simulator import Simulator, Ticket
 from beliefrl.envs.labelling import Labeller
-from beliefrl.envs.spaces import random_action, shrink_images
-from beliefrl.envs.spec import References, Spec, Split
+from beliefrl.envs.spaces import shrink_images
+from beliefrl.envs.spec import References, Spec, Split, with_mask
 from beliefrl.errors import BeliefRLError, EnvironmentFailure, UsageError
 from beliefrl.machine import usable_cores
 from beliefrl.settings.values import read_range
@@ -41,6 +42,8 @@ class HostOptions:
     ray: str | None = None
     overlap: bool = False
     """Whether an update runs meanwhile."""
+    masks: bool = True
+    """Whether an action mask is read, if the family has one."""
 
 
 class HostCollector:
@@ -57,6 +60,7 @@ class HostCollector:
         if fatal := [x.message for x in self.examination.findings if x.severity == "fatal"]:
             raise UsageError(" ".join(fatal))
         self.warnings = [finding.message for finding in self.examination.findings]
+        self.warnings += [IGNORES_MASK] * bool(self.examination.mask and not options.masks)
         self.caveats = [x.message for x in self.examination.findings if x.skews]
         self.signature, self.seeding = self.examination.signature, self.examination.seeding
         self.spec = describe(family, options, self.examination, tasks)
@@ -78,7 +82,7 @@ class HostCollector:
         self.family = LabelledFamily(**fields)
 
     def references(self, split: Split = "test") -> References:
-        rng, space = np.random.default_rng(0), self.spec.action_space
+        rng = np.random.default_rng(0)
         if classes := self.spec.class_count(split):
             count = min(_RANDOM_TRIALS, 1 + _RANDOM_FRAMES // self.spec.trial_steps)
             ids = deal(rng, self.spec, split, classes * -(-count // classes))
@@ -89,13 +93,13 @@ class HostCollector:
         request = Request(np.zeros(2, np.uint32), split, ids, deterministic=False, trimmed=True)
         given = 0
 
-        def actions(steps: int) -> Arrays:
+        def draws(steps: int) -> Arrays:
             nonlocal given
             shape = (steps - given, len(ids), len(self.spec.action_categories))
             given = steps
-            return [random_action(space, rng.random(shape)).astype(np.float32).swapaxes(0, 1)]
+            return [rng.random(shape).swapaxes(0, 1)]
 
-        trials, _ = self._play(request, self._draw(request), ScriptedActor(), actions, True)
+        trials, _ = self._play(request, self._draw(request), RandomActor(self.spec), draws, True)
         returns = sum_by_episode(trials, trials.steps.reward, self.spec.episodes_per_trial)
         return {"random": returns.mean(axis=0).tolist()}
 
@@ -212,8 +216,10 @@ def describe(
     sizes = {0 if task is None else task.size for task in tasks}
     same = task_source(family, "train") is task_source(family, "test")
     assert examination.max_episode_steps is not None
+    seen = shrink_images(examination.observation_space, options.image_size)
+    mask = examination.mask if options.masks else None
     return Spec(
-        observation_space=shrink_images(examination.observation_space, options.image_size),
+        observation_space=with_mask(seen, examination.action_space, mask),
         action_space=examination.action_space,
         episodes_per_trial=int(family.episodes_per_trial),
         max_episode_steps=examination.max_episode_steps,

@@ -29,6 +29,8 @@ class RunConfig:
     stop: Literal["frames", "plateau"] = "frames"
     """`plateau` anneals and stops before run.frames if the return no longer rises. Giving the
     frames turns that off, unless this is given too."""
+    plateau_rise: Rare[Positive] = 0.03
+    """The return is flat if a quarter of the run so far adds less than this share of its gain."""
     trials_per_iteration: Common[Count] = 64
     """Trials collected for each update."""
     batch_steps: Rare[Count | None] = None
@@ -181,6 +183,8 @@ class Method:
     """Refuses settings before any simulator starts, given the number of training classes."""
     from_logs: bool = False
     """Whether it learns from logs. It then has `mixing` settings and a `LearnsFromLogs`."""
+    reads_masks: bool = False
+    """Whether its policy keeps to `spec.mask`. If not, the observation comes without one."""
     image_size: int = RunConfig.image_size
     """Its default for `run.image_size`, which is needed before the others can be derived."""
     untuned: Callable[[Spec], Settings] | None = None

@@ -1,5 +1,6 @@
 """The three calls of an agent, and their checks. Needs only NumPy: exports carry this code."""
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -10,9 +11,13 @@ from beliefrl.envs.spaces import (
     action_scaling,
     categories,
     checked,
+    checked_mask,
     finite_numbers,
+    has_appended_mask,
+    mask_entries,
     observation_to_vector,
     offsets,
+    structured,
 )
 from beliefrl.errors import UsageError
 
@@ -35,6 +40,7 @@ class AgentCalls(ABC):
         self._vectors = {name: np.zeros(size, np.float32) for name, size in sizes.items()}
         self._vectors["memory"][:] = start
         self._plain = observation_space["kind"] == "box" and len(observation_space["shape"]) == 1
+        self._mask = mask_entries(observation_space)
         self._started = self._acted = False
 
     def new_task(self, task: Any = None) -> None:
@@ -43,9 +49,17 @@ class AgentCalls(ABC):
         self._vectors["memory"][:] = self._start
         self._started, self._acted = True, False
 
-    def act(self, observation: Any, *, deterministic: bool = True, exact_belief: Any = None) -> Any:
+    def act(
+        self,
+        observation: Any,
+        *,
+        deterministic: bool = True,
+        exact_belief: Any = None,
+        action_mask: Any = None,
+    ) -> Any:
         """The action to take, in the environment's own type.
 
+        Give `action_mask` if the environment has `action_masks()`, or an `action_mask` in its info.
         Only an agent that was trained on the exact belief takes `exact_belief`.
         """
         if not self._started:
@@ -54,11 +68,13 @@ class AgentCalls(ABC):
             raise UsageError("act() was called twice in a row. Call observe() after each step.")
         self._see("observation", observation)
         self._tell("exact_belief", exact_belief)
+        if self._mask is not None or action_mask is not None:
+            self._allow(action_mask)
         self._act(deterministic)
         self._acted = True
         # Bounds that float32 cannot hold exactly are met here.
         legal = np.minimum(np.maximum(self._vectors["action"], self._low), self._high)
-        return legal.astype(self._dtype).reshape(self._shape)[()]
+        return structured(self._action_space, legal.astype(self._dtype).reshape(self._shape)[()])
 
     def observe(
         self, next_observation: Any, reward: float, episode_end: bool, *, action: Any = None
@@ -95,6 +111,22 @@ class AgentCalls(ABC):
             if np.count_nonzero(np.isfinite(vector)) == len(vector):
                 return
         vector[:] = _vector(self._observation_space, value, "observation")
+
+    def _allow(self, mask: Any) -> None:
+        seen, entries = self._vectors["observation"], self._mask
+        if entries is None:
+            raise UsageError("This agent was trained with no action mask. Leave out action_mask=.")
+        if mask is None and has_appended_mask(self._observation_space):
+            message = (
+                "This agent was trained with an action mask. Give it to act() as action_mask=."
+            )
+            warnings.warn(message, stacklevel=3)
+        try:
+            if mask is not None:
+                seen[entries] = finite_numbers("action_mask", mask, len(seen[entries]))
+            checked_mask(self._action_space, seen[entries])
+        except ValueError as error:
+            raise UsageError(str(error)) from None
 
     def _note(self, name: str, value: Any) -> None:
         vector = self._vectors[name]

@@ -19,6 +19,7 @@ from beliefrl.envs.compiled.as_host import as_family
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.host.batched_checks import sample_batched_states
 from beliefrl.envs.host.family import as_task_family
+from beliefrl.envs.host.findings import IGNORES_MASK
 from beliefrl.envs.host.probe import sample_states
 from beliefrl.envs.labelling import Labeller
 from beliefrl.envs.registry import Env, find_env
@@ -65,16 +66,18 @@ def plan_distillation(
     teacher = given_teacher if isinstance(given_teacher, Teacher) else find_teacher(given_teacher)
     family = _as_taught(found, name, teacher, of_env)
     run = override(RunConfig(), section(settings, "run."), "run.")
-    training = collector = make_collector(family, run)
+    masks = teacher.record is not None and teacher.record.spec.mask is not None
+    training = collector = make_collector(family, run, masks)
     spec, scored_in = training.spec, family
     if evaluation_env is not None:
         found = find_env(evaluation_env)
         scored_in = _as_taught(found, _name(evaluation_env), teacher, {})
-        collector = make_collector(scored_in, run)
+        collector = make_collector(scored_in, run, masks)
         _require_alike(spec, collector.spec)
         spec = collector.spec
     states = _sample_states(family, spec)
     labels, warnings = _checked(labels, function, spec, *states[0])
+    warnings += [IGNORES_MASK] * (spec.mask is not None)
     teaching = _teaching(training, teacher, labels, function)
     warnings += _try_teacher(teacher, teaching.teacher, spec, states)
     own = {key: value for key, value in settings.items() if key not in of_env}
@@ -138,7 +141,7 @@ def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
     assert family is not None and collector is not None and isinstance(learner, Distiller)
     if training := facts.get("training"):
         family = override(find_env(training["env"]), training["env_settings"], "env.")
-        collector = make_collector(family, setup.config.run)
+        collector = make_collector(family, setup.config.run, setup.record.spec.mask is not None)
     stored = learner.objective.blueprint.labels
     function = function_again(stored, labels)
     teaching = _teaching(collector, found, stored, function)

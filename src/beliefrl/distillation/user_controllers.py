@@ -13,7 +13,7 @@ from jaxtyping import Float
 from beliefrl.distillation.dagger import History
 from beliefrl.envs.host.contents import changed, generators, named, reseed, restored, snapshot
 from beliefrl.envs.host.conventions import globals_restored, seed_globals
-from beliefrl.envs.spaces import vector_to_action, vector_to_observation
+from beliefrl.envs.spaces import structured, vector_to_action, vector_to_observation
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure
@@ -70,7 +70,8 @@ class ControllerPerTrial:
                 controller.new_task()
             else:
                 # The student may have acted in its place.
-                executed = vector_to_action(self._spec.action_space, last.action[row])
+                acts_in = self._spec.action_space
+                executed = structured(acts_in, vector_to_action(acts_in, last.action[row]))
                 controller.observe(
                     vector_to_observation(space, last.next_observation[row]),
                     float(last.reward[row]),

@@ -8,10 +8,12 @@ from beliefrl.envs.compiled import gymnax_envs
 from beliefrl.envs.compiled.bandit import Bandit
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.gridworld import Gridworld
+from beliefrl.envs.compiled.key_door import KeyDoor
 from beliefrl.envs.compiled.points import PointRobot, Semicircle, Wind
+from beliefrl.envs.compiled.random_mdp import RandomMDP
 from beliefrl.envs.compiled.relay import Relay
 from beliefrl.envs.compiled.ring_grid import RingGrid
-from beliefrl.envs.host import classic, locomotion, meta_world, mini_grid, pixels
+from beliefrl.envs.host import classic, locomotion, meta_world, mini_grid, pixels, pop_gym
 from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
@@ -26,6 +28,8 @@ Env = CompiledEnv | TaskFamily | Recipe
 BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "gridworld": Gridworld,
     "bandit": Bandit,
+    "random-mdp": RandomMDP,
+    "key-door": KeyDoor,
     "semicircle": Semicircle,
     "wind": Wind,
     "point-robot": PointRobot,
@@ -51,13 +55,14 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
 def is_built_in(name: str) -> bool:
     """Whether its settings are ours, and not those of a family in the user's code."""
     return name in BUILT_IN or name.startswith(
-        ("gym:", gymnax_envs.PREFIX, meta_world.PREFIX, mini_grid.PREFIX)
+        ("gym:", gymnax_envs.PREFIX, meta_world.PREFIX, mini_grid.PREFIX, pop_gym.PREFIX)
     )
 
 
 def default_env_settings(name: str) -> dict[str, Any]:
     """What a stored record means by an `env.*` setting that it lacks. Runs no user's code."""
-    kinds = (TaskFamily, Varied, meta_world.MetaWorld, mini_grid.MiniGrid, BUILT_IN.get(name))
+    kinds: Any = (TaskFamily, Varied, meta_world.MetaWorld, mini_grid.MiniGrid, BUILT_IN.get(name))
+    kinds += (pop_gym.PopGym,) if name.startswith(pop_gym.PREFIX) else ()
     return {k: x for kind in kinds if kind for k, x in field_defaults(kind, "env.").items()}
 
 
@@ -74,6 +79,8 @@ def find_env(env: Any) -> Env:
             return meta_world.MetaWorld(env.removeprefix(meta_world.PREFIX))
         if env.startswith(mini_grid.PREFIX):
             return mini_grid.MiniGrid(env.removeprefix(mini_grid.PREFIX))
+        if env.startswith(pop_gym.PREFIX):
+            return pop_gym.PopGym(env.removeprefix(pop_gym.PREFIX))
         if env.startswith(("MiniGrid-", "BabyAI-")):
             raise UsageError(f"{env} is a MiniGrid environment. Write it as minigrid:{env}.")
         if env.endswith(".py"):

@@ -2,6 +2,9 @@
 
 A space is described by plain JSON, so that a stored agent can use it without Gymnasium. In vector
 form a discrete entry is its index from zero, and a bounded action lies in [-1, 1].
+
+A Dict or Tuple of actions is described as one flat array with a `layout`. An observation's `mask`
+says where its action mask comes from; one from outside is appended to the vector.
 """
 
 import math
@@ -10,6 +13,7 @@ from typing import Any
 import numpy as np
 
 Space = dict[str, Any]
+MASK = "action_mask"
 
 
 def categories(space: Space) -> tuple[int, ...]:
@@ -18,7 +22,7 @@ def categories(space: Space) -> tuple[int, ...]:
         return (0,)
     if space["kind"] in ("dict", "tuple"):
         return tuple(count for _, part in space["parts"] for count in categories(part))
-    if space["kind"] == "discrete":
+    if "counts" in space:
         return tuple(space["counts"])
     return (0,) * math.prod(space.get("shrunk") or space["shape"])
 
@@ -30,6 +34,28 @@ def offsets(space: Space) -> Any:
     if space["kind"] in ("dict", "tuple"):
         return np.concatenate([np.zeros(0, np.float32), *(offsets(x) for _, x in space["parts"])])
     return np.array(space.get("start", categories(space)), np.float32)
+
+
+def has_appended_mask(space: Space) -> bool:
+    return space.get("mask") in ("method", "info")
+
+
+def mask_entries(space: Space) -> slice | None:
+    """Where an observation's vector holds the action mask."""
+    start = 0
+    for key, part in space["parts"] if "mask" in space else ():
+        if key == MASK:
+            return slice(start, start + len(categories(part)))
+        start += len(categories(part))
+    return None
+
+
+def checked_mask(actions: Space, mask: Any) -> Any:
+    """`mask`, unless it leaves some choice no option. Leading axes are kept."""
+    counts = np.array(categories(actions))
+    if not np.logical_or.reduceat(mask > 0, np.cumsum(counts) - counts, axis=-1).all():
+        raise ValueError("The action mask allows no action. End the episode there, or allow one.")
+    return mask
 
 
 def shrink_images(space: Space, side: int, large: Any = None) -> Space:
@@ -58,6 +84,10 @@ def observation_to_vector(space: Space, value: Any, xp: Any = np, name: str = "o
     """`xp` is NumPy or a module like it. Raises ValueError where the structure is wrong."""
     if space.get("padded"):
         return xp.zeros(1, xp.float32)
+    if has_appended_mask(space):
+        value = {"observation": value, MASK: np.ones(space["parts"][1][1]["shape"])}
+    if "layout" in space and isinstance(value, dict | tuple):
+        return observation_to_vector(space["layout"], value, xp, name)
     if space["kind"] in ("dict", "tuple"):
         vectors = [xp.zeros(0, xp.float32)] * (not space["parts"])
         for key, part in space["parts"]:
@@ -91,6 +121,8 @@ def vector_to_observation(space: Space, vector: Any, xp: Any = np, typed: bool =
         for key, part in space["parts"]:
             stop = start + len(categories(part))
             entries[key], start = vector_to_observation(part, vector[start:stop], xp, typed), stop
+        if has_appended_mask(space):
+            return entries["observation"]
         return entries if space["kind"] == "dict" else tuple(entries.values())
     if "start" in space:
         vector = vector + xp.asarray(space["start"], xp.float32)
@@ -117,11 +149,13 @@ def action_scaling(space: Space) -> tuple[Any, Any, Any, Any]:
     bounded = np.isfinite(low) & np.isfinite(high)
     near = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
     far = np.where(bounded, high, near + 2)
-    return (near + far) / 2, np.where(far > near, (far - near) / 2, 1), low, high
+    centre, radius = (near + far) / 2, np.where(far > near, (far - near) / 2, 1)
+    whole = np.array(categories(space)) > 0
+    return np.where(whole, low, centre), np.where(whole, 1, radius), low, high
 
 
 def vector_to_action(space: Space, vector: Any, xp: Any = np, scaling: Any = None) -> Any:
-    """A legal action, in the space's own shape and type. Leading axes are kept."""
+    """A legal action as one array of the space's shape and type. Leading axes are kept."""
     centre, radius, low, high = scaling or action_scaling(space)
     action = xp.minimum(xp.maximum(centre + radius * vector, low), high)
     dtype: Any = np.dtype(space["dtype"])
@@ -132,18 +166,38 @@ def vector_to_action(space: Space, vector: Any, xp: Any = np, scaling: Any = Non
     return action.astype(dtype).reshape((*action.shape[:-1], *space["shape"]))[()]
 
 
-def random_action(space: Space, uniform: Any, xp: Any = np) -> Any:
+def structured(space: Space, action: Any, xp: Any = np) -> Any:
+    """What the environment takes: the array itself, or the dict or tuple that it stands for."""
+    layout, start, entries = space.get("layout", space), 0, {}
+    if "parts" not in layout:
+        return action
+    for key, part in layout["parts"]:
+        piece = action[..., start : (start := start + len(categories(part)))]
+        if "parts" not in part:
+            dtype: Any = np.dtype(part["dtype"])
+            piece = piece if dtype.kind == "f" else xp.round(piece)
+            if xp is not np:
+                dtype = np.dtype(np.float32 if dtype.kind == "f" else np.int32)
+            piece = piece.astype(dtype).reshape((*piece.shape[:-1], *part["shape"]))[()]
+        entries[key] = structured(part, piece, xp)
+    return entries if layout["kind"] == "dict" else tuple(entries.values())
+
+
+def random_action(space: Space, uniform: Any, xp: Any = np, mask: Any = None) -> Any:
     """A uniformly random action vector, from one draw in [0, 1) for each entry."""
-    if space["kind"] == "discrete":
-        return xp.floor(uniform * np.array(space["counts"], np.float32))
-    return 2 * uniform - 1
+    counts = np.array(categories(space))
+    if mask is None:
+        return xp.where(counts > 0, xp.floor(uniform * counts.astype(np.float32)), 2 * uniform - 1)
+    ranks = [xp.cumsum(x > 0, axis=-1) for x in xp.split(mask, np.cumsum(counts)[:-1], axis=-1)]
+    picks = [(x > uniform[..., i, None] * x[..., -1:]).argmax(-1) for i, x in enumerate(ranks)]
+    return xp.stack(picks, axis=-1).astype(xp.float32)
 
 
 def checked(space: Space, vector: Any, name: str) -> Any:
     """`vector`, unless it is not finite or one of its discrete entries is not a legal value."""
     if np.count_nonzero(np.isfinite(vector)) < vector.size:
         raise ValueError(f"The {name} is not finite.")
-    if space["kind"] != "box":
+    if space["kind"] != "box" or "counts" in space:
         counts = np.array(categories(space))
         if ((counts > 0) & ((vector < 0) | (vector >= counts) | (vector % 1 != 0))).any():
             raise ValueError(f"The {name} is outside its discrete space.")

@@ -1,6 +1,7 @@
 """All that a method may know about a family, as data."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -8,10 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from beliefrl.envs.spaces import Space, categories
+from beliefrl.envs.spaces import MASK, Space, action_scaling, categories, mask_entries, offsets
 from beliefrl.errors import UsageError
 
 Split = Literal["train", "test"]
+MaskSource = Literal["observation", "method", "info"]
 References = dict[str, list[float]]
 """The mean return in each episode of a trial, by the name of a reference policy."""
 MOST_TRIAL_STEPS, MOST_FEATURES = 100_000, 2**20
@@ -56,6 +58,17 @@ class Spec:
     def action_categories(self) -> tuple[int, ...]:
         return categories(self.action_space)
 
+    @cached_property
+    def mask(self) -> slice | None:
+        """The entries of an observation that say which options of each choice are allowed."""
+        return mask_entries(self.observation_space)
+
+    @property
+    def state_categories(self) -> tuple[int, ...]:
+        """Those of an observation without its action mask."""
+        entries, mask = self.observation_categories, self.mask or slice(0, 0)
+        return entries[: mask.start] + entries[mask.stop :]
+
     @property
     def grid(self) -> tuple[int, int] | None:
         """The rows and columns of an observation that is one array of like cells."""
@@ -98,7 +111,8 @@ def check_spaces(observations: Space, actions: Space) -> None:
 def _features(space: Space) -> int:
     if "parts" in space:
         return sum(_features(part) for _, part in space["parts"])
-    return sum(space.get("counts", ())) or math.prod(space.get("shrunk") or space["shape"])
+    counted = sum(count or 1 for count in space.get("counts", ()))
+    return counted or math.prod(space.get("shrunk") or space["shape"])
 
 
 def describe_observations(space: Any) -> Space:
@@ -144,10 +158,14 @@ def _range(space: Any) -> Space:
 
 
 def describe_actions(space: Any) -> Space:
+    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+        return _flattened(_action_layout(space))
+    if isinstance(space, spaces.MultiBinary):
+        return _describe(spaces.MultiDiscrete(np.full(space.shape, 2), np.int8))
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete):
         raise UsageError(
-            f"No method can act in the action space {space!r}. "
-            "Use Gymnasium's Box, Discrete or MultiDiscrete."
+            f"No method can act in the action space {space!r}. Use Gymnasium's Box, Discrete, "
+            "MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
         )
     description = _describe(space)
     if isinstance(space, spaces.Box):
@@ -155,3 +173,40 @@ def describe_actions(space: Any) -> Space:
             # Some environments write "unbounded" as the largest float.
             description[side] = [float(b) if abs(float(b)) < 1e30 else None for b in bounds.flat]
     return description
+
+
+def _action_layout(space: Any) -> Space:
+    if not (isinstance(space, spaces.Dict | spaces.Tuple) and len(space)):
+        return describe_actions(space)
+    kind, parts = ("dict", space.items()) if isinstance(space, spaces.Dict) else ("tuple", None)
+    return {"kind": kind, "parts": [[k, _action_layout(x)] for k, x in parts or enumerate(space)]}
+
+
+def _flattened(layout: Space) -> Space:
+    """A mix of choices and real numbers is a box with `counts`, which are 0 for the real ones."""
+    counts, start = list(categories(layout)), offsets(layout).astype(int).tolist()
+    flat = {"shape": [len(counts)], "counts": counts, "start": start, "layout": layout}
+    if all(counts):
+        return {"kind": "discrete", "dtype": "int64"} | flat
+    bounds = np.concatenate([action_scaling(x)[2:] for _, x in leaves(layout)], axis=1).tolist()
+    low, high = ([x if math.isfinite(x) else None for x in side] for side in bounds)
+    return {"kind": "box", "dtype": "float64", "low": low, "high": high} | flat
+
+
+def leaves(space: Space, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Space]]:
+    """The arrays of a space, each with the keys that lead to it."""
+    if "parts" not in space:
+        yield keys, space
+    for key, part in space.get("parts", ()):
+        yield from leaves(part, (*keys, key))
+
+
+def mask_fits(entries: int, actions: Space) -> bool:
+    return all(counts := categories(actions)) and entries == sum(counts)
+
+
+def with_mask(observations: Space, actions: Space, source: MaskSource | None) -> Space:
+    if source in (None, "observation"):
+        return observations | ({"mask": source} if source else {})
+    mask = {"kind": "box", "shape": [sum(categories(actions))], "dtype": "int8"}
+    return {"kind": "dict", "parts": [["observation", observations], [MASK, mask]], "mask": source}

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 _MOST_BLOCKS, _LEAST_ITERATIONS, _LEAST_SHARE, _LOOKS = 64, 48, 1 / 50, 5
 _FIRST_ITERATIONS, _FEW_SUCCEED, _ALL_ALIKE, _COLLAPSE = 3, 0.05, 0.02, 0.1
-_CLEAR, _OF_GAIN, _OF_SPREAD, _RARE_SUCCESSES = 6.0, 0.03, 0.25, 1.5
+_CLEAR, _OF_SPREAD, _RARE_SUCCESSES = 6.0, 0.25, 1.5
 ANNEALING = 1.0
 """The frames of annealing, as a share of those before it."""
 _AT_THE_LIMIT = {
@@ -55,6 +55,8 @@ class Plateau:
     """How many times in a row the return has looked flat."""
     reached: int | None = None
     """The frames at which the return was found to be flat."""
+    least_rise: float = 0.03
+    """A smaller rise from one quarter to the next is flat, as a share of the gain so far."""
 
     def end(self, most: int) -> int:
         """The frames at which the run stops."""
@@ -122,4 +124,6 @@ class Plateau:
             return "rising"
         # A rise that noise could hide is no plateau either.
         change = max(rise, noise)
-        return "flat" if change <= min(_OF_GAIN * gain, _OF_SPREAD * now.spread) else "rising"
+        return (
+            "flat" if change <= min(self.least_rise * gain, _OF_SPREAD * now.spread) else "rising"
+        )

@@ -35,6 +35,7 @@ ORACLE = Method(
     defaults=lambda spec: _defaults(spec, "state", "task"),
     build=PlainPPO,
     untuned=for_speed,
+    reads_masks=True,
     presets=read_presets("oracle"),
 )
 MEMORYLESS = Method(
@@ -42,5 +43,6 @@ MEMORYLESS = Method(
     defaults=lambda spec: _defaults(spec, "state"),
     build=PlainPPO,
     untuned=for_speed,
+    reads_masks=True,
     presets=read_presets("memoryless"),
 )

@@ -111,5 +111,6 @@ LDM = Method(
     defaults=defaults,
     build=LatentDynamicsMixture,
     untuned=for_speed,
+    reads_masks=True,
     presets=read_presets("ldm"),
 )

@@ -11,7 +11,7 @@ from beliefrl.importing import import_object
 from beliefrl.methods.bimrl.method import with_bimrl_settings
 from beliefrl.settings.tree import override
 
-EVERY_ENV = "*"
+EVERY_ENV, NO_PRESET = "*", "none"
 Command = Literal["train", "distill", "collect"]
 CONTROLLERS_NAME = "beliefrl.methods.controllers:CONTROLLERS"
 """What the run of a `collect` stores as its method."""
@@ -26,6 +26,7 @@ _REGISTRY: dict[Command, dict[str, str]] = {
         "memoryless": "methods.baselines:MEMORYLESS",
         "borel": "methods.borel.method:BOREL",
         "varibad-off-policy": "methods.varibad_off_policy:OFF_POLICY_VARIBAD",
+        "rl2-off-policy": "methods.rl2_off_policy:OFF_POLICY_RL2",
         "mql": "methods.mql:MQL",
         "drqv2": "methods.drqv2:DRQV2",
         "dqn": "methods.single_task:DQN_METHOD",
@@ -39,6 +40,7 @@ _REGISTRY: dict[Command, dict[str, str]] = {
     "collect": {CONTROLLERS_NAME: "methods.controllers:CONTROLLERS"},
 }
 """Each is imported on first use: distillation is built on stored runs, so it lies above us."""
+_FEW_PULLS = 20
 _WITH_BIMRL_SETTINGS = ("varibad", "rl2")
 
 
@@ -72,7 +74,7 @@ def find_method(name: GivenMethod) -> Method:
 
 def preset_settings(method: Configurable, preset: str, env_name: str | None) -> dict[str, Any]:
     """`paper+sd` applies both in turn. A preset for every environment adds to the default."""
-    known = dict.fromkeys(["default", *method.presets])
+    known = dict.fromkeys(["default", NO_PRESET, *method.presets])
     names = preset.split("+")
     settings: dict[str, Any] = {}
     for name in names:
@@ -80,7 +82,7 @@ def preset_settings(method: Configurable, preset: str, env_name: str | None) -> 
             raise unknown_name("preset", name, known)
     if EVERY_ENV in method.presets.get(names[0], {}):
         names.insert(0, "default")
-    for name in names:
+    for name in (x for x in names if x != NO_PRESET):
         by_env = method.presets.get(name, {})
         keys = [key for key in _table_names(env_name or "") if key in by_env]
         if name != "default" and not keys:
@@ -97,9 +99,16 @@ def _table_names(env: str) -> list[str]:
     return [env, env.split("/")[0], EVERY_ENV]
 
 
+def _if_tuned(env_name: str | None, spec: Spec) -> str | None:
+    """The bandit comes in all sizes, and its presets suit only two arms and a few pulls."""
+    is_large = spec.action_categories != (2,) or spec.trial_steps > _FEW_PULLS
+    return None if env_name == "bandit" and is_large else env_name
+
+
 def preset_config(
     method: Configurable, preset: str, env_name: str | None, spec: Spec
 ) -> MethodConfig:
+    env_name = _if_tuned(env_name, spec)
     settings = preset_settings(method, preset, env_name)
     own = {name: value for name, value in settings.items() if not name.startswith("env.")}
     return override(method.defaults(spec), untuned_settings(method, preset, env_name, spec) | own)
@@ -109,7 +118,8 @@ def untuned_settings(
     method: Configurable, preset: str, env_name: str | None, spec: Spec
 ) -> dict[str, Any]:
     """None for a family that a preset names, or under a preset that says how long to train."""
-    tables = [method.presets.get(name, {}) for name in ("default", *preset.split("+"))]
+    names, env_name = preset.split("+"), _if_tuned(env_name, spec)
+    tables = [method.presets.get(x, {}) for x in (*names, *["default"] * (names[0] != NO_PRESET))]
     named = any(key in table for table in tables for key in _table_names(env_name or "")[:2])
     untuned = method.untuned if isinstance(method, Method) else None
     if untuned is None or named or "run.frames" in preset_settings(method, preset, env_name):

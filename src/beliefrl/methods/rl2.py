@@ -4,7 +4,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from beliefrl.agents.config import OnPolicyConfig
-from beliefrl.agents.defaults import encoder_defaults, for_speed, ppo_agent_defaults
+from beliefrl.agents.defaults import encoder_defaults, for_memory, ppo_agent_defaults
 from beliefrl.agents.on_policy import OnPolicyLearner, OnPolicyState
 from beliefrl.core.method import Method, Metrics
 from beliefrl.core.trials import Trials
@@ -32,6 +32,7 @@ RL2 = Method(
     summary="a recurrent policy whose memory is trained by reward alone",
     defaults=defaults,
     build=RecurrentPPO,
-    untuned=for_speed,
+    untuned=for_memory,
+    reads_masks=True,
     presets=read_presets("rl2"),
 )

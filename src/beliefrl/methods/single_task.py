@@ -67,6 +67,7 @@ DQN_METHOD = Method(
     defaults=lambda spec: _defaults(spec, dqn=DQNConfig(gap=0.5)),
     build=SingleTask,
     untuned=until_a_plateau,
+    reads_masks=True,
     presets=read_presets("dqn"),
 )
 SAC_METHOD = Method(
@@ -74,4 +75,5 @@ SAC_METHOD = Method(
     defaults=lambda spec: _defaults(spec, sac=SACConfig()),
     build=SingleTask,
     untuned=until_a_plateau,
+    reads_masks=True,
 )

@@ -65,5 +65,6 @@ OFF_POLICY_VARIBAD = Method(
     defaults=defaults,
     build=OffPolicyVariBAD,
     untuned=until_a_plateau,
+    reads_masks=True,
     presets=read_presets("varibad_off_policy"),
 )

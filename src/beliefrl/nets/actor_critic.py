@@ -10,10 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from beliefrl.envs.spaces import MASK
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
-from beliefrl.nets.distributions import Categorical, Gaussian
+from beliefrl.nets.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Hybrid,
+    JointCategorical,
+    joint_mask,
+    masked,
+)
 from beliefrl.nets.inputs import SITUATION, InputConfig
+from beliefrl.nets.keyed import SlotReader, Slots, slot_count
 from beliefrl.nets.layers import MLP, TANH_GAIN, Embedding, Linear, parameter
 from beliefrl.nets.normaliser import feature_size
 from beliefrl.nets.observations import GridEncoder, require_grid
@@ -95,6 +105,8 @@ class ActorCritic(eqx.Module):
     actor: MLP | HyperMLP
     critic: MLP | HyperMLP
     log_std: Float[Array, " action"] | None
+    reader: SlotReader | None
+    outputs: int = eqx.field(static=True)
     action_categories: tuple[int, ...] = eqx.field(static=True)
     std_range: tuple[float, ...] | None = eqx.field(static=True)
 
@@ -104,6 +116,7 @@ class ActorCritic(eqx.Module):
         config: PolicyConfig,
         sizes: Mapping[str, int],
         spec: Spec,
+        slot_features: int = 0,
     ) -> None:
         hyper, action_categories = config.network == "hyper", spec.action_categories
         self.vision = None
@@ -116,36 +129,61 @@ class ActorCritic(eqx.Module):
         self.embedding = Embedding(rng, direct, widths, jnp.tanh)
         context_size = sum(sizes.values()) - sum(direct.values())
         self.context = Linear(rng, context_size, config.hyper_size, TANH_GAIN) if hyper else None
+        width, self.reader = self.embedding.size, None
+        self.outputs = slot_count(spec) if slot_features else feature_size(action_categories)
+        if slot_features:
+            self.reader = SlotReader(rng, slot_features, width)
+            width += self.reader.size
 
         def network(outputs: int, gain: float) -> MLP | HyperMLP:
-            layers = [self.embedding.size, *config.layers, outputs]
+            layers = [width, *config.layers, outputs]
             if hyper:
                 return HyperMLP(rng, layers, config.hyper_size, gain)
             return MLP(rng, layers, jnp.tanh, gain)
 
-        self.actor = network(feature_size(action_categories), config.output_gain)
+        self.actor = network(self.outputs, config.output_gain)
         self.critic = network(1, 0.5)
-        log_std = np.full(len(action_categories), config.initial_log_std)
+        log_std = np.full(action_categories.count(0), config.initial_log_std)
         self.log_std = None if all(action_categories) else parameter(log_std)
         self.action_categories, self.std_range = action_categories, config.std_range
 
     def __call__(
-        self, inputs: Mapping[str, Float[Array, "*batch _"]]
-    ) -> tuple[Categorical | Gaussian, Float[Array, "*batch"]]:
+        self,
+        inputs: Mapping[str, Float[Array, "*batch _"]],
+        slots: Slots | None = None,
+        sharpness: Array | None = None,
+    ) -> tuple[Distribution, Float[Array, "*batch"]]:
         """The action distribution and the value. Compilation drops whichever is not used."""
+        inputs, counts = dict(inputs), self.action_categories
+        mask = inputs.pop(MASK, None)
         if self.vision is not None:
             others = [inputs[name] for name in sorted(inputs) if name != "state"]
             inputs = {**inputs, "state": self.vision.encode(inputs["state"], others)}
         arguments = [self.embedding(inputs)]
+        if self.reader is not None:
+            assert slots is not None
+            scores, overview = self.reader(slots, arguments[0])
+            arguments[0] = jnp.concatenate([arguments[0], overview], axis=-1)
         if self.context is not None:
             parts = [inputs[name] for name in sorted(inputs) if name not in SITUATION]
             arguments.append(jnp.tanh(self.context(jnp.concatenate(parts, axis=-1))))
         output, value = self.actor(*arguments), self.critic(*arguments)[..., 0]
+        if self.reader is not None:
+            output += scores
+        if self.log_std is None and sharpness is not None:
+            output *= sharpness
+        if self.reader is not None:
+            mask = None if mask is None else joint_mask(mask, counts)
+            return JointCategorical(masked(output, mask), counts), value
         if self.log_std is None:
-            return Categorical(output, self.action_categories), value
+            return Categorical(masked(output, mask), counts), value
         log_std = self.log_std
         if self.std_range is not None:
             low, high = map(math.log, self.std_range)
             centre, radius = (high + low) / 2, (high - low) / 2
             log_std = centre + radius * jnp.tanh((log_std - centre) / (radius or 1))
-        return Gaussian(output, jnp.broadcast_to(log_std, output.shape)), value
+        logits, mean = output[..., : sum(counts)], output[..., sum(counts) :]
+        reals = Gaussian(mean, jnp.broadcast_to(log_std, mean.shape))
+        if not any(counts):
+            return reals, value
+        return Hybrid(Categorical(logits, tuple(filter(None, counts))), reals, counts), value

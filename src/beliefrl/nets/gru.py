@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from beliefrl.nets.layers import Linear, parameter
+from beliefrl.nets.layers import Linear, parameter, sigmoid
 from beliefrl.nets.sequences import Hidden, SequenceModel
 
 Gates = list[Hidden]
@@ -15,7 +15,7 @@ Gates = list[Hidden]
 
 
 class GRU(SequenceModel):
-    """A gated recurrent unit (Cho et al., 2014): the default memory. Its carry is its summary.
+    """A gated recurrent unit (Cho et al., 2014). Its carry is its summary.
 
     Units start with time constants spread up to `horizon` steps (Tallec and Ollivier, 2018).
     """
@@ -53,11 +53,6 @@ def fast_last_summary(
     return _unroll(gru.recurrent, masked, jnp.ones(x.shape[1]))[-1]
 
 
-def _sigmoid(x: Array) -> Array:
-    # On a CPU, XLA's tanh is cheaper than its logistic function.
-    return 0.5 * jnp.tanh(0.5 * x) + 0.5
-
-
 def _cell(
     hidden: Hidden, input_projection: Gates, hidden_projection: Float[Array, "*batch three_hidden"]
 ) -> Hidden:
@@ -69,7 +64,7 @@ def gates(
     input_projection: Gates, hidden_projection: Array
 ) -> tuple[Hidden, Hidden, Hidden, Hidden]:
     h_reset, h_keep, h_new = jnp.split(hidden_projection, 3, axis=-1)
-    reset, keep = _sigmoid(input_projection[0] + h_reset), _sigmoid(input_projection[1] + h_keep)
+    reset, keep = sigmoid(input_projection[0] + h_reset), sigmoid(input_projection[1] + h_keep)
     return reset, keep, jnp.tanh(input_projection[2] + reset * h_new), h_new
 
 

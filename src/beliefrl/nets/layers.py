@@ -72,6 +72,11 @@ def relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(x > 0, x, 0)
 
 
+def sigmoid(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    # On a CPU, XLA's tanh is cheaper than its logistic function.
+    return 0.5 * jnp.tanh(0.5 * x) + 0.5
+
+
 def normalised(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
     centred = x - x.mean(axis=-1, keepdims=True)
     return centred / jnp.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5)

@@ -104,9 +104,13 @@ class Normaliser(Module):
     reward_moments: RunningMeanStd
     observation_categories: tuple[int, ...] = eqx.field(static=True)
     action_categories: tuple[int, ...] = eqx.field(static=True)
+    appended: int = eqx.field(static=True, default=0)
+    """The entries of an action mask that comes apart from the observation, and ends its vector."""
 
     @staticmethod
-    def create(observations: tuple[int, ...], actions: tuple[int, ...]) -> "Normaliser":
+    def create(
+        observations: tuple[int, ...], actions: tuple[int, ...], appended: int = 0
+    ) -> "Normaliser":
         size = len(observations)
         return Normaliser(
             RunningMeanStd.unit(size),
@@ -114,6 +118,7 @@ class Normaliser(Module):
             RunningMeanStd.unit(1),
             observations,
             actions,
+            appended,
         )
 
     @property
@@ -131,7 +136,15 @@ class Normaliser(Module):
         scaled = self.observation_moments.standardise(observation)
         return one_hot_features(observation, scaled, self.observation_categories)
 
+    def next_observation(self, steps: Transition) -> Float[Array, "*batch size"]:
+        """With the mask from before the step: an agent in use learns the next only as it acts."""
+        if not (entries := self.appended):
+            return steps.next_observation
+        parts = steps.next_observation[..., :-entries], steps.observation[..., -entries:]
+        return jnp.concatenate(parts, axis=-1)
+
     def of_steps(self, steps: Transition) -> Inputs:
+        steps = steps._replace(next_observation=self.next_observation(steps))
         change = steps.next_observation - steps.observation
         return {
             "state": self.state(steps.observation),

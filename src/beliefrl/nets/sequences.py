@@ -15,6 +15,9 @@ from beliefrl.core.trials import tree_where
 from beliefrl.nets.parts import Part
 
 Cell = Literal["gru", "modular"]
+Cells = Literal[
+    Cell, "linear", "pooled", "keyed", "gru+pooled", "gru+keyed", "linear+pooled", "linear+keyed"
+]
 Hidden = Float[Array, "*batch hidden"]
 
 
@@ -47,6 +50,27 @@ class SequenceModel(Part):
             return self.step(carry, at[0])
 
         return jax.vmap(lambda x: jax.lax.scan(step, self.start(), (x, jnp.arange(len(x))))[1])(x)
+
+
+class SideBySide(SequenceModel):
+    """Several memories that read the same steps. Their summaries are joined."""
+
+    models: tuple[SequenceModel, ...]
+
+    def __init__(self, *models: SequenceModel) -> None:
+        self.models, self.size = models, sum(model.size for model in models)
+
+    def start(self) -> PyTree:
+        return tuple(model.start() for model in self.models)
+
+    def step(self, carry: Any, x: Float[Array, " inputs"]) -> tuple[Any, Float[Array, " size"]]:
+        moved = [model.step(own, x) for model, own in zip(self.models, carry, strict=True)]
+        return tuple(own for own, _ in moved), jnp.concatenate([summary for _, summary in moved])
+
+    def unroll(
+        self, x: Float[Array, "trial time inputs"], backprop_steps: int | None = None
+    ) -> Float[Array, "trial time size"]:
+        return jnp.concatenate([model.unroll(x, backprop_steps) for model in self.models], axis=-1)
 
 
 def last_summary(

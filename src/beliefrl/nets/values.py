@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from beliefrl.nets.distributions import TanhGaussian
+from beliefrl.nets.distributions import TanhGaussian, combinations
 from beliefrl.nets.inputs import InputConfig
 from beliefrl.nets.layers import MLP, normalised, relu
 from beliefrl.settings.values import Common, Width
@@ -61,7 +61,7 @@ class ActionValues(eqx.Module):
         return jnp.ravel_multi_index(columns, self.counts, mode="clip")
 
     def action(self, choice: Int[Array, ""]) -> Float[Array, " action"]:
-        table = np.indices(self.counts, np.float32).reshape(len(self.counts), -1).T
+        table = combinations(self.counts)
         return (choice == np.arange(len(table), dtype=np.int32)).astype(jnp.float32) @ table
 
 

@@ -35,6 +35,8 @@ class Batch(NamedTuple):
     next_inputs: PyTree
     discount: Float[Array, "*batch"]
     """Zero where nothing follows."""
+    masks: tuple[Array, Array] | None = None
+    """The action masks of the two states."""
 
 
 class Stage(NamedTuple):

@@ -26,8 +26,9 @@ _UPDATES, _BATCH = 4, 256
 
 @dataclass(frozen=True, kw_only=True)
 class BonusConfig:
-    kind: Literal["none", "curiosity", "bebold"] = "none"
-    """An intrinsic reward: for the decoders' errors, or BeBold's for a step to a newer state."""
+    kind: Literal["none", "rare", "curiosity", "bebold"] = "none"
+    """An intrinsic reward: `rare` acts only while rewards are rare, `curiosity` pays for the
+    decoders' errors, and `bebold` for a step to a newer state."""
     weight: NonNegative = 1.0
     """What an episode with a typical bonus at every step earns, in units of the largest reward."""
     final_weight: Rare[Fraction] = 0.0
@@ -43,7 +44,7 @@ class BonusConfig:
     reward_error: Rare[NonNegative] = 0.0
     """Curiosity's weight on the error in the reward."""
     resolution: Rare[Positive] = 0.5
-    """For BeBold, real numbers in one cell this many standard deviations wide are the same."""
+    """Real numbers in one cell this many standard deviations wide count as the same state."""
     layers: Rare[tuple[Width, ...]] = (64, 32)
     """Layers of the random network that states are compared by."""
     learning_rate: Rare[Positive] = 1e-3
@@ -163,7 +164,7 @@ class Bonus(Module):
         gain = jnp.maximum(after - before / 2, 0)
         if not self.config.episodic:
             return gain
-        hashes = [self._hashes(normaliser, x) for x in sides]
+        hashes = [cell_hashes(normaliser, x, self.config.resolution) for x in sides]
         return gain * self._least_so_far(lambda new, old: 1.0 * (new != old), hashes, trials)
 
     def curiosity(self, normaliser: Normaliser, trials: Trials, surprise: Surprise) -> Steps:
@@ -195,13 +196,6 @@ class Bonus(Module):
         params, adam, metrics = descend(loss, params, self.adam, batches, options)
         return self.replace(predictor=params["novelty"], adam=adam), metrics
 
-    def _hashes(self, normaliser: Normaliser, observation: Array) -> UInt32[Array, "trial time"]:
-        real = np.array(normaliser.observation_categories) == 0
-        cells = normaliser.observation_moments.standardise(observation) / self.config.resolution
-        codes = jnp.where(real[None, None], jnp.floor(cells), observation)
-        factors = np.random.default_rng(0).integers(2**32, size=len(real), dtype=np.uint32) | 1
-        return (codes.astype(jnp.int32).astype(jnp.uint32) * factors[None, None]).sum(axis=-1)
-
     def _least_so_far(
         self, distance: Callable[[Array, Array], Array], sides: list[Array], trials: Trials
     ) -> Steps:
@@ -214,3 +208,14 @@ class Bonus(Module):
             return grid.join(pairs.min(axis=-1, where=so_far, initial=jnp.inf))
 
         return jax.vmap(of_trial)(sides[0], sides[1], trials.steps.episode_end, trials.valid)
+
+
+def cell_hashes(
+    normaliser: Normaliser, observation: Float[Array, "trial time size"], resolution: float
+) -> UInt32[Array, "trial time"]:
+    """Equal for observations whose real numbers share cells so many standard deviations wide."""
+    real = np.array(normaliser.observation_categories) == 0
+    cells = normaliser.observation_moments.standardise(observation) / resolution
+    codes = jnp.where(real[None, None], jnp.floor(cells), observation)
+    factors = np.random.default_rng(0).integers(2**32, size=len(real), dtype=np.uint32) | 1
+    return (codes.astype(jnp.int32).astype(jnp.uint32) * factors[None, None]).sum(axis=-1)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.core.method import Metrics
+from beliefrl.nets.distributions import joint_mask, masked
 from beliefrl.nets.values import ActionValues
 from beliefrl.rl.algorithm import (
     Batch,
@@ -52,11 +53,20 @@ class DQN(OneLossAlgorithm):
         draws, hold = jax.random.uniform(key, (*shape, 2)), self.config.hold
         return draws[..., np.arange(shape[-1]) // hold, :] if shape and hold > 1 else draws
 
-    def act(self, actor: ActionValues, x: Array, noise: Array, now: Stage) -> Array:
+    def act(
+        self, actor: ActionValues, x: Array, noise: Array, now: Stage, mask: Array | None = None
+    ) -> Array:
         fallen = jnp.minimum(now.progress / max(self.config.exploration, 1e-9), 1)
         explores = noise[0] > fallen * (1 - self.config.final_epsilon)
         random = (noise[1] * math.prod(self.counts)).astype(int)
-        return actor.action(jnp.where(explores, random, actor(x).argmax()))
+        if mask is not None:
+            allowed = 1.0 * (joint_mask(mask, self.counts) > 0)
+            ranks = allowed @ np.tri(len(allowed), dtype=np.float32).T
+            random = (1.0 * (ranks > noise[1] * allowed.sum())).argmax()
+        return actor.action(jnp.where(explores, random, self._allowed(actor(x), mask).argmax()))
+
+    def _allowed(self, values: Array, mask: Array | None) -> Array:
+        return values if mask is None else masked(values, joint_mask(mask, self.counts))
 
     def loss(
         self, networks: Params, targets: Params, batch: Batch, key: PRNGKeyArray
@@ -66,10 +76,13 @@ class DQN(OneLossAlgorithm):
         choosing = (
             jax.lax.stop_gradient(network)(batch.next_inputs) if self.config.double else next_values
         )
-        target = batch.reward + batch.discount * greedy_value(next_values, choosing)
+        mask, next_mask = batch.masks or (None, None)
+        best = greedy_value(next_values, self._allowed(choosing, next_mask))
+        target = batch.reward + batch.discount * best
         if self.config.gap:
             now = target_network(batch.inputs)
-            target -= self.config.gap * (now.max(axis=-1) - value_of(now, choice))
+            regret = self._allowed(now, mask).max(axis=-1) - value_of(now, choice)
+            target -= self.config.gap * regret
         values = network(batch.inputs)
         taken = value_of(values, choice)
         total = ((taken - target) ** 2).mean()

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from beliefrl.core.method import Metrics
 from beliefrl.core.trials import Trials
-from beliefrl.nets.distributions import Categorical, Gaussian
+from beliefrl.nets.distributions import Distribution
 from beliefrl.nets.normaliser import CLIP, RunningMeanStd
 from beliefrl.nets.parts import Weighted
 from beliefrl.rl import policy_gradient
@@ -43,10 +43,17 @@ class PPOConfig:
     """Gamma."""
     gae_lambda: Fraction = 0.95
     """Lambda of the advantage estimate."""
+    final_lambda: Rare[Fraction | None] = None
+    """1 - lambda falls geometrically to 1 - this, which trades the critic's bias for noise once the
+    easy part is learned; none keeps lambda as it is."""
     entropy_weight: Common[NonNegative] = 0.01
     """Bonus on the entropy of the actions at the start."""
-    final_entropy: Fraction = 1.0
-    """The entropy bonus falls linearly to this fraction of its start."""
+    final_entropy: Annotated[float, Range(-10, 1)] = 1.0
+    """The entropy bonus falls linearly to this fraction of its start. Below 0 it becomes a cost,
+    so that the policy learns to do without the noise that it will not have in use."""
+    sharpening: Rare[Annotated[float, Range(1, 1000)]] = 1.0
+    """Over the second half of the run, the logits of discrete actions are multiplied by up to this.
+    The policy then learns to explore without the noise that it will not have in use."""
     action_prior: Rare[NonNegative] = 0.0
     """At 1, the entropy bonus pulls continuous actions towards N(0, I) in place of ever more
     noise, which keeps them from saturating; 0 is the plain bonus."""
@@ -100,6 +107,7 @@ def estimate(
     value: Steps,
     final_value: Steps | None,
     steps_left: Steps,
+    progress: ArrayLike = 0.0,
 ) -> tuple[Steps, Steps]:
     """(standardised advantages, value targets).
 
@@ -119,10 +127,20 @@ def estimate(
         credit_ends(config, trials),
         final,
         config.discount * waiting,
-        config.gae_lambda,
+        _lambda(config, progress),
     )
     centred = advantage - masked_mean(advantage, trials.valid)
     return centred / jnp.sqrt(masked_variance(advantage, trials.valid) + 1e-12), advantage + value
+
+
+def sharpness(config: PPOConfig, progress: Array) -> Float[Array, ""]:
+    return config.sharpening ** jnp.clip(2 * progress - 1, 0, 1)
+
+
+def _lambda(config: PPOConfig, progress: ArrayLike) -> Any:
+    if config.final_lambda is None:
+        return config.gae_lambda
+    return 1 - (1 - config.gae_lambda) ** (1 - progress) * (1 - config.final_lambda) ** progress
 
 
 def decoupled(batch: Batch, log_prob: Steps) -> Batch:
@@ -153,7 +171,7 @@ def for_short_trials(config: PPOConfig, steps: int, overlap: bool) -> PPOConfig:
 
 def improve(
     config: PPOConfig,
-    evaluate: Callable[[Params, PyTree], tuple[Categorical | Gaussian, Array, Weighted]],
+    evaluate: Callable[[Params, PyTree], tuple[Distribution, Array, Weighted]],
     params: Params,
     adam: AdamState,
     batch: Batch,

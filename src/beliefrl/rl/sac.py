@@ -61,9 +61,11 @@ class SAC(OneLossAlgorithm):
             following.log_prob_of_sample(next_noise),
             temperature,
         )
-        values, policy = critic(batch.inputs, batch.action), actor(batch.inputs)
+        # Only the critic's loss may train a memory behind the inputs.
+        seen = stop_gradient(batch.inputs)
+        values, policy = critic(batch.inputs, batch.action), actor(seen)
         log_prob = policy.log_prob_of_sample(noise)
-        chosen = fixed["critic"](batch.inputs, policy.sample(noise))
+        chosen = fixed["critic"](seen, policy.sample(noise))
         metrics = {
             "loss/value": ((values - target[None]) ** 2).mean(),
             "loss/policy": -soft_value(chosen, log_prob, temperature).mean(),

@@ -85,10 +85,12 @@ def _check_spec(spec: Spec) -> None:
     check_fields(spec)
     # To Python, true is a whole number.
     plain = {k: x for k, x in vars(spec).items() if k not in ("holds_out_tasks", "task_is_goal")}
-    plain["observation_space"] = spec.observation_space | {"padded": None}
-    _require("a number in spec", not any(isinstance(x, bool) for x in jax.tree.leaves(plain)))
+    flags = [path for path, x in jax.tree.leaves_with_path(plain) if isinstance(x, bool)]
+    _require("a number in spec", all(path[-1] == jax.tree_util.DictKey("padded") for path in flags))
     _check_space("observation_space", spec.observation_space)
     _check_space("action_space", action := spec.action_space)
+    if "layout" in action:
+        _check_space("action_space.layout", action["layout"])
     if action["kind"] != "discrete":
         sizes = {len(action.get(side, ())) for side in ("low", "high")}
         _require("action_space", action["kind"] == "box" and sizes == {math.prod(action["shape"])})

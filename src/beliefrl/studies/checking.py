@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from beliefrl.envs.spec import References, Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import absolute_reference
 from beliefrl.logs.config import DataConfig
-from beliefrl.methods.registry import find_method, untuned_settings
+from beliefrl.methods.registry import find_method, preset_settings, untuned_settings
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.store.outcomes import differences, protocol_of, result_settings
 from beliefrl.store.user_code import modules_behind, script_facts
@@ -127,8 +128,8 @@ class Checker:
         reward = absolute_reference(offline.reward) if offline and offline.reward else None
 
         def tried(settings: Settings) -> Setup:
-            def describe(family: Env, run: RunConfig) -> Any:
-                found = self._describe(env, family, run)
+            def describe(family: Env, run: RunConfig, masks: bool) -> Any:
+                found = self._describe(env, family, run, masks)
                 tasks = self._setups[source].record.spec.train_tasks or 0 if source else 0
                 return dataclasses.replace(
                     found, spec=dataclasses.replace(found.spec, logged_tasks=tasks)
@@ -139,7 +140,8 @@ class Checker:
 
         family = override(find_env(env.env), section(env.settings, "env."), "env.")
         run = override(RunConfig(), section(study.settings | env.settings, "run."), "run.")
-        defaults = flatten(method.defaults(spec := self._describe(env, family, run).spec))
+        spec = self._describe(env, family, run, method.reads_masks).spec
+        defaults = flatten(method.defaults(spec))
         self._known |= (own := {*defaults, *(flatten(DataConfig(), "data.") if offline else ())})
         settings = {name: x for name, x in study.settings.items() if name in own}
         settings |= _frames(study) | env.settings | _frames(env) | entry.settings | _frames(entry)
@@ -147,7 +149,8 @@ class Checker:
         newer = untuned_settings(method, entry.preset, name, spec).keys()
         if newer - self._stored.get(cell_key(env.name, entry.name), newer):
             # A study that is older than these defaults goes on without them.
-            settings = {name: defaults[name] for name in newer} | settings
+            of_preset = preset_settings(method, entry.preset, name)
+            settings = {name: defaults[name] for name in newer} | of_preset | settings
         # Methods and seeds are compared at equal budgets.
         setup = tried(settings := {"run.stop": "frames"} | settings)
         if study.evaluate.split == "both" and not setup.record.spec.task_classes:
@@ -195,7 +198,7 @@ class Checker:
                 asked.preset,
                 0,
                 resolved,
-                collectors=lambda family, run: self._describe(env, family, run),
+                collectors=partial(self._describe, env),
             )
         arguments = {"preset": asked.preset, "config": counted}
         name = f"logs for {entry.name}"
@@ -280,12 +283,14 @@ class Checker:
         self.warnings |= dict.fromkeys(f"{env.name}: {text}" for text in setup.warnings)
         return cell
 
-    def _describe(self, env: EnvEntry, family: Env, run: RunConfig) -> Any:
+    def _describe(self, env: EnvEntry, family: Env, run: RunConfig, masks: bool = True) -> Any:
         named = isinstance(env.env, str)
-        shape = (run.train_tasks, run.test_tasks, run.image_size)
+        shape = (run.train_tasks, run.test_tasks, run.image_size, masks)
         key = repr((env.env if named else id(env.env), flatten(family), shape))
         if key not in self._described:
-            with closing(make_collector(family, dataclasses.replace(run, ray=None))) as collector:
+            with closing(
+                make_collector(family, dataclasses.replace(run, ray=None), masks)
+            ) as collector:
                 # A family built in Python has no file to watch, so its behaviour stands for it.
                 behaviour = {} if named else collector.references()
                 self._described[key] = _Described(collector.spec, collector.warnings, behaviour)

@@ -36,7 +36,7 @@ class Training:
         self._padding, self._behind = start.padding, start.behind
         self.plateau = None
         if setup.config.run.stop == "plateau":
-            self.plateau = start.plateau or Plateau()
+            self.plateau = start.plateau or Plateau(least_rise=setup.config.run.plateau_rise)
         elif start.plateau is not None:
             self._anneal(self.progress.frames / setup.config.run.frames)
         self.batch: Trials | None = None

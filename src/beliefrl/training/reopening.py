@@ -59,7 +59,7 @@ def reopen(
             raise UsageError("A protocol needs a family with an env.episodes_per_trial setting.")
         settings[_EPISODES] = episodes
     family = override(found, settings, "env.")
-    collector = make_collector(family, config.run)
+    collector = make_collector(family, config.run, masks=record.spec.mask is not None)
     now = env_sources(env, found, family, collector)
     if record.has_simulator:
         expected = record.spec

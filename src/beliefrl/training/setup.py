@@ -41,6 +41,7 @@ _LEAST_ITERATIONS = 16
 _IMPLIED: dict[str, tuple[str, Any]] = {
     "run.frames": ("run.stop", "frames"),
     "run.trials_per_iteration": ("run.batch_steps", None),
+    "ppo.gae_lambda": ("ppo.final_lambda", None),
 }
 """A number that is given holds exactly."""
 
@@ -110,7 +111,7 @@ def plan(
     data: Any = None,
     reward: Reward = None,
     *,
-    collectors: Callable[[Env, RunConfig], Collector] | None = None,
+    collectors: Callable[[Env, RunConfig, bool], Collector] | None = None,
     logs_to_come: bool = False,
 ) -> Setup:
     """Check and resolve all that a new run was given. Writes nothing.
@@ -133,7 +134,7 @@ def plan(
             definition.check_early(of_preset | dict(settings), _class_count(family))
         run: Any = {"run.image_size": of_preset.get("run.image_size", definition.image_size)}
         run = override(RunConfig(), run | section(settings, "run."), "run.")
-        collector = (collectors or make_collector)(family, run)
+        collector = (collectors or make_collector)(family, run, definition.reads_masks)
     spec: Any = collector and collector.spec
     if data is not None:
         opened = open_logs(data, of_data, family, spec)
@@ -230,7 +231,10 @@ def _check_sources(
 
 def with_settings(config: MethodConfig, settings: Mapping[str, Any]) -> MethodConfig:
     """A new `run.frames` stretches every other count of frames that is not given too."""
-    implied = {name: x for given, (name, x) in _IMPLIED.items() if given in settings}
+    known = flatten(config)
+    implied = {
+        name: x for given, (name, x) in _IMPLIED.items() if given in settings and name in known
+    }
     changed = override(config, implied | dict(settings))
     for extra in ("ray", "wandb"):
         if getattr(changed.run, extra):
@@ -244,12 +248,12 @@ def with_settings(config: MethodConfig, settings: Mapping[str, Any]) -> MethodCo
     return override(changed, stretched)
 
 
-def make_collector(env: Env, run: RunConfig) -> Collector:
-    options = host_options(run)
+def make_collector(env: Env, run: RunConfig, masks: bool = True) -> Collector:
+    options = replace(host_options(run), masks=masks)
     if isinstance(env, CompiledEnv):
         if run.ray:
             raise UsageError("A compiled environment has no workers. Leave out run.ray.")
-        return CompiledCollector(env, options.task_counts)
+        return CompiledCollector(env, options.task_counts, masks)
     return HostCollector(as_task_family(env), options)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from beliefrl.envs.classes import name_classes
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.compiled.episodes import advance, random_returns, start_trial
+from beliefrl.envs.compiled.episodes import advance, masked_space, random_returns, start_trial
 from beliefrl.envs.spaces import categories, task_to_vector
 from beliefrl.envs.spec import References, Spec, Split, describe_actions, describe_observations
 from beliefrl.errors import UsageError
@@ -74,13 +74,15 @@ def check(env: CompiledEnv) -> None:
         )
 
 
-def describe(env: CompiledEnv, lists: TaskLists) -> Spec:
+def describe(env: CompiledEnv, lists: TaskLists, masks: bool = True) -> Spec:
     task, prior = jax.eval_shape(
         lambda: (task_to_vector(env.sample_task(jax.random.key(0)), jnp), env.prior())
     )
     train, test = (jax.tree.leaves(lists[split]) for split in ("train", "test"))
     return Spec(
-        observation_space=describe_observations(env.observation_space),
+        observation_space=masked_space(env)
+        if masks
+        else describe_observations(env.observation_space),
         action_space=describe_actions(env.action_space),
         episodes_per_trial=int(env.episodes_per_trial),
         max_episode_steps=int(env.max_episode_steps),

@@ -10,8 +10,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from beliefrl.compiling import compile_program
 from beliefrl.envs.compiled.base import CompiledEnv
-from beliefrl.envs.spaces import categories, observation_to_vector, random_action, vector_to_action
-from beliefrl.envs.spec import describe_actions, describe_observations
+from beliefrl.envs.spaces import (
+    MASK,
+    Space,
+    categories,
+    mask_entries,
+    observation_to_vector,
+    random_action,
+    structured,
+    vector_to_action,
+)
+from beliefrl.envs.spec import describe_actions, describe_observations, mask_fits, with_mask
 
 
 class Position(NamedTuple):
@@ -50,7 +59,8 @@ def advance(
     exact_belief: Float[Array, " belief"] | None = None,
 ) -> tuple[Position, Outcome]:
     """One step, with a key for it and one for a reset. Steps past the trial's end are invalid."""
-    legal = vector_to_action(describe_actions(env.action_space), action, jnp)
+    space = describe_actions(env.action_space)
+    legal = structured(space, vector_to_action(space, action, jnp), jnp)
     state, observation, reward, terminated, info = env.step(task, position.state, legal, keys[0])
     reward = jnp.asarray(reward, jnp.float32).reshape(())
     terminated = jnp.asarray(terminated, bool).reshape(())
@@ -101,11 +111,20 @@ def simulate(
     return np.asarray(program(), float).mean(axis=0).tolist()
 
 
+def masked_space(env: CompiledEnv) -> Space:
+    """A compiled environment gives its action mask as an entry of a Dict observation."""
+    seen, actions = describe_observations(env.observation_space), describe_actions(env.action_space)
+    mask = dict(seen.get("parts", ())).get(MASK)
+    fits = mask is not None and mask_fits(len(categories(mask)), actions)
+    return with_mask(seen, actions, "observation" if fits else None)
+
+
 def random_returns(env: CompiledEnv) -> list[float]:
     """The mean return per episode of uniformly random actions."""
-    space = describe_actions(env.action_space)
+    space, entries = describe_actions(env.action_space), mask_entries(masked_space(env))
 
     def controller(task: Any, memory: Any, at: Position, reward: Array, key: Array) -> Any:
-        return memory, random_action(space, jax.random.uniform(key, (len(categories(space)),)), jnp)
+        uniform = jax.random.uniform(key, (len(categories(space)),))
+        return memory, random_action(space, uniform, jnp, entries and at.observation[entries])
 
     return simulate(env, controller)

@@ -8,14 +8,16 @@ from jaxtyping import Float, Int
 
 from beliefrl.envs.host.conventions import seed_globals
 from beliefrl.envs.host.family import TaskFamily
+from beliefrl.envs.host.masks import nearest_allowed
 from beliefrl.envs.host.observations import ObservationWriter
 from beliefrl.envs.host.seeding import Seeding, build, is_one_env
 from beliefrl.envs.host.simulator import RESETTING, Packed, Simulator, Stepped, whole_group
-from beliefrl.envs.host.vectors import Flags, Vector, as_vector, row_of
+from beliefrl.envs.host.vectors import Flags, Starts, Vector, as_vector, row_of
 from beliefrl.envs.spaces import (
     action_scaling,
     categories,
     observation_to_vector,
+    structured,
     vector_to_action,
 )
 from beliefrl.envs.spec import Spec
@@ -93,6 +95,8 @@ class BatchedSimulator(Simulator):
         observations, info = start_group(self.family, self.vector, tasks, self._seed)
         first = self._writer.of_batch(observations, size)[: self._count]
         self._note_starts(self._live, observations, info)
+        if spec.mask is not None:
+            self._note_masks(first, self.vector.latest(observations, info))
         self._check(first, np.zeros(self._count), self._first)
         view = Stepped.view(packed)
         view.observation[:], view.going_on[:] = first, 1
@@ -105,12 +109,14 @@ class BatchedSimulator(Simulator):
         waited, self._time = self._resetting, self._time + 1
         acts = self._live & ~waited
         chosen = np.zeros((vector.size, vectors.shape[1]), np.float32)
+        if spec.mask is not None:
+            chosen = nearest_allowed(spec.action_space, chosen, self._masks)
         chosen[acts] = vectors[acts[:count]]
         self.at(whole_group(self._first), self._time)
         if self._seeding.each_step:
             seed_globals(self._seed * 1_000_003 + self._time)
         actions = vector_to_action(spec.action_space, chosen, np, self._scaling)
-        observations, *scalars, info = vector.step(actions)
+        observations, *scalars, info = vector.step(structured(spec.action_space, actions))
         packed = np.zeros((vector.size, Stepped.width(self._size)), np.float32)
         now = Stepped.view(packed)
         now.reward[:], now.terminated[:], now.truncated[:] = (np.reshape(x, -1) for x in scalars)
@@ -137,7 +143,12 @@ class BatchedSimulator(Simulator):
         if vector.mode == AutoresetMode.SAME_STEP:
             self._note_starts(self._live & ended, observations, info)
         if self._live.any():
-            self._reset(now, cut | ended & (vector.mode == AutoresetMode.DISABLED), ended)
+            starts = self._reset(now, cut | ended & (vector.mode == AutoresetMode.DISABLED), ended)
+            if spec.mask is not None:
+                latest = dict(enumerate(vector.latest(observations, info, ended))) | starts
+                self._note_masks(now.observation, [*latest.values()])
+                goes_on = ~(ended | cut)
+                now.next_observation[goes_on, spec.mask] = now.observation[goes_on, spec.mask]
         packed[~acts, : self._size], packed[~acts, 2 * self._size :] = 0, 0
         now.observation[~self._live] = 0
         now.going_on[:] = np.where(self._resetting, RESETTING, 1) * self._live
@@ -178,27 +189,33 @@ class BatchedSimulator(Simulator):
                 first = (row_of(observations, row), self.vector.first_info(info, row))
                 self._labels.started(self._first + row, self._taken[row], *first)
 
-    def _reset(self, now: Stepped, rows: Flags, ended: Flags) -> None:
-        """Reset the environments that do not reset themselves."""
+    def _note_masks(self, observations: np.ndarray, latest: Starts) -> None:
+        assert self.vector is not None
+        spec, offer = self._spec, self.vector.masks(latest)
+        self._masks = offer[1] if offer else np.ones((len(latest), sum(spec.action_categories)))
+        observations[:, spec.mask] = self._masks[: len(observations)]
+        self._check_masks(observations, (self._live & ~self._resetting)[: len(observations)])
+
+    def _reset(self, now: Stepped, rows: Flags, ended: Flags) -> dict[int, tuple[Any, Any]]:
+        """Reset the environments that do not reset themselves. Returns how each started."""
         vector = self.vector
         assert vector is not None
         if vector.resets_rows and rows.any():
             starts = vector.reset_rows(rows)
         elif not (rows & self._live).any():
-            return
+            return {}
         elif (rows | ended)[self._live].all():
-            (observations, info), rows = vector.reset(None), np.ones_like(rows)
-            starts = [
-                (row_of(observations, x), vector.first_info(info, x)) for x in range(len(rows))
-            ]
+            starts, rows = vector.latest(*vector.reset(None)), np.ones_like(rows)
         else:
             raise UsageError(
                 f"An episode reached max_episode_steps = {self._spec.max_episode_steps}, and this "
                 "simulator cannot reset one environment alone. Give it that time limit itself."
             )
         self._ages[rows], self._resetting[rows] = 0, False
-        for row, (first, said) in zip(np.flatnonzero(rows).tolist(), starts, strict=True):
+        by_row = dict(zip(np.flatnonzero(rows).tolist(), starts, strict=True))
+        for row, (first, said) in by_row.items():
             if self._live[row]:
                 now.observation[row] = observation_to_vector(self._spec.observation_space, first)
                 if self._labels:
                     self._labels.started(self._first + row, self._taken[row], first, said)
+        return by_row

@@ -19,6 +19,7 @@ from beliefrl.envs.host.conventions import (
 )
 from beliefrl.envs.host.family import TaskFamily, task_source
 from beliefrl.envs.host.findings import NO_LIMIT, Finding
+from beliefrl.envs.host.masks import source_of
 from beliefrl.envs.host.observations import ObservationWriter
 from beliefrl.envs.host.probe import condensed, counts_of_statistics
 from beliefrl.envs.host.seeding import Seeding, is_one_env
@@ -29,6 +30,7 @@ from beliefrl.envs.spaces import (
     observation_to_vector,
     random_action,
     shrink_images,
+    structured,
     vector_to_action,
 )
 from beliefrl.envs.spec import (
@@ -36,6 +38,7 @@ from beliefrl.envs.spec import (
     check_spaces,
     describe_actions,
     describe_observations,
+    mask_fits,
 )
 
 _SMALL_IMAGE, _OTHER_SEED, _LIMIT_SECONDS, _EPISODES, _SAMPLED = 16, 1_000_000, 5.0, 6, 60
@@ -50,18 +53,30 @@ class _Step(NamedTuple):
     seconds: float
 
 
-def _random_steps(vector: Vector, alike: bool) -> Iterator[_Step]:
-    """The same actions each time; if `alike`, in each row too."""
+def _random_steps(vector: Vector, reset: tuple[Any, Any], alike: bool) -> Iterator[_Step]:
+    """The same actions each time, from what `reset` gave; if `alike`, in each row too."""
     space, rng = describe_actions(vector.action_space), np.random.default_rng(0)
+    offer = vector.masks(vector.latest(*reset))
+    masks = offer[1] if offer and mask_fits(offer[1].shape[1], space) else None
     while True:
         uniform = rng.random((1 if alike else vector.size, len(categories(space))))
-        chosen = np.resize(random_action(space, uniform), (vector.size, uniform.shape[1]))
-        actions, started = vector_to_action(space, chosen), time.perf_counter()
+        chosen = random_action(
+            space, np.resize(uniform, (vector.size, uniform.shape[1])), np, masks
+        )
+        actions, started = structured(space, vector_to_action(space, chosen)), time.perf_counter()
         observations, *scalars, info = vector.step(actions)
         seconds, (rewards, *ends) = time.perf_counter() - started, map(np.ravel, scalars)
         yield _Step(observations, rewards, ends[0] != 0, ends[1] != 0, info, seconds)
-        if vector.mode == AutoresetMode.DISABLED and np.any(ends):
-            vector.reset_rows(np.any(ends, axis=0))
+        ended = np.any(ends, axis=0)
+        starts = (
+            vector.reset_rows(ended)
+            if vector.mode == AutoresetMode.DISABLED and ended.any()
+            else []
+        )
+        if masks is not None:
+            latest = dict(enumerate(vector.latest(observations, info, ended)))
+            latest |= zip(np.flatnonzero(ended).tolist(), starts, strict=False)
+            masks = (vector.masks([*latest.values()]) or (None, np.ones_like(masks)))[1]
 
 
 class _Recording(NamedTuple):
@@ -71,6 +86,7 @@ class _Recording(NamedTuple):
     uses_global_generator: bool
     loses_final_observations: bool
     step_seconds: float
+    first_mask: Any
 
     def like(self, other: "_Recording") -> bool:
         return np.array_equal(self.outcomes, other.outcomes, equal_nan=True)
@@ -82,9 +98,10 @@ def _record(
     space = shrink_images(describe_observations(vector.observation_space), _SMALL_IMAGE)
     writer, lost, seconds, success = ObservationWriter(space), [], [], False
     simulator.at(whole_group(0), 0)
-    first = start_group(simulator.family, vector, tasks, seed)[0]
-    outcomes = [starts := writer.of_batch(first, vector.size)]
-    for number, step in zip(range(1, steps + 1), _random_steps(vector, True), strict=False):
+    reset = start_group(simulator.family, vector, tasks, seed)
+    offer = vector.masks(vector.latest(*reset))
+    outcomes = [starts := writer.of_batch(reset[0], vector.size)]
+    for number, step in zip(range(1, steps + 1), _random_steps(vector, reset, True), strict=False):
         simulator.at(whole_group(0), number)
         seen = writer.of_batch(step.observations, vector.size)
         ended = step.terminated | step.truncated
@@ -100,7 +117,14 @@ def _record(
     seed_globals(seed)
     uses_globals, table = now != global_generators(), np.concatenate(outcomes, axis=1, dtype=float)
     reused = len(lost) > 3 and all(lost) and "counts" not in space
-    return _Recording(table, success, uses_globals, reused, float(np.median(seconds)))
+    return _Recording(
+        table,
+        success,
+        uses_globals,
+        reused,
+        float(np.median(seconds)),
+        offer and (offer[0], offer[1][0]),
+    )
 
 
 def examine_batched(simulator: Simulator, depth: Depth) -> Examination:
@@ -128,7 +152,8 @@ def examine_batched(simulator: Simulator, depth: Depth) -> Examination:
         *_of_chance(family, first, other, repeats)
     ]
     findings += [*_of_outcomes(first, varied), *of_tasks(simulator, set())]
-    findings += [NO_LIMIT] * (limit is None)
+    mask, of_mask = source_of(first.first_mask, spaces[1])
+    findings += [*of_mask, *[NO_LIMIT] * (limit is None)]
     if family.train_tasks != NO_TASK:
         findings += _of_setting_tasks(family, borrowed, repeats and first.like(varied))
     seeding = Seeding(
@@ -149,6 +174,7 @@ def examine_batched(simulator: Simulator, depth: Depth) -> Examination:
         findings=findings,
         # Copies of one that ignores its seed would all go through the same chance.
         workers=1 if one.has_processes or not repeats else None,
+        mask=mask,
     )
 
 
@@ -209,8 +235,7 @@ def _own_limit(simulator: Simulator, vector: Vector) -> int | None:
     """Where episodes are truncated, or all end, always after the same number of steps."""
     deadline, ages = time.monotonic() + _LIMIT_SECONDS, np.zeros(vector.size, int)
     lengths: list[int] = []
-    vector.reset(0)
-    for number, step in enumerate(_random_steps(vector, False), 1):
+    for number, step in enumerate(_random_steps(vector, vector.reset(0), False), 1):
         simulator.at(whole_group(0), number)
         ages, ended = ages + 1, step.terminated | step.truncated
         lengths += ages[ended].tolist()
@@ -234,7 +259,9 @@ def sample_batched_states(family: TaskFamily, steps: int) -> list[tuple[Any, Any
         observations, info = start_group(family, vector, tasks, 0)
         states = [(copy.deepcopy(row_of(observations, 0)), vector.first_info(info, 0))]
         for _, step in zip(
-            range(min(steps, _SAMPLED) - 1), _random_steps(vector, False), strict=False
+            range(min(steps, _SAMPLED) - 1),
+            _random_steps(vector, (observations, info), False),
+            strict=False,
         ):
             if step.terminated[0] or step.truncated[0]:
                 break

@@ -22,13 +22,14 @@ from beliefrl.envs.host.conventions import (
 )
 from beliefrl.envs.host.family import GridFamily, task_source
 from beliefrl.envs.host.findings import NO_LIMIT, ONE_TASK, TASK_SHOWS, Finding
+from beliefrl.envs.host.masks import source_of
 from beliefrl.envs.host.probe import Recording, record
 from beliefrl.envs.host.seeding import Seeding, build, is_one_env
 from beliefrl.envs.host.simulator import Simulator
 from beliefrl.envs.host.time_limits import own_limit
 from beliefrl.envs.host.vectors import is_batched
 from beliefrl.envs.spaces import Space, shrink_images
-from beliefrl.envs.spec import check_spaces, describe_actions, describe_observations
+from beliefrl.envs.spec import MaskSource, check_spaces, describe_actions, describe_observations
 from beliefrl.errors import UsageError
 
 
@@ -65,6 +66,7 @@ class Examination(NamedTuple):
     findings: list[Finding]
     workers: int | None = None
     """How many the family can use, if it cannot use any number."""
+    mask: MaskSource | None = None
 
 
 def examine(simulator: Simulator, depth: Depth) -> Examination:
@@ -102,7 +104,8 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
     if warm_up := late or (any(x.own_generators for x in played) and first_reset_draws(simulator)):
         played = [play(*pair) for pair in enumerate(tasks)]
     repeats = play(0, tasks[0], twin).behaviour == played[0].behaviour
-    findings += _of_single_tasks(played)
+    mask, of_mask = source_of(played[0].first_mask, built[0].spaces[1])
+    findings += [*_of_single_tasks(played), *of_mask]
     if (limit := limit or own_limit(simulator)) is None:
         findings.append(NO_LIMIT)
     seeding = Seeding(
@@ -132,6 +135,7 @@ def examine(simulator: Simulator, depth: Depth) -> Examination:
         signature=[x for recording in played for x in recording.sums] if repeats else [],
         step_seconds=step_seconds,
         findings=findings,
+        mask=mask,
     )
 
 

@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from beliefrl.envs.host.programs import Program
+from beliefrl.envs.spaces import random_action
+from beliefrl.envs.spec import Spec
 
 Arrays = list[np.ndarray]
 Actions = Float[np.ndarray, "trial action"]
@@ -40,6 +42,17 @@ class ScriptedActor:
 
     def observe(self, step: Arrays, valid: Flags, noise: Arrays, waiting: Flags | None) -> Arrays:
         return []
+
+
+class RandomActor(ScriptedActor):
+    """Plays uniformly random actions among those allowed. Its noise is uniform in [0, 1)."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._space, self._mask = spec.action_space, spec.mask
+
+    def act(self, observations: np.ndarray, noise: Arrays) -> tuple[Actions, Arrays]:
+        mask = self._mask and observations[:, self._mask]
+        return random_action(self._space, noise[0], np, mask).astype(np.float32), []
 
 
 class Programs(NamedTuple):

@@ -17,6 +17,7 @@ from beliefrl.envs.host.conventions import (
     two_values,
 )
 from beliefrl.envs.host.family import LabelledFamily
+from beliefrl.envs.host.masks import permitted
 from beliefrl.envs.host.probe import condensed
 from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.host.simulator import Simulator
@@ -63,14 +64,15 @@ class Player(NamedTuple):
             seed_globals(0)
             if family.set_task is not None:
                 family.set_task(env, self.task)
-            observation = two_values(env.reset())[0]
+            observation, info = two_values(env.reset())
         else:
-            observation = start_trial(family, env, self.task, seed, self.seeding)[0]
+            observation, info = start_trial(family, env, self.task, seed, self.seeding)
         labeller = family.labeller if isinstance(family, LabelledFamily) else None
         space, at_start = describe_observations(modern_space(env.observation_space)), snapshot(env)
         outcomes: list[Any] = [condensed(observation_to_vector(space, observation))]
         for step, action in enumerate(actions, 1):
             self.simulator.at(0, step)
+            action = permitted(env, action, observation, info)
             observation, reward, *ends, info = five_values(env.step(action), False)
             labels = labeller(observation, one_number(reward), info) if labeller else []
             outcomes.append(condensed(observation_to_vector(space, observation)))

@@ -19,3 +19,7 @@ class Finding(NamedTuple):
 NO_LIMIT = Finding(
     "fatal", "Episodes have no time limit, or none that stays the same. Set max_episode_steps."
 )
+IGNORES_MASK = (
+    "The environment has an action mask, which this agent does not read. It may choose actions "
+    "that are not allowed."
+)

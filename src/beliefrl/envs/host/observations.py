@@ -1,12 +1,19 @@
 """Observations into the rows of one array, faster than turning each into a vector."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from beliefrl.envs.spaces import Space, categories, observation_to_vector, offsets
+from beliefrl.envs.spaces import (
+    Space,
+    categories,
+    has_appended_mask,
+    mask_entries,
+    observation_to_vector,
+    offsets,
+)
+from beliefrl.envs.spec import leaves
 
 Rows = Float[np.ndarray, "trial observation"]
 
@@ -16,11 +23,13 @@ class ObservationWriter:
 
     def __init__(self, space: Space) -> None:
         self._space, self._offsets, self._places, start = space, offsets(space), [], 0
-        for keys, leaf in _leaves(space, ()):
+        # The simulator writes an appended mask itself.
+        own = space["parts"][0][1] if has_appended_mask(space) else space
+        for keys, leaf in () if own.get("padded") else leaves(own):
             shape, stop = tuple(leaf["shape"]), start + len(categories(leaf))
             self._places.append((keys, shape, slice(start, stop) if shape else start, leaf))
             start = stop
-        self._flat = not space.get("padded") and all(len(x[1]) < 2 for x in self._places)
+        self._flat = not own.get("padded") and all(len(x[1]) < 2 for x in self._places)
         self._shifted = bool(self._offsets.any())
 
     def put(self, rows: Rows, row: int, observation: Any) -> None:
@@ -47,6 +56,8 @@ class ObservationWriter:
     def of_batch(self, observations: Any, count: int) -> Rows:
         """From a batched simulator, whose arrays have a first axis of `count` rows."""
         rows = np.zeros((count, len(self._offsets)), np.float32)
+        if entries := has_appended_mask(self._space) and mask_entries(self._space):
+            rows[:, entries] = 1
         for keys, shape, place, leaf in self._places:
             entry = observations
             for key in keys:
@@ -60,12 +71,3 @@ class ObservationWriter:
                 entry = [observation_to_vector(leaf, image) for image in entry]
             rows[:, place] = np.reshape(entry, rows[:, place].shape)
         return rows - self._offsets
-
-
-def _leaves(space: Space, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Space]]:
-    if space.get("padded"):
-        return
-    if "parts" not in space:
-        yield keys, space
-    for key, part in space.get("parts", ()):
-        yield from _leaves(part, (*keys, key))

@@ -26,12 +26,14 @@ from beliefrl.envs.host.conventions import (
     two_values,
 )
 from beliefrl.envs.host.family import TaskFamily, task_source
+from beliefrl.envs.host.masks import asker, offered, permitted
 from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.host.simulator import Simulator
 from beliefrl.envs.spaces import (
     categories,
     observation_to_vector,
     random_action,
+    structured,
     task_to_vector,
     vector_to_action,
 )
@@ -66,6 +68,7 @@ class Recording:
     reward_follows_state: bool = False
     """Whether the same action was ever paid differently twice in a row."""
     reports_success: bool = False
+    first_mask: Any = None
     step_seconds: float = 0.0
 
     @property
@@ -90,7 +93,7 @@ def random_actions(env: Any, seed: int) -> Iterator[tuple[Any, bool]]:
     while True:
         if not held:
             uniform = rng.random(size)
-        yield vector_to_action(space, random_action(space, uniform)), held
+        yield structured(space, vector_to_action(space, random_action(space, uniform))), held
         held = rng.random() < 0.6
 
 
@@ -107,6 +110,7 @@ def sample_states(family: TaskFamily, limit: int) -> list[tuple[Any, Any]]:
             for action, _ in itertools.islice(
                 random_actions(env, seed), min(limit, _SAMPLED_STEPS)
             ):
+                action = permitted(env, action, observation, info)
                 observation, _, *ends, info = five_values(env.step(action), False)
                 if any(ends):
                     break
@@ -140,7 +144,9 @@ def record(
         elif recording.outside_space is None and not _within(space, observation):
             recording.outside_space = step
 
-    note(start_trial(family, env, task, seed, Seeding(own=True, warm_up=warm_up))[0], 0)
+    observation, info = start_trial(family, env, task, seed, Seeding(own=True, warm_up=warm_up))
+    note(observation, 0)
+    recording.first_mask = offered(asker(env), observation, info)
     recording.redrawn = _changed(env, holders)
     after_reset = global_generators()
     states = {id(x): state_of(x) for x in generators(env).values()}
@@ -148,6 +154,7 @@ def record(
     for step in range(1, steps + 1):
         simulator.at(trial, step)
         action, held = next(actions)
+        action = permitted(env, action, observation, info)
         in_episode, started = in_episode + 1, time.perf_counter()
         observation, reward, terminated, truncated, info = five_values(env.step(action), False)
         recording.step_seconds += (time.perf_counter() - started) / steps
@@ -160,7 +167,8 @@ def record(
             recording.not_finite = step
         if terminated or truncated or in_episode >= min(limit, steps // 2):
             in_episode = 0
-            note(two_values(env.reset())[0], step)
+            observation, info = two_values(env.reset())
+            note(observation, step)
             recording.redrawn = recording.redrawn or _changed(env, holders)
     at_end, now = generators(env), global_generators()
     used = {path for path, x in at_end.items() if state_of(x) != states.get(id(x))}

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from beliefrl.envs.host.episodes import Player, alike
 from beliefrl.envs.host.seeding import Seeding, is_one_env
 from beliefrl.envs.host.simulator import Simulator, Stepped, Ticket
-from beliefrl.envs.spaces import vector_to_action
+from beliefrl.envs.spaces import structured, vector_to_action
 from beliefrl.envs.spec import Spec
 
 
@@ -51,8 +51,9 @@ def differs_with_age(
     old, young, player = simulator.spares
     for trial in trials:
         actions = vector_to_action(spec.action_space, trial.actions[: spec.max_episode_steps])
+        one, other = ([structured(spec.action_space, x) for x in actions.copy()] for _ in range(2))
         player.play(young, 0, ())
-        if not player.play(old, None, actions.copy()).like(player.play(young, None, actions)):
+        if not player.play(old, None, one).like(player.play(young, None, other)):
             return "a later episode without a seed"
     return None
 

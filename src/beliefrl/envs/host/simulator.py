@@ -20,6 +20,7 @@ from beliefrl.envs.host.conventions import (
     two_values,
 )
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
+from beliefrl.envs.host.masks import asker, mask_beside
 from beliefrl.envs.host.observations import ObservationWriter
 from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.labelling import LabelLog
@@ -27,7 +28,10 @@ from beliefrl.envs.spaces import (
     action_scaling,
     categories,
     checked,
+    checked_mask,
+    has_appended_mask,
     observation_to_vector,
+    structured,
     task_to_vector,
     vector_to_action,
 )
@@ -152,12 +156,16 @@ class Simulator:
             held = generators(self._envs[trial]) if seeding.shared else {}
             self._shared[trial] = {path: held[path] for path in seeding.shared & held.keys()}
         self._check(observations, np.zeros(count))
+        self._check_masks(observations, self._playing)
         going_on[:] = 1
         return packed
 
     def step(self, vectors: Float[np.ndarray, "trial action"]) -> Packed:
         spec, whereabouts, steps, write = self._spec, self.whereabouts, self._steps, self._writer
         actions = vector_to_action(spec.action_space, vectors, np, self._scaling)
+        if "layout" in spec.action_space:
+            actions = [structured(spec.action_space, row) for row in actions]
+        appends = has_appended_mask(spec.observation_space)
         packed = np.zeros((len(vectors), Stepped.width(self._size)), np.float32)
         following, observations, rewards, *flags = Stepped.view(packed)
         terminations, truncations, successes, going_on = flags
@@ -187,6 +195,11 @@ class Simulator:
                 self._poses[trial, self._time - 1] = info[POSES]
             if info:
                 successes[trial] = bool(info.get("success", info.get("is_success", False)))
+            if appends:
+                # An episode's last state need not have a mask.
+                following[trial, spec.mask] = (
+                    1 if terminated or truncated else self._mask(trial, info)
+                )
             if terminated or truncated or at_limit:
                 if not (terminated or truncated):
                     self._require_limit(time_limit(env))
@@ -203,6 +216,7 @@ class Simulator:
             self._check(observations, rewards)
         self._playing = [t for t in self._playing if self._episodes[t] < spec.episodes_per_trial]
         going_on[self._playing] = 1
+        self._check_masks(observations, self._playing)
         return packed
 
     def env_of(self, trial: int) -> Any:
@@ -241,7 +255,17 @@ class Simulator:
         if self._labels:
             self._labels.started(trial, self._time, observation, info)
         # A copy, since the environment may reuse the array.
-        return np.array(observation_to_vector(self._spec.observation_space, observation))
+        vector = np.array(observation_to_vector(self._spec.observation_space, observation))
+        if has_appended_mask(self._spec.observation_space):
+            vector[self._spec.mask] = self._mask(trial, info)
+        return vector
+
+    def _mask(self, trial: int, info: Any) -> Any:
+        return mask_beside(self._spec.observation_space["mask"], asker(self._envs[trial]), info)
+
+    def _check_masks(self, observations: np.ndarray, playing: Any) -> None:
+        if self._spec.mask is not None:
+            checked_mask(self._spec.action_space, observations[playing, self._spec.mask])
 
     def _check(self, observations: np.ndarray, rewards: np.ndarray, first: int = 0) -> None:
         """The whole batch at once; only a bad one is searched for its trial."""

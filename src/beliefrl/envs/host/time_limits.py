@@ -3,6 +3,7 @@
 import time
 
 from beliefrl.envs.host.conventions import close_env, five_values, hinted_limit
+from beliefrl.envs.host.masks import permitted
 from beliefrl.envs.host.probe import random_actions
 from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.host.simulator import Simulator
@@ -29,10 +30,11 @@ def _of_task(simulator: Simulator, trial: int, deadline: float) -> int | None:
     simulator.at(trial, 0)
     env, cuts, lengths = build(family, task, 0), set(), []
     for episode in range(_EPISODES):
-        start_trial(family, env, task, episode, Seeding(own=True))
+        observation, info = start_trial(family, env, task, episode, Seeding(own=True))
         for step, (action, _) in enumerate(random_actions(env, episode), 1):
             simulator.at(trial, step)
-            _, _, terminated, truncated, _ = five_values(env.step(action), False)
+            action = permitted(env, action, observation, info)
+            observation, _, terminated, truncated, info = five_values(env.step(action), False)
             if terminated or truncated or time.monotonic() > deadline or step > MOST_TRIAL_STEPS:
                 break
         if not (terminated or truncated):

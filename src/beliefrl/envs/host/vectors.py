@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,9 +11,12 @@ from jaxtyping import Bool
 
 from beliefrl.envs.host.conventions import NO_TASK, close_env, modern_space, time_limit
 from beliefrl.envs.host.family import TaskFamily
+from beliefrl.envs.host.masks import asker, offered
+from beliefrl.envs.spec import MaskSource
 from beliefrl.errors import UsageError
 
 Flags = Bool[np.ndarray, " row"]
+Starts = list[tuple[Any, Any]]
 _SUCCESS = ("success", "is_success")
 
 
@@ -63,7 +67,7 @@ class Vector:
     def reset(self, seed: int | None) -> tuple[Any, Any]:
         return self.env.reset(seed=seed)
 
-    def reset_rows(self, rows: Flags) -> list[tuple[Any, Any]]:
+    def reset_rows(self, rows: Flags) -> Starts:
         """The first observation and the info of each."""
         observations, info = self.env.reset(options={"reset_mask": rows.copy()})
         return [
@@ -94,6 +98,35 @@ class Vector:
     def first_info(self, info: Any, row: int) -> dict[str, Any]:
         """The info of the reset that this step made."""
         return self.info({k: x for k, x in info.items() if "final_" not in str(k)}, row)
+
+    def latest(self, observations: Any, info: Any, ended: Flags | None = None) -> Starts:
+        """Each row's observation and info, after a reset or after a step that `ended` some."""
+        fresh = (
+            np.ones(self.size) if ended is None else ended & (self.mode == AutoresetMode.SAME_STEP)
+        )
+        return [
+            (row_of(observations, x), (self.first_info if fresh[x] else self.info)(info, x))
+            for x in range(self.size)
+        ]
+
+    def masks(self, latest: Starts) -> tuple[MaskSource, Any] | None:
+        """Where its action masks come from, and that of each row; None if it has none."""
+        told = self.called_masks()
+        offers = [
+            offered(partial(told.__getitem__, row) if told else None, *state)
+            for row, state in enumerate(latest)
+        ]
+        if (first := next(filter(None, offers), None)) is None:
+            return None
+        # An episode's last state need not have a mask.
+        return first[0], np.stack([x[1] if x else np.ones_like(first[1]) for x in offers])
+
+    def called_masks(self) -> list[Any] | None:
+        inner = self.env.unwrapped
+        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+            has = all(inner.call("has_wrapper_attr", "action_masks"))
+            return list(inner.call("action_masks")) if has else None
+        return list(ask()) if (ask := asker(self.env)) else None
 
     def successes(self, info: Any) -> Any:
         """For each row, or None if none says."""
@@ -153,7 +186,7 @@ class Baselines(Vector):
             self.env.seed(seed)
         return self.env.reset(), None
 
-    def reset_rows(self, rows: Flags) -> list[tuple[Any, Any]]:
+    def reset_rows(self, rows: Flags) -> Starts:
         return self.env.env_method("reset", indices=np.flatnonzero(rows).tolist())
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, Any]:
@@ -171,6 +204,12 @@ class Baselines(Vector):
 
     def first_info(self, info: Any, row: int) -> dict[str, Any]:
         return getattr(self._inner, "reset_infos", [{}] * self.size)[row]
+
+    def called_masks(self) -> list[Any] | None:
+        has = getattr(self.env, "has_attr", lambda name: False)
+        with suppress(NotImplementedError):
+            return self.env.env_method("action_masks") if has("action_masks") else None
+        return None
 
     def successes(self, info: Any) -> Any:
         said = [row.get("success", row.get("is_success")) for row in info]

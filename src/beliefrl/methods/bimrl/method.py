@@ -180,6 +180,7 @@ BIMRL = Method(
     defaults=defaults,
     build=BrainInspired,
     untuned=for_speed,
+    reads_masks=True,
     presets=read_presets("bimrl"),
 )
 

@@ -18,7 +18,6 @@ from beliefrl.methods.bimrl.config import BIMRLConfig
 from beliefrl.methods.bimrl.levels import Level, LevelName
 from beliefrl.methods.bimrl.lookahead import Future, ValueModel, WorldModel
 from beliefrl.methods.bimrl.recall import Recall, Stores
-from beliefrl.nets.actor_critic import ActorCritic
 from beliefrl.nets.normaliser import Inputs
 from beliefrl.nets.parts import Weighted
 from beliefrl.rl.bonus import Surprise
@@ -78,7 +77,7 @@ class BIMRLPolicy(PPOPolicy):
             decoded = {"latent": latent * (2 if config.belief.latent == "deterministic" else 1)}
             self.world = WorldModel(rng, config.lookahead, level("world"), sizes | decoded)
         if config.branches.exploit_share:
-            other = ActorCritic(rng, config.policy, self.input_sizes(), spec)
+            other = self.new_actor_critic(rng)
             parts = branch() | {"actor_critic": other}
             self.other_branch = {name: part for name, part in parts.items() if part is not None}
 
@@ -201,7 +200,7 @@ class BIMRLPolicy(PPOPolicy):
         def along(steps: Transition) -> Memory:
             def step(memory: Memory, transition: Transition) -> tuple[Memory, Memory]:
                 memory = self.observe(memory, transition)
-                return memory, memory._replace(core=CoreState(memory.core.levels))
+                return memory, memory._replace(core=CoreState(memory.core.levels), tables=None)
 
             return jax.lax.scan(step, self.start(), steps)[1]
 

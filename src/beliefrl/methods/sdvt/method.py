@@ -93,6 +93,7 @@ SDVT = Method(
     defaults=defaults,
     build=SubtaskDecomposition,
     untuned=for_speed,
+    reads_masks=True,
     presets=read_presets("sdvt"),
     check_early=check_early,
 )
