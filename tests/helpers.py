@@ -82,14 +82,16 @@ def request(count, seed=0, tasks=1, deterministic=False):
     return Request(np.array([0, seed], np.uint32), "train", ids, deterministic)
 
 
-def prepared(method, env, settings=None, count=8):
+def prepared(method, env, settings=None, count=8, blind_start=False):
     """(learner, a state that has measured one batch, the next batch)"""
     settings = {"run.trials_per_iteration": count, "ppo.minibatches": 2} | (settings or {})
     setup = plan(method, env, "default", 0, settings)
     learner, collector = setup.learner, setup.collector
     tasks = collector.spec.train_tasks or 1
     state = learner.init(np.random.default_rng(0))
-    trials = collector.collect(state.policy, request(count, 0, tasks))
+    blind = jax.tree.map(np.zeros_like, state.policy.actor_critic) if blind_start else None
+    first = state.policy.replace(actor_critic=blind) if blind_start else state.policy
+    trials = collector.collect(first, request(count, 0, tasks))
     state, _ = jax.jit(learner.measure)(state, trials, jax.random.key(0))
     return learner, state, collector.collect(state.policy, request(count, 1, tasks))
 

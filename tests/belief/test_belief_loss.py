@@ -51,7 +51,7 @@ class Case:
             for t in range(length + 1):
                 if t:
                     _, hidden = self.model.history.step(
-                        None, hidden, at[t - 1], steps.episode_end[t - 1]
+                        None, hidden, at[t - 1], jnp.array(False), steps.episode_end[t - 1]
                     )
                 mean, log_std = map(np.asarray, self.model.posterior(hidden))
                 std = np.exp(log_std)

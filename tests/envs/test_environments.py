@@ -178,7 +178,7 @@ def test_held_out_tasks_never_appear_in_training():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"action_space": spaces.MultiBinary(2)}, "No method can act in"),
+        ({"action_space": spaces.Text(2)}, "No method can act in"),
         ({"observation_space": spaces.Box(0, 1, (3,))}, r"shape \(1,\), but its space has shape"),
         ({"step": lambda self, task, state, action, key: (state, state, 0.0)}, "step returns"),
         ({"reset": lambda self, task, key: (jnp.zeros(1, bool), jnp.zeros(1))}, "same shapes and"),

@@ -38,6 +38,12 @@ def test_agents_with_memory_go_back_to_the_door_that_pays(tmp_path, method, sett
     assert abs(first) < 0.15 and min(later) > 0.9
 
 
+def test_the_off_policy_learner_does_so_from_a_tenth_of_the_frames(tmp_path):
+    settings = {"run.frames": 15_000, "run.evaluations": 1, "policy.layers": 32}
+    first, *later = trained(tmp_path, "rl2-off-policy", Doors(), settings).episode_returns
+    assert abs(first) < 0.25 and min(later) > 0.9
+
+
 def test_the_oracle_needs_no_first_try(tmp_path):
     assert trained(tmp_path, "oracle", Doors(), QUICK).trial_return > 2.9
 

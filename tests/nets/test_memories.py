@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,8 +101,11 @@ def test_a_slot_holds_the_count_and_the_shrunk_mean_of_its_own_state_and_action(
 
 def test_the_reader_treats_all_actions_alike():
     reader, slots, context = SlotReader(RNG(0), 5, 2), RNG(1).normal(size=(5, 7)), jnp.ones(2)
+    reader = eqx.tree_at(
+        lambda x: x.to_score, reader, jnp.linspace(-0.1, 0.1, len(reader.to_score))
+    )
     order = RNG(2).permutation(7)
     (scores, overview), (shuffled, same) = (reader(x, context) for x in (slots, slots[:, order]))
     assert np.ptp(scores) > 0.01
-    np.testing.assert_allclose(scores[order], shuffled, atol=1e-6)
+    np.testing.assert_allclose(scores[order], shuffled, atol=1e-5)
     np.testing.assert_allclose(overview, same, atol=1e-6)

@@ -120,7 +120,9 @@ def test_ending_an_episode_early_brings_later_rewards_no_closer():
 def test_an_update_does_not_depend_on_the_scale_of_rewards():
     results = []
     for scale in (1.0, 1024.0, 1 / 1024):
-        learner, state, trials = prepared("varibad", Doors(reward_scale=scale), count=32)
+        # The batch that measures the scales is played before they are known, so it is played blind.
+        env = Doors(reward_scale=scale)
+        learner, state, trials = prepared("varibad", env, count=32, blind_start=True)
         results.append(jax.tree.map(float, jax.jit(learner.update)(state, trials, KEY)[1]))
     assert results[1] == pytest.approx(results[0], rel=1e-3, abs=1e-6)
     assert results[2] == pytest.approx(results[0], rel=1e-3, abs=1e-6)

@@ -11,6 +11,7 @@ import runpy
 import shutil
 import tempfile
 import zlib
+from importlib.metadata import version
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -33,6 +34,7 @@ from beliefrl.store.folder import Folder
 from beliefrl.training.setup import plan
 
 ARCHIVES = TESTS / "released"
+UNRELEASED = {"rl2-off-policy"} if version("beliefrl") == "0.1.0" else set()
 LOGS = ("logs.csv", "logs.parquet", "logs.npz")
 ENVS = dict.fromkeys(built_in(), "gridworld") | {"drqv2": "pixel-pendulum", "sdvt": "relay"}
 ENVS |= dict.fromkeys(("rl2", "ldm", "borel", "mql", "sac"), "semicircle")
@@ -130,7 +132,7 @@ def assert_same_step(found, expected):
 def test_the_newest_release_kept_a_run_of_every_method():
     newest = max(ARCHIVES.glob("*.zip"), key=lambda x: [*map(int, x.stem.split("."))])
     for kind in ("runs", "hashes", "steps"):
-        assert expectations(newest)[kind].keys() >= {*built_in(), *built_in("distill")}
+        assert expectations(newest)[kind].keys() >= {*built_in(), *built_in("distill")} - UNRELEASED
 
 
 @pytest.mark.parametrize(("archive", "name"), stored("runs"))

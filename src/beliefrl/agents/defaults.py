@@ -21,6 +21,8 @@ from beliefrl.rl.ppo import PPOConfig, lagged_momentum
 _BUFFER_BYTES, _ITERATION_FRAMES, _ITERATIONS = 64e6, 4096, 400
 _MINIBATCH_FRAMES, _MAZE_ITERATION_FRAMES = 1024, 10_000
 _SHORT_TRIAL, _LONG_TRIAL, _FEW_ACTIONS = 50, 256, 3
+_FINE_FRAMES = 3_200_000
+"""The least limit where the last part of the return comes slowly."""
 
 
 def is_small(spec: Spec) -> bool:
@@ -96,40 +98,54 @@ def for_memory(spec: Spec) -> Settings:
         return for_speed(spec)
     # A GRU learns more from order, but is slow over a minibatch of a few long trials.
     recurrence = "linear" if spec.trial_steps > _LONG_TRIAL else "gru"
+    # The pool alone keeps two or three options apart, at less cost.
+    keyed = slot_count(spec) > (0 if all(spec.state_categories) else _FEW_ACTIONS)
     return {
         **for_speed(spec),
-        "encoder.cell": f"{recurrence}+{'keyed' if slot_count(spec) else 'pooled'}",
+        "encoder.cell": f"{recurrence}+{'keyed' if keyed else 'pooled'}",
         "encoder.previous_embedding": 16,
         "bonus.kind": "rare",
         **_for_tables(spec),
-        **_for_robots(spec),
+        **_for_real_actions(spec),
     }
 
 
 def _for_tables(spec: Spec) -> Settings:
-    """Where all is discrete, trying an option pays over the whole rest of the trial.
-
-    With less far-sighted credit, a policy explores only by its noise and does badly without it.
-    """
-    steps = spec.trial_steps
-    if steps <= _SHORT_TRIAL or not all((*spec.state_categories, *spec.action_categories)):
+    """For discrete states and actions, and for bandits that show a placeholder."""
+    is_bandit = spec.max_episode_steps == 1 or spec.state_categories == (0,)
+    states = math.prod(spec.state_categories) or is_bandit
+    steps, slots = spec.trial_steps, states * slot_count(spec)
+    if steps <= _SHORT_TRIAL or not slots:
         return {}
-    settings = {
-        "ppo.discount": round(float(np.clip(1 - 1 / steps, 0.97, 0.999)), 4),
-        "ppo.gae_lambda": round(float(np.clip(1 - 40 / steps, 0.8, 0.96)), 3),
-        "ppo.final_lambda": round(float(np.clip(1 - 5 / steps, 0.8, 0.995)), 3),
-        "ppo.sharpening": float(np.clip(steps // 50, 1, 6)),
-        # The last hundredth of the return comes slowly, and is what tables compare.
-        "run.plateau_rise": 0.005,
-    }
-    longer = {"ppo.entropy_weight": 0.02, "run.frames": min(10_000_000, 12_000 * steps)}
-    return settings | (longer if steps > _LONG_TRIAL else {})
+    # The last hundredth of the return comes slowly, and is what published tables compare.
+    settings: dict[str, Any] = {"run.plateau_rise": 0.005}
+    if steps > _LONG_TRIAL:
+        settings["run.frames"] = min(10_000_000, 12_000 * steps)
+    if steps < 2 * max(slots, _SHORT_TRIAL):
+        return settings
+    # Each choice comes up again and again, so trying one pays over the whole rest of the trial.
+    # With nearer credit a policy explores only by its noise, and does badly without it. Elsewhere
+    # far credit only adds noise: it halves the return on key-door.
+    return (
+        {"run.frames": _FINE_FRAMES}
+        | settings
+        | {
+            "ppo.discount": round(min(1 - 1 / steps, 0.999), 4),
+            "ppo.gae_lambda": round(float(np.clip(1 - 40 / steps, 0.8, 0.96)), 3),
+            "ppo.final_lambda": round(min(1 - 5 / steps, 0.995), 3),
+            "ppo.entropy_weight": 0.02 if steps > _LONG_TRIAL else 0.05,
+            "ppo.sharpening": float(min(steps // 50, 6)),
+        }
+    )
 
 
-def _for_robots(spec: Spec) -> Settings:
-    """The entropy bonus is a sum over joints, and with many it would keep all of them noisy."""
-    if any(spec.action_categories) or len(spec.action_categories) <= _FEW_ACTIONS:
+def _for_real_actions(spec: Spec) -> Settings:
+    if any(spec.action_categories):
         return {}
+    if len(spec.action_categories) <= _FEW_ACTIONS:
+        frames = max(run_defaults(spec).frames, _FINE_FRAMES)
+        return {"run.frames": frames} if spec.trial_steps > _SHORT_TRIAL else {}
+    # The entropy bonus is a sum over joints, and with many it would keep all of them noisy.
     return {
         "ppo.entropy_weight": 0.004,
         "ppo.discount": 0.97,

@@ -1,4 +1,4 @@
-"""Recurrent off-policy learning on whole trials (Ni et al., 2022; Luo et al., 2024)."""
+"""Recurrent off-policy learning on whole trials (Ni et al., 2022)."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -139,7 +139,7 @@ def defaults(spec: Spec) -> RecurrentOffPolicyConfig:
             warmup_frames=frames // 50,
         ),
         dqn=DQNConfig(gap=0.5),
-        sac=SACConfig(target_entropy=-0.5),
+        sac=SACConfig(target_entropy=-min(1, 2 / len(spec.action_categories))),
         bonus=BonusConfig(kind="rare"),
     )
 

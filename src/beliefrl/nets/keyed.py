@@ -21,7 +21,7 @@ from beliefrl.nets.normaliser import Normaliser
 
 MOST_SLOTS = 256
 """Of actions, and of states that each get a key of their own."""
-_FEWEST_STATES, _LEARNED_KEYS, _LEARNED, _BLOCK, _WIDTH, _LOGIT_GAIN = 4, 8, 2, 32, 16, 10.0
+_FEWEST_STATES, _LEARNED_KEYS, _LEARNED, _BLOCK, _WIDTH, _LOGIT_GAIN = 4, (4, 16), 2, 32, 16, 10.0
 _CHANNELS = 2 + _LEARNED
 Slots = Float[Array, "feature *batch action"]
 
@@ -46,14 +46,16 @@ class KeyedMemory(eqx.Module):
     """
 
     to_slot: Linear
-    to_keys: Linear | None
+    to_keys: Float[Array, "state key"] | None
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, rng: np.random.Generator, spec: Spec, state: int) -> None:
         self.spec = spec
         self.to_slot = Linear(rng, 1 + (self._entry_size or state), _LEARNED)
         learns = not self._entry_size and not 0 < self._states <= MOST_SLOTS
-        self.to_keys = Linear(rng, state, _LEARNED_KEYS, 2.0) if learns else None
+        # Each key starts on one entry, so states that come as one-hot vectors are told apart.
+        shape = (state, int(np.clip(state, *_LEARNED_KEYS)))
+        self.to_keys = parameter(normc(rng, *shape, 0.5) + 2 * np.eye(*shape)) if learns else None
 
     @property
     def size(self) -> int:
@@ -112,7 +114,7 @@ class KeyedMemory(eqx.Module):
 
     def _key(self, normaliser: Normaliser, observation: Array) -> Float[Array, "*batch key"]:
         if self.to_keys is not None:
-            return jax.nn.softmax(self.to_keys(normaliser.state(observation)))
+            return jax.nn.softmax(normaliser.state(observation) @ self.to_keys)
         return combination(self._own(observation), self.spec.state_categories)
 
     def _entries(self, observation: Array) -> list[Float[Array, "*batch action"]]:
@@ -131,7 +133,7 @@ class KeyedMemory(eqx.Module):
     @property
     def _keys(self) -> int:
         if self.to_keys is not None:
-            return _LEARNED_KEYS
+            return self.to_keys.shape[1]
         # Two or three values are more often an answer to the last action than a place.
         return self._states if _FEWEST_STATES <= self._states <= MOST_SLOTS else 0
 
@@ -191,7 +193,7 @@ class SlotReader(eqx.Module):
     def __init__(self, rng: np.random.Generator, features: int, context: int) -> None:
         self.of_slots = parameter(normc(rng, features, _WIDTH, RELU_GAIN))
         self.of_context = Linear(rng, context, _WIDTH, 0.3)
-        self.to_score, self.size = parameter(normc(rng, _WIDTH, 1, 0.01)[:, 0]), 2 * _WIDTH
+        self.to_score, self.size = parameter(np.zeros(_WIDTH)), 2 * _WIDTH
 
     def __call__(
         self, slots: Slots, context: Float[Array, "*batch context"]

@@ -21,6 +21,9 @@ class _Box(TypedDict):
     range: NotRequired[list[float]]
     low: NotRequired[list[float | None]]
     high: NotRequired[list[float | None]]
+    counts: NotRequired[list[int]]
+    start: NotRequired[list[int]]
+    layout: NotRequired[dict[str, Any]]
 
 
 class _Discrete(TypedDict):
@@ -29,6 +32,7 @@ class _Discrete(TypedDict):
     dtype: str
     counts: list[int]
     start: list[int]
+    layout: NotRequired[dict[str, Any]]
 
 
 class _Logs(TypedDict):

@@ -3,6 +3,7 @@
 from beliefrl.envs import registry as envs
 from beliefrl.envs.host.meta_world import MetaWorld
 from beliefrl.envs.host.mini_grid import MiniGrid
+from beliefrl.envs.host.pop_gym import PopGym
 from beliefrl.importing import how_to_add
 from beliefrl.methods import registry as methods
 
@@ -17,10 +18,14 @@ def catalogue() -> str:
         lines.append(f"  {name:<18} {kind.__doc__}{extra}")
     lines.append(f"  {'metaworld:NAME':<18} {MetaWorld.__doc__} [extra: {MetaWorld.extra}]")
     lines.append(f"  {'minigrid:ID':<18} {MiniGrid.__doc__} [extra: {MiniGrid.extra}]")
+    lines.append(f"  {'popgym:ID':<18} {PopGym.__doc__} [extra: {PopGym.extra}]")
     lines.append(f"  {'gym:ID':<18} Any Gymnasium environment, with --vary name=low..high.")
     lines.append(f"  {'gymnax:ID':<18} Any gymnax environment, likewise.")
     lines.append(f"  {'file.py:name':<18} Your own; module:name works too.")
     lines += ["", "Presets", f"  {'default':<18} every method on every environment"]
+    lines.append(
+        f"  {methods.NO_PRESET:<18} a built-in family with the settings that yours would get"
+    )
     for name, method in methods.built_in().items():
         for preset, by_env in method.presets.items():
             if preset != "default":

@@ -23,6 +23,9 @@ from beliefrl.store.folder import PathLike
 from beliefrl.training.memory_limits import require_room_for_batch
 from beliefrl.training.setup import host_options
 
+_SLOW_STEPS_PER_SECOND = 500
+"""Below this, a step costs more than twice the off-policy learner's work on it."""
+
 
 @dataclass(frozen=True)
 class EnvCheck:
@@ -31,9 +34,21 @@ class EnvCheck:
     steps_per_second: float | None = field(default=None, compare=False)
     """The bare rate of a Python environment's `step`, on one core and with random actions."""
 
+    @property
+    def advice(self) -> str | None:
+        """Which method suits the simulator's speed, if the usual one does not."""
+        if self.steps_per_second is None or self.steps_per_second >= _SLOW_STEPS_PER_SECOND:
+            return None
+        hours = 1e6 / self.steps_per_second / 3600
+        return (
+            f"A million steps would take {hours:,.1f} hours on one core. Try rl2-off-policy, "
+            "which does more with each step, or more run.workers."
+        )
+
     def __str__(self) -> str:
         lines = [f"Mistake: {text}" for text in self.mistakes]
         lines += [f"Warning: {text}" for text in self.warnings]
+        lines += [f"Advice: {self.advice}"] * bool(self.advice)
         return "\n".join(lines if self.mistakes else [*lines, "No mistakes found."])
 
 

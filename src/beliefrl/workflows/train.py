@@ -50,7 +50,8 @@ def train(
         seed: The same seed gives the same run.
         frames: Environment steps to train for; short for the setting `run.frames`. By default a
             run stops once more no longer help, or after the frames of the family's preset.
-        preset: `default`, or `paper` for the published settings.
+        preset: `default`; `paper` for the published settings; `none` to leave out the family's
+            own; or for `varibad`, `published` for the method as its paper has it.
         config: Changes to the preset, as `{"ppo.clip": 0.1}` or as a TOML file.
         max_seconds: Stop after this much wall time.
         max_memory_gb: Stop when the process holds this much memory.

@@ -20,7 +20,7 @@ _MOST_BELIEF_STATES = 200_000
 
 @dataclass
 class Bandit(CompiledEnv):
-    """Arms that pay 1 with hidden chances. Each pull is an episode."""
+    """Any number of arms that pay 1 with hidden chances. Each pull is an episode."""
 
     arms: Annotated[int, Range(2, 1000)] = 2
     """Number of arms."""
