@@ -21,8 +21,8 @@ from beliefrl.rl.ppo import PPOConfig, lagged_momentum
 _BUFFER_BYTES, _ITERATION_FRAMES, _ITERATIONS = 64e6, 4096, 400
 _MINIBATCH_FRAMES, _MAZE_ITERATION_FRAMES = 1024, 10_000
 _SHORT_TRIAL, _LONG_TRIAL, _FEW_ACTIONS = 50, 256, 3
-_FINE_FRAMES = 3_200_000
-"""The least limit where the last part of the return comes slowly."""
+_FINE_FRAMES, _MOST_FRAMES = 3_200_000, 10_000_000
+"""Limits where the last part of the return comes slowly, in short trials and in long ones."""
 
 
 def is_small(spec: Spec) -> bool:
@@ -119,24 +119,20 @@ def _for_tables(spec: Spec) -> Settings:
         return {}
     # The last hundredth of the return comes slowly, and is what published tables compare.
     settings: dict[str, Any] = {"run.plateau_rise": 0.005}
-    if steps > _LONG_TRIAL:
-        settings["run.frames"] = min(10_000_000, 12_000 * steps)
     if steps < 2 * max(slots, _SHORT_TRIAL):
-        return settings
+        longer = {"run.frames": min(_MOST_FRAMES, 12_000 * steps)}
+        return settings | (longer if steps > _LONG_TRIAL else {})
     # Each choice comes up again and again, so trying one pays over the whole rest of the trial.
     # With nearer credit a policy explores only by its noise, and does badly without it. Elsewhere
     # far credit only adds noise: it halves the return on key-door.
-    return (
-        {"run.frames": _FINE_FRAMES}
-        | settings
-        | {
-            "ppo.discount": round(min(1 - 1 / steps, 0.999), 4),
-            "ppo.gae_lambda": round(float(np.clip(1 - 40 / steps, 0.8, 0.96)), 3),
-            "ppo.final_lambda": round(min(1 - 5 / steps, 0.995), 3),
-            "ppo.entropy_weight": 0.02 if steps > _LONG_TRIAL else 0.05,
-            "ppo.sharpening": float(min(steps // 50, 6)),
-        }
-    )
+    return settings | {
+        "run.frames": _MOST_FRAMES if steps > _LONG_TRIAL else _FINE_FRAMES,
+        "ppo.discount": round(min(1 - 1 / steps, 0.999), 4),
+        "ppo.gae_lambda": round(float(np.clip(1 - 40 / steps, 0.8, 0.96)), 3),
+        "ppo.final_lambda": round(min(1 - 5 / steps, 0.995), 3),
+        "ppo.entropy_weight": 0.02 if steps > _LONG_TRIAL else 0.05,
+        "ppo.sharpening": float(min(steps // 50, 6)),
+    }
 
 
 def _for_real_actions(spec: Spec) -> Settings:
