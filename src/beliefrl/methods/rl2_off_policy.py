@@ -16,6 +16,7 @@ from beliefrl.belief.encoder import EncoderConfig
 from beliefrl.core.method import Method, Metrics, Phase, RunConfig
 from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
 from beliefrl.nets.values import ValuePolicyConfig
 from beliefrl.rl.algorithm import TDConfig, polyak
 from beliefrl.rl.bonus import BonusConfig
@@ -40,6 +41,11 @@ class RecurrentTDConfig:
 @dataclass(frozen=True, kw_only=True)
 class RecurrentOffPolicyConfig(OffPolicyConfig):
     recurrent: RecurrentTDConfig = field(default_factory=RecurrentTDConfig)
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        if self.bonus.kind not in ("none", "rare"):
+            raise UsageError(f"rl2-off-policy cannot use bonus.kind = {self.bonus.kind}. Use rare.")
 
 
 class RecurrentOffPolicy(OnlineLearner):

@@ -80,7 +80,7 @@ class DQN(OneLossAlgorithm):
         best = greedy_value(next_values, self._allowed(choosing, next_mask))
         target = batch.reward + batch.discount * best
         if self.config.gap:
-            now = target_network(batch.inputs)
+            now = target_network(jax.lax.stop_gradient(batch.inputs))
             regret = self._allowed(now, mask).max(axis=-1) - value_of(now, choice)
             target -= self.config.gap * regret
         values = network(batch.inputs)
