@@ -8,7 +8,8 @@ from helpers import Doors, prepared
 from scipy import stats
 from scipy.special import expit, softmax
 
-from beliefrl.belief.encoder import belief_kl
+from beliefrl.belief.encoder import GaussianPosterior, belief_kl
+from beliefrl.belief.subsampling import subsample
 
 EVERY_TERM = {"belief.beliefs": None, "belief.transitions": None, "belief.reduction": "sum"}
 
@@ -168,3 +169,16 @@ def test_subsampled_terms_average_to_their_share_of_the_full_loss(reduction):
     assert sampled["loss/kl"] == pytest.approx(beliefs * full["loss/kl"], rel=1e-4)
     for name in ("loss/reward", "loss/state"):
         assert sampled[name] == pytest.approx(beliefs * steps * full[name], rel=0.02)
+
+
+def test_the_kl_has_a_finite_gradient_after_a_leap_of_an_unbounded_memory():
+    posterior = GaussianPosterior(np.random.default_rng(0), 4, 2, "previous")
+    summaries = jnp.array([[[0.0] * 4, [300.0] * 4, [-300.0] * 4]])
+    drawn = subsample(jax.random.key(0), jnp.array([3]), 3, None)
+
+    def kl(posterior):
+        return posterior.beliefs_and_kl(summaries, jnp.ones((1, 2), bool), drawn, None)[1]["kl"][1][
+            0
+        ]
+
+    assert np.isfinite(jnp.linalg.norm(jax.grad(kl)(posterior).head.weight))

@@ -26,6 +26,7 @@ Gaussians = tuple[Latent, Latent]
 Flags = Bool[Array, "*batch"]
 # One step moves a dense reward by a small part of its spread.
 _PROGRESS_GAIN = 8.0
+_MOST_LOG_STD = 7.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +187,8 @@ class GaussianPosterior(Posterior):
         # A few steps carry most of the KL, and it is cheap. So each drawn belief is charged the
         # mean over all of its trial's steps.
         reached = jnp.pad(valid, ((0, 0), (1, 0)), constant_values=True)
+        # An unbounded memory can move the spread so far in one step that the KL would overflow.
+        log_std = jnp.clip(log_std, -_MOST_LOG_STD, _MOST_LOG_STD)
         return belief, {"kl": (1.0, belief_kl(mean, log_std, self.prior).mean(1, where=reached))}
 
 
