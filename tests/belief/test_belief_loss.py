@@ -48,11 +48,12 @@ class Case:
             steps = jax.tree.map(lambda leaf, row=row: np.asarray(leaf[row]), self.trials.steps)
             inputs = jax.device_get(self.normaliser.of_steps(steps))
             at = [{name: x[j] for name, x in inputs.items()} for j in range(length)]
-            hidden, before, total = jnp.zeros(self.model.history.size), (0, 1), {}
+            (carry, hidden), before, total = self.model.history.start(), (0, 1), {}
             for t in range(length + 1):
                 if t:
-                    _, hidden = self.model.history.step(
-                        None, hidden, at[t - 1], jnp.array(False), steps.episode_end[t - 1]
+                    starts = np.array(t == 1 or steps.episode_end[t - 2])
+                    carry, hidden = self.model.history.step(
+                        carry, hidden, at[t - 1], starts, steps.episode_end[t - 1]
                     )
                 mean, log_std = map(np.asarray, self.model.posterior(hidden))
                 std = np.exp(log_std)
@@ -172,7 +173,7 @@ def test_subsampled_terms_average_to_their_share_of_the_full_loss(reduction):
 
 
 def test_the_kl_has_a_finite_gradient_after_a_leap_of_an_unbounded_memory():
-    posterior = GaussianPosterior(np.random.default_rng(0), 4, 2, "previous")
+    posterior = GaussianPosterior(np.random.default_rng(0), 4, 2, "previous", leaps=True)
     summaries = jnp.array([[[0.0] * 4, [300.0] * 4, [-300.0] * 4]])
     drawn = subsample(jax.random.key(0), jnp.array([3]), 3, None)
 

@@ -171,8 +171,13 @@ class GaussianPosterior(Posterior):
     stored_as: ClassVar = {"head": ""}
     head: Linear
     prior: Literal["previous", "fixed"] = eqx.field(static=True)
+    leaps: bool = eqx.field(static=True)
+    """Whether the summary is unbounded. One step could then make the KL overflow."""
 
-    def __init__(self, rng: np.random.Generator, hidden: int, size: int, prior: Any) -> None:
+    def __init__(
+        self, rng: np.random.Generator, hidden: int, size: int, prior: Any, leaps: bool = False
+    ) -> None:
+        self.leaps = leaps
         self.size, self.head, self.prior = size, Linear(rng, hidden, 2 * size, 0.5), prior
 
     def __call__(self, summary: Hidden, noise: Array | None = None) -> Gaussians:
@@ -187,8 +192,8 @@ class GaussianPosterior(Posterior):
         # A few steps carry most of the KL, and it is cheap. So each drawn belief is charged the
         # mean over all of its trial's steps.
         reached = jnp.pad(valid, ((0, 0), (1, 0)), constant_values=True)
-        # An unbounded memory can move the spread so far in one step that the KL would overflow.
-        log_std = jnp.clip(log_std, -_MOST_LOG_STD, _MOST_LOG_STD)
+        if self.leaps:
+            log_std = jnp.clip(log_std, -_MOST_LOG_STD, _MOST_LOG_STD)
         return belief, {"kl": (1.0, belief_kl(mean, log_std, self.prior).mean(1, where=reached))}
 
 
