@@ -43,9 +43,12 @@ def until_a_plateau(spec: Spec) -> Settings:
     return {"run.stop": "plateau"}
 
 
+def step_bytes(spec: Spec) -> int:
+    return 4 * (2 * len(spec.observation_categories) + len(spec.action_categories) + 2)
+
+
 def buffer_trials(spec: Spec) -> int:
-    step_bytes = 4 * (2 * len(spec.observation_categories) + len(spec.action_categories) + 2)
-    return int(np.clip(_BUFFER_BYTES / (step_bytes * spec.trial_steps), 1, 4096))
+    return int(np.clip(_BUFFER_BYTES / (step_bytes(spec) * spec.trial_steps), 1, 4096))
 
 
 def encoder_defaults(spec: Spec) -> EncoderConfig:

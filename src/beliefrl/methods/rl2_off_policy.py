@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from beliefrl.agents.defaults import difficulty, trials_for, until_a_plateau
+from beliefrl.agents.defaults import difficulty, step_bytes, trials_for, until_a_plateau
 from beliefrl.agents.off_policy import OffPolicyState, OnlineLearner
 from beliefrl.agents.off_policy_config import OffPolicyConfig, ReplayConfig
 from beliefrl.agents.relabelling import sampled_transitions
@@ -116,7 +116,6 @@ class RecurrentOffPolicy(OnlineLearner):
 
 def defaults(spec: Spec) -> RecurrentOffPolicyConfig:
     frames, trials = int(round(250_000 * difficulty(spec), -4)), max(8, trials_for(spec, 1000))
-    step_bytes = 4 * (2 * len(spec.observation_categories) + len(spec.action_categories) + 2)
     return RecurrentOffPolicyConfig(
         run=RunConfig(frames=frames, trials_per_iteration=trials, evaluation_trials=64),
         policy=ValuePolicyConfig(
@@ -140,7 +139,7 @@ def defaults(spec: Spec) -> RecurrentOffPolicyConfig:
             updates=trials * spec.trial_steps // 24,
         ),
         replay=ReplayConfig(
-            buffer_trials=trials_for(spec, int(min(100_000, _BUFFER_BYTES / step_bytes))),
+            buffer_trials=trials_for(spec, int(min(100_000, _BUFFER_BYTES / step_bytes(spec)))),
             batch_trials=max(8, trials_for(spec, 1000)),
             warmup_frames=frames // 50,
         ),

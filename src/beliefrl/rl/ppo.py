@@ -48,9 +48,8 @@ class PPOConfig:
     easy part is learned; none keeps lambda as it is."""
     entropy_weight: Common[NonNegative] = 0.01
     """Bonus on the entropy of the actions at the start."""
-    final_entropy: Annotated[float, Range(-10, 1)] = 1.0
-    """The entropy bonus falls linearly to this fraction of its start. Below 0 it becomes a cost,
-    so that the policy learns to do without the noise that it will not have in use."""
+    final_entropy: Fraction = 1.0
+    """The entropy bonus falls linearly to this fraction of its start."""
     sharpening: Rare[Annotated[float, Range(1, 1000)]] = 1.0
     """Over the second half of the run, the logits of discrete actions are multiplied by up to this.
     The policy then learns to explore without the noise that it will not have in use."""
