@@ -85,13 +85,19 @@ def first_release(scratch: Path) -> tuple[str, str]:
 
 
 def train_and_evaluate(
-    out: Path, method: str, env: str, *flags: object, cores: Sequence[int], trials: int = 4096
+    out: Path,
+    method: str,
+    env: str,
+    *flags: object,
+    cores: Sequence[int],
+    trials: int = 4096,
+    split: str = "test",
 ) -> Results:
     """With the flag NO_SIMULATOR, `env` is given only for the evaluation."""
     early, late = ((), ("--env", env)) if NO_SIMULATOR in flags else ((env,), ())
     flags = tuple(flag for flag in flags if flag is not NO_SIMULATOR)
     trained = execute(*BELIEFRL, "train", method, *early, "--out", out, *flags, cores=cores)
-    asked = ("--json", "--trials", trials, *late)
+    asked = ("--json", "--trials", trials, "--split", split, *late)
     evaluated = execute(*BELIEFRL, "evaluate", out, *asked, cores=cores)
     evaluation = json.loads(evaluated.lines[-1][1])
     kept = {name: evaluation[name] for name in ("trial_return", "episode_returns", "references")}

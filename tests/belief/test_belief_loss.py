@@ -173,7 +173,7 @@ def test_subsampled_terms_average_to_their_share_of_the_full_loss(reduction):
 
 
 def test_the_kl_has_a_finite_gradient_after_a_leap_of_an_unbounded_memory():
-    posterior = GaussianPosterior(np.random.default_rng(0), 4, 2, "previous", leaps=True)
+    posterior = GaussianPosterior(np.random.default_rng(0), 4, 2, "previous")
     summaries = jnp.array([[[0.0] * 4, [300.0] * 4, [-300.0] * 4]])
     drawn = subsample(jax.random.key(0), jnp.array([3]), 3, None)
 

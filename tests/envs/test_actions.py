@@ -7,6 +7,7 @@ from functools import partial
 
 import gymnasium
 import host_envs
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,6 +82,45 @@ def test_random_actions_are_uniform_among_the_allowed(kind, mode):
     with closing(make_collector(env, RunConfig(workers=0))) as collector:
         # 3.5 steps, each of which costs 1.5 on average.
         assert np.mean(collector.references()["random"]) == pytest.approx(-5.25, abs=0.9)
+
+
+def test_a_stable_baselines_vec_env_gives_its_masks():
+    kind = pytest.importorskip("stable_baselines3.common.vec_env").DummyVecEnv
+    for rows in (ByMethod, ByInfo, InObservation):
+        env = beliefrl.TaskFamily(
+            lambda tasks, rows=rows: kind([rows] * 24),
+            train_tasks=[0],
+            max_episode_steps=5,
+            batch_size=24,
+        )
+        with closing(make_collector(env, RunConfig(workers=0))) as collector:
+            assert np.mean(collector.references()["random"]) == pytest.approx(-5.25, abs=0.9)
+
+
+class CompiledSquares(beliefrl.CompiledEnv):
+    """The best option pays 0, and a forbidden one would pay far more."""
+
+    max_episode_steps, episodes_per_trial = 5, 2
+    observation_space = spaces.Dict(action_mask=spaces.MultiBinary(4))
+    action_space = spaces.Discrete(4)
+
+    def sample_task(self, key):
+        return jnp.zeros(1)
+
+    def reset(self, task, key):
+        mask = jax.random.permutation(key, 4) < 2
+        return mask, {"action_mask": mask}
+
+    def step(self, task, state, action, key):
+        return *self.reset(task, key), jnp.where(state[action], -1.0 * action, 1e4), False, {}
+
+
+def test_a_compiled_family_is_played_within_its_mask(tmp_path):
+    env, config = CompiledSquares(), SHORT | LIVELY
+    run = beliefrl.train("memoryless", env, out=tmp_path / "run", config=config, progress=False)
+    evaluation = beliefrl.evaluate(run, env=env, trials=64)
+    assert evaluation.trial_return < 0
+    assert evaluation.references["random"] == pytest.approx(-15, abs=1)
 
 
 def test_checks_keep_to_a_mask_and_name_one_that_does_not_fit():

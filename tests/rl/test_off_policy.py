@@ -12,7 +12,7 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 import beliefrl
-from beliefrl.agents.relabelling import belief_rewards, sampled_transitions, transitions
+from beliefrl.agents.relabelling import belief_rewards, drawn_steps, transitions, transitions_from
 from beliefrl.core.policy import Belief, Percept
 from beliefrl.envs.compiled import grid_values
 from beliefrl.logs import rewards
@@ -304,16 +304,15 @@ def test_sac_learns_one_task_and_exports(tmp_path):
 
 
 def test_targets_over_several_steps_match_a_loop_and_stop_at_an_episodes_end():
-    settings = {"td.normalise_rewards": False, "td.discount": 0.5, "td.batch_steps": 64}
+    settings = {"td.normalise_rewards": False, "td.discount": 0.5}
     setup = plan("rl2-off-policy", Doors(), "default", 0, settings)
     policy = setup.learner.init(np.random.default_rng(0)).policy
     trials = jax.device_get(setup.collector.collect(policy, request(4)))
     # Each action is replaced by its place, which then tells where a transition came from.
     names = np.arange(trials.valid.size).reshape(trials.valid.shape)
     marked = trials._replace(steps=trials.steps._replace(action=np.float32(names)[..., None]))
-    batch = jax.jit(sampled_transitions, static_argnums=3)(
-        policy, marked, jax.random.key(0), 2, None
-    )
+    first = drawn_steps(marked, jax.random.key(0), (64,))
+    batch = jax.jit(transitions_from, static_argnums=3)(policy, marked, first, 2, None)
     steps, ends = trials.steps, trials.steps.episode_end
     for place, reward, discount in zip(
         batch.action[:, 0], batch.reward, batch.discount, strict=True

@@ -92,8 +92,7 @@ class AgentConfig(ComposedConfig):
         return HistoryEncoder(rng, config, widths | {"next_state": encoded}, memory)
 
     def posterior(self, rng: np.random.Generator, hidden: int, latent: int) -> Posterior:
-        leaps = self.encoder is not None and self.encoder.cell not in ("gru", "modular")
-        return GaussianPosterior(rng, hidden, latent, self.belief and self.belief.prior, leaps)
+        return GaussianPosterior(rng, hidden, latent, self.belief and self.belief.prior)
 
     def _observation_encoder(self, rng: np.random.Generator, sizes: Sizes) -> ObservationEncoder:
         for own in self.built_parts(ObservationEncoder, rng, sizes).values():

@@ -61,6 +61,11 @@ def td_discount(spec: Spec) -> float:
     return round(float(np.clip(1 - 1 / spec.max_episode_steps, 0.9, 0.99)), 4)
 
 
+def search_discount(spec: Spec) -> float:
+    """A search needs a shorter horizon than the episode's, and errors grow with it."""
+    return round(float(np.clip(1 - 4 / spec.max_episode_steps, 0.9, 0.97)), 3)
+
+
 def trials_for(spec: Spec, frames: int) -> int:
     return math.ceil(frames / spec.trial_steps)
 
@@ -123,8 +128,9 @@ def _for_tables(spec: Spec) -> Settings:
     # The last hundredth of the return comes slowly, and is what published tables compare.
     settings: dict[str, Any] = {"run.plateau_rise": 0.005}
     if steps < 2 * max(slots, _SHORT_TRIAL):
-        longer = {"run.frames": min(_MOST_FRAMES, 12_000 * steps)}
-        return settings | (longer if steps > _LONG_TRIAL else {})
+        if steps > _LONG_TRIAL:
+            return settings | {"run.frames": min(_MOST_FRAMES, 12_000 * steps)}
+        return settings | ({"run.frames": _FINE_FRAMES} if steps >= 2 * slots else {})
     # Each choice comes up again and again, so trying one pays over the whole rest of the trial.
     # With nearer credit a policy explores only by its noise, and does badly without it. Elsewhere
     # far credit only adds noise: it halves the return on key-door.
@@ -142,7 +148,8 @@ def _for_real_actions(spec: Spec) -> Settings:
     if any(spec.action_categories):
         return {}
     if len(spec.action_categories) <= _FEW_ACTIONS:
-        frames = max(run_defaults(spec).frames, _FINE_FRAMES)
+        # Later episodes pay for a good search in the first, which is learned last.
+        frames = max(run_defaults(spec).frames, _FINE_FRAMES * min(spec.episodes_per_trial, 2))
         return {"run.frames": frames} if spec.trial_steps > _SHORT_TRIAL else {}
     # The entropy bonus is a sum over joints, and with many it would keep all of them noisy.
     return {

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from beliefrl.agents.learner import AgentLearner, AnnealingLearner, AnyBonus
 from beliefrl.agents.off_policy_config import OffPolicyConfig
 from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
-from beliefrl.agents.relabelling import memories, transitions
+from beliefrl.agents.relabelling import drawn_steps, memories, transitions
 from beliefrl.core.method import Metrics
 from beliefrl.core.policy import Percept
 from beliefrl.core.trials import Trials
@@ -21,7 +21,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import Module, parameter
 from beliefrl.nets.normaliser import Inputs
 from beliefrl.rl.algorithm import OneLossAlgorithm, Stage, TDState
-from beliefrl.rl.buffer import Buffer, uniform_places
+from beliefrl.rl.buffer import Buffer
 from beliefrl.rl.optimiser import AdamState, Params, adam_state
 
 
@@ -83,9 +83,8 @@ class OffPolicyLearner(AgentLearner):
                 policy.normaliser, trials, progress, jax.random.fold_in(key, 2), surprise
             )
         policy, batch = transitions(policy, trials, relabel_key, intrinsic)
-        (row_key, loss_key), valid = jax.random.split(step_key), trials.valid.ravel()
-        drawn = uniform_places(row_key, (td.updates, td.batch_steps), valid.sum())
-        rows = jnp.nonzero(valid, size=len(valid))[0][drawn]
+        row_key, loss_key = jax.random.split(step_key)
+        rows = drawn_steps(trials, row_key, (td.updates, td.batch_steps))
         batches = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[rows], batch)
         before = TDState(state.critics | {"policy": policy.network}, state.targets, state.adam)
         after, metrics = policy.algorithm.update(before, batches, loss_key, Stage(progress))

@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
 from beliefrl.agents.config import AgentConfig
-from beliefrl.agents.defaults import encoder_defaults, layers_for
+from beliefrl.agents.defaults import encoder_defaults, layers_for, search_discount
 from beliefrl.belief.decoders import DecoderConfig
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
@@ -96,11 +94,7 @@ def on_beliefs_defaults(spec: Spec) -> dict[str, Any]:
         "policy": ValuePolicyConfig(inputs=("state", "belief"), layers=layers_for(spec)),
         "encoder": encoder_defaults(spec),
         "decoder": DecoderConfig(reward="bernoulli" if two_rewards else "squared"),
-        # A search needs a shorter horizon than the episode's, and errors grow with it.
-        "td": TDConfig(
-            discount=round(float(np.clip(1 - 4 / spec.max_episode_steps, 0.9, 0.97)), 3),
-            learning_rate=2e-3,
-        ),
+        "td": TDConfig(discount=search_discount(spec), learning_rate=2e-3),
         "dqn": DQNConfig(gap=0.5),
         "sac": SACConfig(),
         "rewards": BeliefRewardsConfig(),

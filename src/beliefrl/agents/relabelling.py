@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from beliefrl.agents.policy import ContextPolicy, Memory
 from beliefrl.core.policy import Belief, Percept
@@ -54,21 +54,22 @@ def transitions(
     return policy, _batch(policy, inputs, steps.action, reward, next_inputs, discount)
 
 
-def sampled_transitions(
-    policy: Any, trials: Trials, key: PRNGKeyArray, span: int, intrinsic: IntrinsicReward | None
+def drawn_steps(trials: Trials, key: PRNGKeyArray, shape: tuple[int, ...]) -> Int[Array, "..."]:
+    """Numbers of valid steps, counted along one trial after another. All are equally likely."""
+    valid = trials.valid.ravel()
+    return jnp.nonzero(valid, size=len(valid))[0][uniform_places(key, shape, valid.sum())]
+
+
+def transitions_from(
+    policy: Any, trials: Trials, first: Int[Array, "*batch"], span: int, intrinsic: Any
 ) -> Batch:
-    """About `td.batch_steps` of them, each over `span` steps or to its episode's end.
+    """From the steps numbered `first`, each over `span` steps or to its episode's end.
 
     The gradient of their inputs reaches the memory, and that of their next inputs does not.
     """
     before, after = memories(policy, trials)
     following, discount = _successors(policy, trials, before)
     paid, (count, length) = _as_learned(policy, trials.steps.reward, intrinsic), trials.valid.shape
-    # Drawn from all steps alike, or those of short trials would count for more.
-    valid = trials.valid.ravel()
-    first = jnp.searchsorted(
-        valid.cumsum(), uniform_places(key, (policy.config.td.batch_steps,), valid.sum()) + 1
-    )
 
     def at(tree: Any, places: Array) -> Any:
         return jax.tree.map(lambda x: x.reshape(count * length, *x.shape[2:])[places], tree)
@@ -79,7 +80,7 @@ def sampled_transitions(
         last += goes_on
         reward += goes_on * kept * at(paid, last)
         kept *= jnp.where(goes_on, at(discount, last), 1)
-    noise = jnp.zeros((len(first), 0))
+    noise = jnp.zeros((*first.shape, 0))
     inputs = policy.inputs(*at((before, policy.percept(trials)), first), noise)
     next_inputs = policy.inputs(*at((after, following), last), noise)
     batch = _batch(policy, inputs, at(trials.steps.action, first), reward, next_inputs, kept)

@@ -171,13 +171,8 @@ class GaussianPosterior(Posterior):
     stored_as: ClassVar = {"head": ""}
     head: Linear
     prior: Literal["previous", "fixed"] = eqx.field(static=True)
-    leaps: bool = eqx.field(static=True)
-    """Whether the summary is unbounded. One step could then make the KL overflow."""
 
-    def __init__(
-        self, rng: np.random.Generator, hidden: int, size: int, prior: Any, leaps: bool = False
-    ) -> None:
-        self.leaps = leaps
+    def __init__(self, rng: np.random.Generator, hidden: int, size: int, prior: Any) -> None:
         self.size, self.head, self.prior = size, Linear(rng, hidden, 2 * size, 0.5), prior
 
     def __call__(self, summary: Hidden, noise: Array | None = None) -> Gaussians:
@@ -192,8 +187,8 @@ class GaussianPosterior(Posterior):
         # A few steps carry most of the KL, and it is cheap. So each drawn belief is charged the
         # mean over all of its trial's steps.
         reached = jnp.pad(valid, ((0, 0), (1, 0)), constant_values=True)
-        if self.leaps:
-            log_std = jnp.clip(log_std, -_MOST_LOG_STD, _MOST_LOG_STD)
+        # One step of an unbounded memory could otherwise make the KL overflow.
+        log_std = jnp.clip(log_std, -_MOST_LOG_STD, _MOST_LOG_STD)
         return belief, {"kl": (1.0, belief_kl(mean, log_std, self.prior).mean(1, where=reached))}
 
 

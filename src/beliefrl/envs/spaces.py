@@ -157,7 +157,10 @@ def action_scaling(space: Space) -> tuple[Any, Any, Any, Any]:
 def vector_to_action(space: Space, vector: Any, xp: Any = np, scaling: Any = None) -> Any:
     """A legal action as one array of the space's shape and type. Leading axes are kept."""
     centre, radius, low, high = scaling or action_scaling(space)
-    action = xp.minimum(xp.maximum(centre + radius * vector, low), high)
+    return _as_declared(space, xp.minimum(xp.maximum(centre + radius * vector, low), high), xp)
+
+
+def _as_declared(space: Space, action: Any, xp: Any) -> Any:
     dtype: Any = np.dtype(space["dtype"])
     if dtype.kind != "f":
         action = xp.round(action)
@@ -173,13 +176,7 @@ def structured(space: Space, action: Any, xp: Any = np) -> Any:
         return action
     for key, part in layout["parts"]:
         piece = action[..., start : (start := start + len(categories(part)))]
-        if "parts" not in part:
-            dtype: Any = np.dtype(part["dtype"])
-            piece = piece if dtype.kind == "f" else xp.round(piece)
-            if xp is not np:
-                dtype = np.dtype(np.float32 if dtype.kind == "f" else np.int32)
-            piece = piece.astype(dtype).reshape((*piece.shape[:-1], *part["shape"]))[()]
-        entries[key] = structured(part, piece, xp)
+        entries[key] = (structured if "parts" in part else _as_declared)(part, piece, xp)
     return entries if layout["kind"] == "dict" else tuple(entries.values())
 
 

@@ -88,7 +88,7 @@ def descend_tracking(
 ) -> tuple[Params, AdamState, Metrics, PyTree, PyTree]:
     """`descend`, which also returns the tracked state and the third result of each `loss`."""
     vector, unravel = ravel_pytree(parts)
-    sizes = {name: sum(x.size for x in jax.tree.leaves(parts[name])) for name in sorted(parts)}
+    sizes = _sizes(parts)
     names: list[str] = []
 
     def with_total(*arguments: Any) -> Any:
@@ -119,6 +119,15 @@ def descend_tracking(
     summary = jnp.where(bad.any(), table[bad.argmax()], table.mean(axis=0))
     norms = {f"weights/{name}": jnp.linalg.norm(x) for name, x in _pieces(vector, sizes)}
     return parts, state, dict(zip(names, summary, strict=True)) | norms, kept, notes
+
+
+def by_weight(parts: Params, factors: dict[str, float]) -> Float[Array, " weight"]:
+    """Each weight's factor, for a learning rate that differs by part. It is 1 if not given."""
+    return jnp.concatenate([jnp.full(n, factors.get(x, 1.0)) for x, n in _sizes(parts).items()])
+
+
+def _sizes(parts: Params) -> dict[str, int]:
+    return {name: sum(x.size for x in jax.tree.leaves(parts[name])) for name in sorted(parts)}
 
 
 def _clipped(

@@ -20,7 +20,7 @@ from beliefrl.envs.host.conventions import (
     two_values,
 )
 from beliefrl.envs.host.family import POSES, GridFamily, LabelledFamily, TaskFamily, task_source
-from beliefrl.envs.host.masks import asker, mask_beside
+from beliefrl.envs.host.masks import Asker, asker, mask_beside
 from beliefrl.envs.host.observations import ObservationWriter
 from beliefrl.envs.host.seeding import Seeding, build, start_trial
 from beliefrl.envs.labelling import LabelLog
@@ -104,6 +104,7 @@ class Simulator:
         self.go_on: Callable[..., Any] = lambda *given: []
         """Plays on, if the policy acts in here."""
         self._envs: dict[int, Any] = {}
+        self._askers: dict[int, Asker] = {}
         self.spares: list[Any] = []
         """Environments that others keep between calls, to be closed with these."""
         self._shared: dict[int, Generators] = {}
@@ -152,6 +153,7 @@ class Simulator:
                 close_env(self._envs.pop(trial, None))
                 self._envs[trial] = build(self.family, task, ticket.seed)
             first = start_trial(self.family, self._envs[trial], task, ticket.seed, seeding)
+            self._askers[trial] = asker(self._envs[trial])
             observations[trial] = self._started(trial, *first)
             held = generators(self._envs[trial]) if seeding.shared else {}
             self._shared[trial] = {path: held[path] for path in seeding.shared & held.keys()}
@@ -261,7 +263,7 @@ class Simulator:
         return vector
 
     def _mask(self, trial: int, info: Any) -> Any:
-        return mask_beside(self._spec.observation_space["mask"], asker(self._envs[trial]), info)
+        return mask_beside(self._spec.observation_space["mask"], self._askers[trial], info)
 
     def _check_masks(self, observations: np.ndarray, playing: Any) -> None:
         if self._spec.mask is not None:

@@ -206,10 +206,13 @@ class Baselines(Vector):
         return getattr(self._inner, "reset_infos", [{}] * self.size)[row]
 
     def called_masks(self) -> list[Any] | None:
-        has = getattr(self.env, "has_attr", lambda name: False)
-        with suppress(NotImplementedError):
-            return self.env.env_method("action_masks") if has("action_masks") else None
-        return None
+        if hasattr(type(self._inner), "action_masks"):
+            return list(self._inner.action_masks())
+        has = False
+        # A user's own VecEnv may have no way to ask its rows.
+        with suppress(AttributeError, NotImplementedError):
+            has = self.env.has_attr("action_masks")
+        return self.env.env_method("action_masks") if has else None
 
     def successes(self, info: Any) -> Any:
         said = [row.get("success", row.get("is_success")) for row in info]
