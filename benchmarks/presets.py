@@ -24,7 +24,7 @@ LIMITS = {"cheetah-vel": ("--frames", 2_000_000)}
 def family(env: str, scratch: Path) -> Results:
     def run(job: tuple[str, str, int], cores: list[int]) -> Results:
         method, preset, seed = job
-        flags = ("--preset", preset, "--seed", seed, "--run.evaluations", 2, *LIMITS.get(env, ()))
+        flags = ("--preset", preset, "--seed", seed, *LIMITS.get(env, ()))
         out, asked = scratch / f"{method}{preset}{seed}", {"trials": TRIALS[env], "split": "train"}
         result = train_and_evaluate(out, method, env, *flags, cores=cores, **asked)
         return {key: result[key] for key in ("trial_return", "frames")}

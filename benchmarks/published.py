@@ -34,7 +34,11 @@ ROWS = {
     ("random_mdps", "100 episodes"): ("Random MDPs, 100 episodes", "1,953 (SNAIL)"),
     ("key_door", "key-door"): ("Dark Key-to-Door", "about 39 (AMAGO, 22M frames)"),
     ("long_cue", "cue"): ("A cue, then 1,000 steps of noise (1 is perfect)", ""),
-    ("wind", "wind"): ("`wind`", "61 (recurrent off-policy)"),
+    ("wind", "wind"): ("`wind`, with `--preset none`", "61 (recurrent off-policy)"),
+    ("cheetah", "cheetah-vel"): (
+        "`cheetah-vel`, an episode, with `rl2-off-policy`",
+        "about −19 (AMAGO) to −51 (RL²), with far more frames",
+    ),
 }
 
 
@@ -49,6 +53,7 @@ def studied(name: str, seed: int | None, scratch: Path) -> list[Results]:
     return [
         {key: x[key] for key in ("env", "method", "seed", "frames", "seconds")}
         | {"return": x["evaluation"]["trial_return"]}
+        | {"random": x["evaluation"]["references"]["random"]}
         for x in outcomes
     ]
 
@@ -62,6 +67,11 @@ def baselines(scratch: Path) -> Results:
         rules = ("posterior sampling", "optimistic mean")
         found[f"{episodes} episodes"] = {x: classical.random_mdp(episodes, x).mean() for x in rules}
     return found
+
+
+def _runs(results: Results, name: str) -> list[Results]:
+    parts = (name, *(f"{name}{seed}" for seed in SEEDS))
+    return [run for part in parts for run in results.get(part, [])]
 
 
 def _returns(runs: list[Results], digits: int) -> str:
@@ -78,13 +88,13 @@ def _cost(runs: list[Results]) -> list[str]:
 def _tables(results: Results) -> str:
     rows = []
     for (part, env), (label, published) in ROWS.items():
-        found = [x for x in results.get(part, []) if x["env"] == env]
+        runs = [x for x in _runs(results, part) if x["env"] == env]
+        if env == "cheetah-vel":
+            runs = [x | {"return": x["return"] / 2} for x in runs]
         known = results["baselines"].get(env, {})
         theirs = [published, ", ".join(f"{x:,.1f} ({name})" for name, x in known.items())]
-        for method in dict.fromkeys(x["method"] for x in found):
-            runs = [x for x in found if x["method"] == method]
-            name = label + f", `{method}`" * (part == "wind")
-            rows.append([name, _returns(runs, 2 if env == "cue" else 1), *_cost(runs), *theirs])
+        if runs:
+            rows.append([label, _returns(runs, 2 if env == "cue" else 1), *_cost(runs), *theirs])
     header = [
         "Family",
         "Ours (seeds)",
@@ -97,7 +107,7 @@ def _tables(results: Results) -> str:
 
 
 def _popgym(results: Results) -> str:
-    found, rows, means = [x for seed in SEEDS for x in results.get(f"popgym{seed}", [])], [], []
+    found, rows, means = _runs(results, "popgym"), [], []
     for name, published in POPGYM.items():
         runs = [x for x in found if x["env"] == f"popgym:{name}Easy"]
         rows.append([name, _returns(runs, 3), *_cost(runs), *(f"{x:.3f}" for x in published)])
@@ -107,11 +117,23 @@ def _popgym(results: Results) -> str:
     return table(header, [*rows, ["**Mean**", ours, "", "", *theirs]])
 
 
+def _untouched(results: Results) -> str:
+    rows = [
+        [x["env"].removeprefix("popgym:"), _returns([x], 3), *_cost([x]), f"{x['random']:.3f}"]
+        for x in results["untouched"]
+    ]
+    return table(["Never tuned on", "Ours (one seed)", "Frames", "Time", "Random actions"], rows)
+
+
 def render(results: Results) -> str:
-    return "\n\n".join([_tables(results), *([_popgym(results)] if "popgym0" in results else [])])
+    tables = {"baselines": _tables, "popgym0": _popgym, "untouched": _untouched}
+    return "\n\n".join(draw(results) for part, draw in tables.items() if part in results)
 
 
 if __name__ == "__main__":
-    parts = {"baselines": baselines} | {name: partial(studied, name, None) for name, _ in ROWS}
-    parts |= {f"popgym{seed}": partial(studied, "popgym", seed) for seed in SEEDS}
+    # The long ones are measured a seed at a time.
+    long = ("popgym", "cheetah")
+    short = [*(name for name, _ in ROWS if name not in long), "untouched"]
+    parts = {"baselines": baselines} | {name: partial(studied, name, None) for name in short}
+    parts |= {f"{name}{seed}": partial(studied, name, seed) for name in long for seed in SEEDS}
     main("published", parts, render, needed=("baselines",))

@@ -122,6 +122,11 @@ def _by_action(policy: Policy, spec: Spec, trial: Replay) -> Picture | None:
         "The reward that the agent expects from each action in the trial's first state, averaged "
         "over samples of its belief. A dot marks the action that it has just tried."
     )
+    if isinstance(policy, ContextPolicy) and getattr(policy.config, "is_keyed", False):
+        caption += (
+            " It also chooses by its keyed memory, which the belief does not read, so it may "
+            "know much more than these lines show."
+        )
     return Picture("The decoded rewards, step by step", caption, figure)
 
 
