@@ -36,7 +36,7 @@ def family(env: str, scratch: Path) -> Results:
 
 def render(results: Results) -> str:
     rows = []
-    for env in TRIALS:
+    for env in filter(results.__contains__, TRIALS):
         found, cells, means = results[env], [], []
         for runs in (found["default"], found["none"]):
             returns, digits = [x["trial_return"] for x in runs], 3 if env == "bandit" else 1
@@ -54,4 +54,4 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    main("presets", {env: partial(family, env) for env in TRIALS}, render)
+    main("presets", {env: partial(family, env) for env in TRIALS}, render, needed=("gridworld",))
