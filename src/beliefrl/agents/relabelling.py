@@ -61,7 +61,11 @@ def drawn_steps(trials: Trials, key: PRNGKeyArray, shape: tuple[int, ...]) -> In
 
 
 def transitions_from(
-    policy: Any, trials: Trials, first: Int[Array, "*batch"], span: int, intrinsic: Any
+    policy: Any,
+    trials: Trials,
+    first: Int[Array, "*batch"],
+    span: int,
+    intrinsic: IntrinsicReward | None,
 ) -> Batch:
     """From the steps numbered `first`, each over `span` steps or to its episode's end.
 

@@ -77,10 +77,8 @@ class RecurrentOffPolicy(OnlineLearner):
     def update(
         self, state: OffPolicyState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[OffPolicyState, Metrics]:
-        (state, metrics), (memory_key, policy_key) = (
-            self.store(state, trials, key),
-            jax.random.split(key),
-        )
+        state, metrics = self.store(state, trials, key)
+        memory_key, policy_key = jax.random.split(key)
         state = state.replace(policy=state.policy.replace(progress=self.progress(state)))
         state, remembered = self._improve_memory(state, memory_key)
         state, learned = self._improve_networks(state, policy_key)

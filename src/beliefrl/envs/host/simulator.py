@@ -153,7 +153,8 @@ class Simulator:
                 close_env(self._envs.pop(trial, None))
                 self._envs[trial] = build(self.family, task, ticket.seed)
             first = start_trial(self.family, self._envs[trial], task, ticket.seed, seeding)
-            self._askers[trial] = asker(self._envs[trial])
+            if spec.mask is not None:
+                self._askers[trial] = asker(self._envs[trial])
             observations[trial] = self._started(trial, *first)
             held = generators(self._envs[trial]) if seeding.shared else {}
             self._shared[trial] = {path: held[path] for path in seeding.shared & held.keys()}
