@@ -19,6 +19,7 @@ from benchmarks.common import BELIEFRL, Results, execute, main, side_by_side, ta
 from benchmarks.families.loops import Loop, Motor, motor, overspeed
 
 PLANTS = {"motor": "loops", "drive": "drive", "reactor": "processes", "tanks": "processes"}
+HOMES = PLANTS | {"exchanger": "regulators"}
 SEEDS, UNITS, STEPS, LONG_STEPS, HELD_STEPS = (0, 1, 2), 200, 1000, 100_000, 1000
 LIMIT = 'P<=0.01 [F "overspeed"]'
 STAGES = {
@@ -36,7 +37,8 @@ class InC:
     def __init__(self, library: Any, env: Loop) -> None:
         self._library, self._started = library, False
         self._state = ctypes.create_string_buffer(library.controller_state_size())
-        self._seen, self._action = (np.zeros(x * env.loops, np.float32) for x in (3, 1))
+        sizes = (env.observation_space.shape, env.loops)
+        self._seen, self._action = (np.zeros(x, np.float32) for x in sizes)
         self._given = [ctypes.c_void_p(x.ctypes.data) for x in (self._seen, self._action)]
         library.controller_new_task(self._state)
 
@@ -78,7 +80,7 @@ class Unit:
 
 
 def plant_of(name: str) -> type[Loop]:
-    return import_object(f"benchmarks.families.{PLANTS[name]}:{name.title()}")
+    return import_object(f"benchmarks.families.{HOMES[name]}:{name.title()}")
 
 
 def of_run(run: Path) -> Make:
@@ -122,7 +124,7 @@ def after_a_jump(make: Make, units: int = 1000) -> list[float]:
 
 
 def train(name: str, out: Path, seed: int, cores: list[int], *flags: str) -> Results:
-    asked = ("varibad", f"benchmarks.families.{PLANTS[name]}:{name}", "--out", out, "--seed", seed)
+    asked = ("varibad", f"benchmarks.families.{HOMES[name]}:{name}", "--out", out, "--seed", seed)
     done = execute(*BELIEFRL, "train", *asked, "--no-calibrate", *flags, cores=cores)
     return {"seconds": done.seconds, "frames": beliefrl.Run(out).frames}
 

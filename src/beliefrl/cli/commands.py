@@ -25,7 +25,12 @@ _JSON = flag("json", bool, False, help="Print JSON.")
 _REPEATED: Any = Annotated[tuple[str, ...], tyro.conf.UseAppendAction]
 _BASELINES = flag("baseline", _REPEATED, ())
 _VARY = flag("vary", Annotated[list[list[str]], tyro.conf.UseAppendAction], [], metavar="RANGE")
-_EXAMPLE_ENVS = {"sac": "semicircle", "mql": "semicircle", "drqv2": "pixel-pendulum"}
+_EXAMPLE_ENVS = {
+    "sac": "semicircle",
+    "mql": "semicircle",
+    "hindsight": "wind",
+    "drqv2": "pixel-pendulum",
+}
 _SETTINGS = (
     "Every setting is also a flag, which wins over --config. `beliefrl {} --help` lists them."
 )

@@ -111,6 +111,10 @@ def _split_settings(
     positionals_given = len(rest) >= len(needed)
     for flag, *values in groups[1:]:
         name = flag[2:].replace("-", "_")
+        if name in own and name == "reward" and values:
+            # A formula may begin with a minus, and would be taken for a flag.
+            rest += [f"{flag}={values[0]}", *values[1:]]
+            continue
         if name in own or flag == "-h":
             rest += [flag, *values]
             continue

@@ -124,6 +124,8 @@ class Traits(NamedTuple):
     """The images that it stacks. Its example trials are then stored as a few steps each."""
     carries: bool = False
     """Whether it learns from windows of a continuing job that begin with an earlier memory."""
+    windows: int = 1
+    """How many windows of a continuing job's logs it takes as one trial."""
 
 
 def traits_of(learner: Learner) -> Traits:
@@ -133,6 +135,18 @@ def traits_of(learner: Learner) -> Traits:
 class LearnsFromLogs(Learner, Protocol):
     def assess(self, state: PyTree, trials: Trials, key: PRNGKeyArray) -> Metrics:
         """Losses on trials that it does not learn from."""
+
+
+@runtime_checkable
+class ReplaysLogs(Protocol):
+    """A learner with a model that says what its policy would have done in a logged trial."""
+
+    @property
+    def replays_from(self) -> int | None:
+        """The frames after which the model can be asked; None if the logs cannot support one."""
+
+    def replayed(self, state: PyTree, trials: Trials) -> tuple[Trials, Trials]:
+        """(the steps that were replayed, what the policy made of them by each of several models)"""
 
 
 @runtime_checkable

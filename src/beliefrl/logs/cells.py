@@ -1,8 +1,10 @@
 """From a column as it was saved to numbers, flags or names."""
 
+import re
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,47 +17,87 @@ from beliefrl.errors import UsageError
 Where = Callable[[int], str]
 """The file, row and column of a cell, from its position in the block."""
 # Spreadsheets write these in their user's language.
-_TRUE = {"true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero", "vero", "waar"}
-_FALSE = {"false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso", "onwaar"}
+_YES = {"true", "yes", "on", "wahr", "vrai", "verdadero", "vero", "waar"}
+_NO = {"false", "no", "off", "falsch", "faux", "falso", "onwaar"}
+_TRUE, _FALSE = _YES | {"t", "y", "1"}, _NO | {"f", "n", "0"}
+_WHOLE = re.compile(r"[01][.,]0+")
+_SAVETXT = re.compile(r"-?\d\.\d{6,}e[+-]\d\d")
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _MARKS = {"point": ".", "comma": ","}
 
 
-def names(column: Any, where: Where) -> tuple[list[str], Int[np.ndarray, " row"]]:
+def names(
+    column: Any, where: Where, may_be_empty: Any = False
+) -> tuple[list[str], Int[np.ndarray, " row"]]:
     """The distinct texts of a column, and which of them each row holds."""
-    encoded = pc.dictionary_encode(_decoded(column), null_encoding="encode")
+    encoded = pc.dictionary_encode(decoded(column), null_encoding="encode")
     texts = [_text(value) for value in encoded.dictionary.to_pylist()]
     codes = encoded.indices.to_numpy()
-    if "" in texts:
-        raise UsageError(f"{where(int(np.argmax(codes == texts.index(''))))} is empty. Fill it in.")
+    if "" in texts and (empty := np.equal(texts, "")[codes] > may_be_empty).any():
+        raise UsageError(f"{where(int(empty.argmax()))} is empty. Fill it in.")
     return texts, codes
 
 
-def choice(column: Any, where: Where, yes: set[str], no: set[str], wanted: str) -> Any:
-    texts, codes = names(column, where)
-    for code, text in enumerate(texts):
-        if text.casefold() not in yes | no:
-            raise UsageError(f"{where(int(np.argmax(codes == code)))} is {text!r}, not {wanted}.")
-    return np.array([text.casefold() in yes for text in texts], bool)[codes]
+def choice(
+    column: Any, where: Where, yes: set[str], no: set[str], wanted: str, may_be_empty: Any = False
+) -> Bool[np.ndarray, " row"]:
+    texts, codes = names(column, where, may_be_empty)
+    words = [text[0] if _WHOLE.fullmatch(text) else text.casefold() for text in texts]
+    for code, word in enumerate(words):
+        if word and word not in yes | no:
+            row = int(np.argmax(codes == code))
+            raise UsageError(f"{where(row)} is {texts[code]!r}, not {wanted}.")
+    return np.array([word in yes for word in words], bool)[codes]
 
 
-def flags(column: Any, where: Where) -> Bool[np.ndarray, " row"]:
-    return choice(column, where, _TRUE, _FALSE, "true or false")
+def flags(column: Any, where: Where, may_be_empty: Any = False) -> Bool[np.ndarray, " row"]:
+    return choice(column, where, _TRUE, _FALSE, "true or false", may_be_empty)
 
 
-def seconds(column: Any) -> Any:
-    """Dates and times, also as ISO text, in seconds. Anything else is left as it is."""
-    column = _decoded(column)
-    if pa.types.is_duration(column.type):
-        return pc.cast(column, pa.int64())
-    if pa.types.is_temporal(column.type) or pa.types.is_string(column.type):
-        for zone in (None, "UTC"):
-            with suppress(pa.ArrowException):
-                # Arrow takes long to fail on a whole column of numbers.
-                pc.cast(column[:1], pa.timestamp("ns", zone))
-                time = pc.cast(column, pa.timestamp("ns", zone))
-                return pc.divide(pc.cast(pc.cast(time, pa.int64()), "float64", False), 1e9)
-    return column
+def described(column: Any, row: int, where: Where) -> str:
+    cell = decoded(column)[row].as_py()
+    return f"{where(row)} is {'empty' if cell is None or not str(cell).strip() else repr(cell)}"
+
+
+def require_finite(values: Any, column: Any, where: Where, wanted: str = "a finite number") -> None:
+    if (wrong := np.isnan(values)).any():
+        cell = described(column, int(wrong.argmax()), where)
+        raise UsageError(f"{cell}, not {wanted}. Correct it.")
+
+
+def are_empty(column: Any) -> Bool[np.ndarray, " row"]:
+    if is_text(column := decoded(column)):
+        column = pc.if_else(
+            pc.match_substring_regex(column, r"(?i)^\s*(nan|na|null|none)?\s*$"), None, column
+        )
+    return np.asarray(pc.is_null(column, nan_is_null=True))
+
+
+def are_words(column: Any) -> Bool[np.ndarray, " row"]:
+    """True for text that does not begin as a number or a date does."""
+    if not is_text(column := decoded(column)):
+        return np.zeros(len(column), bool)
+    return ~np.asarray(pc.match_substring_regex(column, r"^\W*\d[^/]*(/\d.*)?$").fill_null(False))
+
+
+@dataclass
+class Precision:
+    """What float32 does to a column."""
+
+    low: float = np.inf
+    high: float = -np.inf
+    error: float = 0.0
+
+    def add(self, values: Float[np.ndarray, " row"]) -> None:
+        self.low, self.high = values.min(initial=self.low), values.max(initial=self.high)
+        self.error = np.abs(values - values.astype(np.float32)).max(initial=self.error)
+
+    @property
+    def is_lost(self) -> bool:
+        spread = self.high - self.low
+        # A counter's steps are lost although its range is wide.
+        is_counter = self.error >= 1 and spread < self.low
+        return spread > 1e-10 * abs(self.high) and (self.error > 0.01 * spread or is_counter)
 
 
 class Numbers:
@@ -67,22 +109,21 @@ class Numbers:
         self._first: dict[str, str] = {}
         self._certain = False
 
-    def read(
-        self, column: Any, where: Where, wanted: str = "a finite number"
-    ) -> Float[np.ndarray, " row"]:
-        column = _decoded(column)
+    def read(self, column: Any, where: Where) -> Float[np.ndarray, " row"]:
+        require_finite(values := self.parse(column, where), column, where)
+        return values
+
+    def parse(self, column: Any, where: Where) -> Float[np.ndarray, " row"]:
+        """NaN for a cell that float32 cannot hold, or that is no number."""
+        column = decoded(column)
         try:
-            textual = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-            parsed = self._parse(column, where) if textual else pc.cast(column, "float64", False)
+            parsed = (
+                self._parse(column, where) if is_text(column) else pc.cast(column, "float64", False)
+            )
         except pa.ArrowException:
             raise UsageError(f"{where(0)} holds {column.type}, not numbers.") from None
         values = parsed.to_numpy(zero_copy_only=False)
-        if not (usable := np.abs(values) <= np.finfo(np.float32).max).all():
-            row = int(np.argmin(usable))
-            cell = column[row].as_py()
-            found = "empty" if cell is None or not str(cell).strip() else repr(cell)
-            raise UsageError(f"{where(row)} is {found}, not {wanted}. Correct it.")
-        return values
+        return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
 
     def finish(self) -> None:
         for mark, example in self._first.items():
@@ -98,6 +139,8 @@ class Numbers:
             with suppress(pa.ArrowInvalid):
                 return pc.cast(column, "float64")
         text = pc.utf8_trim_whitespace(column)
+        if {str(x).casefold() for x in text[:16].to_pylist()} & (_YES | _NO):
+            return _zeros_and_ones(text)
         if not pc.all(pc.string_is_ascii(text)).as_py():
             text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\N{MINUS SIGN}", "-")
         for mark, other in ((".", ","), (",", ".")):
@@ -138,6 +181,11 @@ class Numbers:
             )
 
 
+def _zeros_and_ones(text: Any) -> Any:
+    words = pa.array([*_NO, "0", *_YES, "1"])
+    return pc.cast(pc.greater(pc.index_in(pc.utf8_lower(text), words), len(_NO)), "float64")
+
+
 def _ungrouped(text: Any, pattern: str, mark: str) -> Any:
     grouped = pc.match_substring_regex(text, pattern)
     if not _any(grouped):
@@ -149,13 +197,25 @@ def _any(mask: Any) -> bool:
     return bool(pc.any(mask).as_py())
 
 
-def _decoded(column: Any) -> Any:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+def decoded(column: Any) -> Any:
+    """With text of any of Arrow's types as plain strings."""
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    is_other_text = column.type in (pa.large_string(), pa.string_view())
+    is_bytes = column.type in (pa.binary(), pa.large_binary(), pa.binary_view())
+    with suppress(pa.ArrowInvalid):
+        return pc.cast(column, pa.string()) if is_other_text or is_bytes else column
+    return column
+
+
+def is_text(column: Any) -> bool:
+    return pa.types.is_string(column.type)
 
 
 def _text(value: Any) -> str:
     if value is None or value != value or value in ("NaN", "nan"):
         return ""
+    if isinstance(value, str) and _SAVETXT.fullmatch(value.strip()):
+        value = float(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)

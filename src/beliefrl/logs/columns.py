@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
@@ -26,10 +26,24 @@ _SPELLINGS = {
     "task_param": ("task_param",),
     "split": ("split",),
     "format_version": ("format_version",),
+    "continuing": ("continuing_job",),
 }
+_GUESSES = {
+    "task": ("unit", "unit_id", "asset", "asset_id", "site", "machine", "plant"),
+    "obs": ("state", "states"),
+    "next_obs": ("next_state", "next_states"),
+    "terminated": ("terminal", "done", "dones"),
+}
+"""Tried only in a table that lacks standard columns, since beside those they mean other things."""
+_TIME = re.compile(
+    r"((date)?time(stamp)?|date|zeit(stempel)?|datum|uhrzeit|ts?)(utc|local|m?s|sec|min|h)?"
+)
 _VECTORS = ("obs", "action", "next_obs", "task_param")
-_REQUIRED = ("task", "episode", "obs", "action", "reward", "terminated", "truncated")
-_ENDS = " An episode's last row is terminated if it ended by itself, and truncated if cut off."
+_REQUIRED = ("obs", "action")
+_STANDARD = ("episode", "terminated", "truncated", "reward")
+_LETTER = re.compile(r"[^\W\d_eE]")
+HEADER_LINES = 100
+"""How far down a header is looked for."""
 
 
 @lru_cache(maxsize=4096)
@@ -38,24 +52,30 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def count_roles(header: Sequence[str], names: ColumnNames) -> int:
-    """How much a row looks like the header."""
-    count = 0
-    for role in _SPELLINGS:
+def header_likeness(row: Sequence[str], names: ColumnNames) -> tuple[int, int]:
+    """(the roles that it would fill, its words). Titles may stand above a header."""
+    words, count = [cell for cell in row if _LETTER.search(cell) or cell in ("e", "E")], 0
+    for role, stems in _SPELLINGS.items():
         with suppress(UsageError):
-            count += bool(_find(role, header, names, ""))
-    return count
+            count += bool(_find(role, stems + _GUESSES.get(role, ()), words, names, ""))
+    return count, len(words)
 
 
-def match_roles(header: Sequence[str], names: ColumnNames, file: str, needs_task: bool) -> Roles:
-    roles = {role: found for role in _SPELLINGS if (found := _find(role, header, names, file))}
-    if missing := [x for x in _REQUIRED if x not in roles and (needs_task or x != "task")]:
+def match_roles(header: Sequence[str], names: ColumnNames, file: str) -> Roles:
+    roles = {role: _find(role, stems, header, names, file) for role, stems in _SPELLINGS.items()}
+    if not all(roles[x] for x in _STANDARD):
+        taken = {at for group in roles.values() for at in group}
+        free = ["" if at in taken else name for at, name in enumerate(header)]
+        for role, stems in _GUESSES.items():
+            roles[role] = roles[role] or _find(role, stems, free, names, file)
+        if not any(roles[x] for x in ("step", "episode", "terminated", "truncated")):
+            roles["step"] = _times(free, file)
+    roles = {role: found for role, found in roles.items() if found}
+    if missing := [x for x in _REQUIRED if x not in roles]:
         wanted = " or ".join(f"{role}_0" if role == "obs" else role for role in missing)
         raise UsageError(
-            f"{file} has no column {wanted}. It has: {_listed(header)}. Add each, or name the one "
-            f"to use, as in --data.columns.{missing[0]} NAME."
-            + _ENDS
-            * bool({"terminated", "truncated"} & set(missing))
+            f"{file} has no column {wanted}. It has: {listed(header)}. Add each, or name those "
+            f"to use, as in {' '.join(f'--data.columns.{x} NAME,NAME' for x in missing)}."
         )
     if len(roles.get("next_obs", roles["obs"])) != len(roles["obs"]):
         short, long = sorted(("obs", "next_obs"), key=lambda role: len(roles[role]))
@@ -68,36 +88,82 @@ def match_roles(header: Sequence[str], names: ColumnNames, file: str, needs_task
     return roles
 
 
-def _find(role: str, header: Sequence[str], names: ColumnNames, file: str) -> list[int]:
-    given = getattr(names, role, None)
-    if not given:
-        found = (_columns(role, stem, header, file) for stem in _SPELLINGS[role])
-        return next(filter(None, found), [])
-    plain_header = [*map(plain, header)]
-    # A flag splits a name with spaces into several.
-    parts = [given] if isinstance(given, str) else ",".join(given).split(",")
-    spaced = parts if isinstance(given, str) else " ".join(given).split(",")
-    # A name may hold a comma itself.
-    readings = ([] if isinstance(given, str) else given, [*filter(plain, spaced)])
-    whole = (x for x in readings if x and all(plain(name) in plain_header for name in x))
+def _times(header: Sequence[str], file: str) -> list[int]:
+    """One column, or a date and a time of day."""
+    found = [at for at, name in enumerate(header) if _TIME.fullmatch(plain(name))]
+    dates = [at for at in found if plain(header[at]) in ("date", "datum")]
+    if found[1:] and not (len(found) == 2 and len(dates) == 1):
+        raise UsageError(
+            f"{file} has several columns that may hold the time: "
+            f"{listed([header[at] for at in found])}. Name one with --data.columns.time."
+        )
+    return found
+
+
+def _find(
+    role: str, stems: Sequence[str], header: Sequence[str], names: ColumnNames, file: str
+) -> list[int]:
+    setting = "time" if role == "step" and names.time else role
+    if not (given := getattr(names, setting, None)):
+        return next(filter(None, (_columns(role, stem, header, file) for stem in stems)), [])
+    # A flag splits a name with spaces into several, and a name may hold a comma itself.
+    readings = [[given]] if isinstance(given, str) else [given, " ".join(given).split(",")]
+    readings += [] if isinstance(given, str) else [_rejoined(",".join(given).split(","), header)]
+    readings = [[name for name in x if name.strip()] for x in readings]
+    whole = (
+        reading
+        for forms in (_FORMS[:2], _FORMS)
+        for reading in readings
+        if all(_named(name, header, forms) for name in reading)
+    )
     positions = []
-    for part in filter(plain, next(whole, parts)):
-        exact = plain_header.count(plain(part)) == 1
-        columns = [plain_header.index(plain(part))] if exact else _columns(role, part, header, file)
-        if not columns:
+    for part in next(whole, readings[-1]):
+        columns = _named(part, header, _FORMS)
+        if columns[1:]:
             raise UsageError(
-                f"{file} has no column {part!r}, which data.columns.{role} names. "
-                f"It has: {_listed(header)}."
+                f"{file} has the column {part.strip()} twice: {listed([header[x] for x in columns])}. "
+                "Give the name of one exactly, or remove one."
+            )
+        if not (columns := columns or _columns(role, part, header, file)):
+            raise UsageError(
+                f"{file} has no column {part!r}, which data.columns.{setting} names. "
+                f"It has: {listed(header)}."
             )
         positions += columns
     return positions
+
+
+def _rejoined(pieces: list[str], header: Sequence[str]) -> list[str]:
+    """Each name is the longest run of pieces that a column has as its own, or else one piece."""
+    known = {re.sub(r"[\s,]", "", _exact(x)).casefold(): x for x in header}
+    for count in range(len(pieces), 1, -1):
+        if name := known.get(re.sub(r"\s", "", _exact("".join(pieces[:count]))).casefold()):
+            return [name, *_rejoined(pieces[count:], header)]
+    return pieces and [pieces[0], *_rejoined(pieces[1:], header)]
+
+
+def _exact(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+_FORMS = (_exact, lambda name: _exact(name).casefold(), plain)
+
+
+def _named(name: str, header: Sequence[str], forms: Sequence[Callable[[str], str]]) -> list[int]:
+    """By the first form that any column matches, so that `flow` is not `flow %`."""
+    matches = ([at for at, x in enumerate(header) if form(x) == form(name) != ""] for form in forms)
+    return next(filter(None, matches), [])
 
 
 def _columns(role: str, stem: str, header: Sequence[str], file: str) -> list[int]:
     """The column named `stem`, or for a vector those named `stem` and a number."""
     pattern = re.compile(re.escape(plain(stem)) + (r"(\d*)" if role in _VECTORS else "()"))
     numbered: dict[int, int] = {}
+    exact = _named(stem, header, _FORMS[1:2])
     for position, name in enumerate(header):
+        # Beside a column `reward`, one named `reward %` is something else.
+        if exact and position not in exact and plain(name) == plain(stem):
+            continue
         if plain(name) and (match := pattern.fullmatch(plain(name))):
             number = int(match[1] or -1)
             if number in numbered:
@@ -119,6 +185,6 @@ def _number(name: str) -> str:
     return plain(name)[len(plain(name).rstrip("0123456789")) :]
 
 
-def _listed(header: Sequence[str]) -> str:
+def listed(header: Sequence[str]) -> str:
     names = [" ".join(name.split())[:40] for name in header if name.strip()]
     return ", ".join(names[:30]) + ", ..." * (len(names) > 30)

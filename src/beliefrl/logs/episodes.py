@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from jaxtyping import Bool, Int
 from beliefrl.errors import UsageError
 from beliefrl.logs.rows import Rows
 from beliefrl.logs.source import BLOCK_ROWS
+from beliefrl.logs.times import in_time_order
+
+_NUMBER = re.compile(r"[+\N{MINUS SIGN}-]?[0-9]{1,30}(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?")
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
@@ -23,28 +27,34 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def sort_rows(rows: Rows) -> Int[np.ndarray, " episode_plus_1"]:
+def sort_rows(rows: Rows, by_step: bool) -> Int[np.ndarray, " episode_plus_1"]:
     """Sorts in place, numbers tasks in their natural order, and returns the episodes' borders."""
     arrays = rows.arrays
-    for role in arrays:
-        arrays[role] = arrays[role][: rows.count]
-    rows.task_names, rows.episode_names = natural_order(rows.tasks), natural_order(rows.episodes)
+    rows.task_names, rows.episode_names = natural_order(rows.tasks), _episode_order(rows)
     for role, known, names in (
         ("task", rows.tasks, rows.task_names),
         ("episode", rows.episodes, rows.episode_names),
     ):
         rank = np.argsort([known[name] for name in names]).astype(np.int32)
-        for start in range(0, rows.count, BLOCK_ROWS):
+        for start in range(0, rows.count * (role in arrays), BLOCK_ROWS):
             block = arrays[role][start : start + BLOCK_ROWS]
             block[:] = rank[block]
-    keys = [role for role in ("step", "episode", "task") if role in arrays]
+    keys = [role for role in ("step", "episode", "task")[not by_step :] if role in arrays]
     if not _is_sorted([arrays[role] for role in keys]):
         order = np.lexsort([arrays[role] for role in keys])
         for role in arrays:
             arrays[role] = arrays[role][order]
-    task, episode = arrays["task"], arrays["episode"]
+    task, episode = arrays["task"], arrays.get("episode", arrays["task"])
     changes = (task[1:] != task[:-1]) | (episode[1:] != episode[:-1])
     return np.concatenate([[0], np.flatnonzero(changes) + 1, [rows.count]])
+
+
+def _episode_order(rows: Rows) -> list[str]:
+    """As numbers or as dates, if all names are such."""
+    names = natural_order(rows.episodes)
+    if all(map(_NUMBER.fullmatch, names)):
+        return sorted(names, key=lambda name: Decimal(name.replace("\N{MINUS SIGN}", "-")))
+    return in_time_order(names, rows.config.dates, rows.name) or names
 
 
 def check_episodes(rows: Rows, borders: Int[np.ndarray, " episode_plus_1"]) -> list[str]:
@@ -114,17 +124,32 @@ def _late_starts(rows: Rows, step: Any, starts: Int[np.ndarray, " episode"]) -> 
     ]
 
 
-def _check_continuity(rows: Rows, last: Bool[np.ndarray, " row"], hint: str) -> None:
+def breaks(rows: Rows) -> Bool[np.ndarray, " row"]:
+    """Where the next row does not go on from a row's `next_obs`."""
+    found = np.zeros(rows.count, bool)
+    for start, apart in _discontinuities(rows):
+        found[start : start + len(apart)] = apart.any(axis=1)
+    return found
+
+
+def _discontinuities(rows: Rows) -> Iterator[tuple[int, Bool[np.ndarray, "row entry"]]]:
     for start in range(0, rows.count - 1, BLOCK_ROWS):
         block = slice(start, min(start + BLOCK_ROWS, rows.count - 1))
         promised, found = rows.arrays["next_obs"][block], rows.arrays["obs"][1:][block]
-        if ((promised != found) & ~last[block, None]).any():
-            # The two may have been rounded differently.
-            limit = 1e-3 * np.ptp(found, axis=0) + 1e-6 * np.abs(found)
-            if (apart := (np.abs(promised - found) > limit) & ~last[block, None]).any():
-                row, entry = np.argwhere(apart)[0]
-                raise UsageError(
-                    f"{rows.place(start + row, 'next_obs', entry)} is {promised[row, entry]:g}, "
-                    f"but the episode goes on from {found[row, entry]:g} at "
-                    f"{rows.place(start + row + 1, 'obs', entry)}. A row may be missing.{hint}"
-                )
+        # The two may have been rounded differently.
+        limit = 1e-3 * np.ptp(found, axis=0) + 1e-6 * np.abs(found)
+        yield start, np.abs(promised - found) > limit
+
+
+def _check_continuity(rows: Rows, last: Bool[np.ndarray, " row"], hint: str) -> None:
+    for start, apart in _discontinuities(rows):
+        if (wrong := apart & ~last[start : start + len(apart), None]).any():
+            row, entry = np.argwhere(wrong)[0] + (start, 0)
+            promised, found = (
+                rows.arrays["next_obs"][row, entry],
+                rows.arrays["obs"][row + 1, entry],
+            )
+            raise UsageError(
+                f"{rows.place(row, 'next_obs', entry)} is {promised:g}, but the episode goes on "
+                f"from {found:g} at {rows.place(row + 1, 'obs', entry)}. A row may be missing.{hint}"
+            )

@@ -1,5 +1,6 @@
 """The family that logs come from: inferred from them, or checked against an environment."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,19 @@ from beliefrl.logs.source import BLOCK_ROWS
 from beliefrl.logs.table import Logs
 
 _FEW_ACTIONS, _MOST_VALUES, _FEW_REWARDS = 32, 10_000, 2
+_WINDOW, MOST_STATES = 100, 256
 
 
 def facts_of(spec: Spec) -> dict[str, Any]:
     names = ("observation_space", "action_space", "episodes_per_trial", "max_episode_steps")
-    return {name: getattr(spec, name) for name in names}
+    unusual = {"continuing": True} if spec.continuing else {}
+    unusual |= {} if spec.shows_reward else {"shows_reward": False}
+    return {name: getattr(spec, name) for name in names} | unusual
+
+
+def as_continuing(spec: Spec) -> Spec:
+    """For an agent that learns from a plant that never stops, and is tested in episodes."""
+    return dataclasses.replace(spec, continuing=True, episodes_per_trial=1)
 
 
 def infer_spec(logs: Logs, config: DataConfig) -> Spec:
@@ -25,7 +34,12 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
     episodes = (~logs.held_out | logs.held_out.all())[logs.episode_task]
     training = np.repeat(episodes, logs.lengths)
     observation_space, action_space = facts.get("observation_space"), facts.get("action_space")
-    if config.observations == "discrete":
+    if action_space is None or config.actions != "auto" or config.action_low or config.action_high:
+        action_space = _action_space(steps.action, training, config)
+    rewards = _few_values(steps.reward, training)
+    may_be_grid = rewards and action_space["kind"] == "discrete" and not logs.continuing
+    unknown = config.observations == "auto" and observation_space is None
+    if config.observations == "discrete" or (unknown and may_be_grid and _is_grid(logs)):
         ranges = [_range(x, training) for x in (steps.observation, steps.next_observation)]
         low, high = np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
         observation_space = _discrete(low, high, "observations")
@@ -35,16 +49,34 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
             "shape": [steps.observation.shape[1]],
             "dtype": "float32",
         }
-    if action_space is None or config.actions != "auto" or config.action_low or config.action_high:
-        action_space = _action_space(steps.action, training, config)
+    longest = int(logs.lengths[episodes].max())
+    limit = facts.get("max_episode_steps") or (
+        min(_WINDOW, longest) if logs.continuing else longest
+    )
+    if config.window if not logs.continuing else config.episodes_per_trial not in (None, 1):
+        setting, kind = ("episodes_per_trial", "no") if logs.continuing else ("window", "its own")
+        raise UsageError(f"{logs.name} has {kind} episodes. Leave out data.{setting}.")
     return Spec(
         observation_space=observation_space,
         action_space=action_space,
-        episodes_per_trial=config.episodes_per_trial or facts.get("episodes_per_trial", 2),
-        max_episode_steps=facts.get("max_episode_steps") or int(logs.lengths[episodes].max()),
+        episodes_per_trial=1
+        if logs.continuing
+        else config.episodes_per_trial or facts.get("episodes_per_trial", 2),
+        max_episode_steps=config.window or limit,
         task_size=0,
-        reward_values=_few_values(steps.reward, training),
+        reward_values=rewards,
+        continuing=logs.continuing,
+        shows_reward=facts.get("shows_reward", not logs.continuing),
     )
+
+
+def _is_grid(logs: Logs) -> bool:
+    """Whether observations are whole numbers that fill most of a small range."""
+    seen = logs.steps.next_observation
+    states = np.prod(np.ptp(seen, axis=0).astype(float) + 1)
+    if states > MOST_STATES or (seen % 1).any() or (logs.steps.observation % 1).any():
+        return False
+    return 2 * len(np.unique(seen[:: 1 + len(seen) // BLOCK_ROWS], axis=0)) > states
 
 
 def check_fit(logs: Logs, spec: Spec, family: str, tasks: Any = None) -> None:
@@ -65,7 +97,7 @@ def check_fit(logs: Logs, spec: Spec, family: str, tasks: Any = None) -> None:
                 f"{logs.name} has {array.shape[1]} {role} columns, but {family} has {size}."
                 + " Its images are shrunk: set run.image_size to the logged side." * shrunk
             )
-    if (long := episodes & (logs.lengths > spec.max_episode_steps)).any():
+    if not spec.continuing and (long := episodes & (logs.lengths > spec.max_episode_steps)).any():
         row = logs.borders[long.argmax()] + spec.max_episode_steps
         raise UsageError(
             f"{logs.place(row, 'episode', 0)}: this episode has {logs.lengths[long.argmax()]} "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from beliefrl.core.trials import Transition, Trials
 from beliefrl.envs.spaces import action_scaling, offsets
@@ -25,7 +25,7 @@ Indices = Int[np.ndarray, "trial time"]
 class MixingConfig:
     rewards: Literal["auto", "function", "learned", "none"] = "auto"
     """Where borrowed steps get their rewards. `auto` takes a function if there is one, and else
-    borrows nothing. Borrowing is right only where all tasks have the same dynamics."""
+    becomes `learned` if the logs' tasks differ only in their rewards. Borrowing is right only where all tasks have the same dynamics."""
     episodes: Literal["all", "first_half"] = "all"
     """Which episodes of a trial may be replaced."""
     share: Fraction = 0.9
@@ -48,7 +48,7 @@ class LoggedTrials:
     ) -> None:
         """Only `tasks` are ever read. Without `relabel`, borrowed steps keep their own rewards."""
         self._logs, self._spec, self._tasks = logs, spec, tasks
-        self._mixing, self._relabel = mixing, relabel
+        self._mixing, self._relabel, self.length = mixing, relabel, spec.trial_steps
         first = logs.first_episodes
         self._first, self._end = first[tasks], first[tasks + 1]
         # Only a held-out episode can be longer.
@@ -89,6 +89,16 @@ class LoggedTrials:
         rows, valid, _ = self._rows(self._episodes(hosts, numbers - firsts[hosts]))
         origins = np.broadcast_to(hosts[:, None], rows.shape)
         return self._trials_of(hosts, self._steps(rows, rows), valid, origins)
+
+    def paid(self, trials: Trials, pay: Relabel) -> Float[np.ndarray, "trial time"]:
+        """What a function pays for trials of its tasks, whose actions may be others than logged."""
+        centre, radius, *_ = action_scaling(self._spec.action_space)
+        steps = Transition(*(array[trials.valid] for array in trials.steps))
+        steps = steps._replace(action=np.float32(centre + radius * steps.action))
+        rewards = np.zeros(trials.valid.shape, np.float32)
+        tasks = np.repeat(self._tasks[trials.task_id], trials.valid.sum(axis=1))
+        rewards[trials.valid] = pay(tasks, steps).reward
+        return rewards
 
     def _episodes(self, tasks: Any, trials: Any) -> Int[np.ndarray, "trial episode"]:
         """-1 for those that a task's last trial lacks."""

@@ -1,10 +1,6 @@
 """Reading logs from a file, a Minari data set, or a folder of either."""
 
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -12,122 +8,123 @@ import pyarrow as pa
 
 from beliefrl.core.trials import Transition
 from beliefrl.errors import UsageError, unknown_name
-from beliefrl.logs.columns import match_roles, plain
+from beliefrl.logs import ends
+from beliefrl.logs.columns import Roles, listed, match_roles, plain
 from beliefrl.logs.config import DataConfig
-from beliefrl.logs.csv_file import open_csv
 from beliefrl.logs.episodes import check_episodes, sort_rows
-from beliefrl.logs.minari_set import is_minari, open_minari, resolve
-from beliefrl.logs.npz_file import open_npz
-from beliefrl.logs.parquet_file import open_parquet
+from beliefrl.logs.finding import open_tables, reading
+from beliefrl.logs.minari_set import resolve
 from beliefrl.logs.rows import Rows
 from beliefrl.logs.source import Source
+from beliefrl.logs.stretches import split_at_gaps
 from beliefrl.logs.table import Logs
 
-_TEXT, _PARQUET = (".csv", ".tsv"), (".parquet", ".pq")
-_SUFFIXES = (*_TEXT, *_PARQUET, ".npz")
+_SHOWN = {"task": "task", "episode": "episode", "step": "step or time", "obs": "observation"}
+_SHOWN |= {
+    "action": "action",
+    "reward": "reward",
+    "terminated": "terminated",
+    "truncated": "truncated",
+}
 
 
 def read_logs(data: Any, config: DataConfig) -> Logs:
+    """Where the table has no rewards, they are all 0 and the logs are not `rewarded`."""
     path = resolve(data)
-    files, notes = _files(path)
-    tables = []
-    for file in files:
-        with _reading(file):
-            source = _open(file, config)
-        # Without a task column, each file of a folder is one task.
-        roles = match_roles(source.header, config.columns, source.name, needs_task=file == path)
-        tables.append((source, roles))
-        notes += source.notes
-        used = {position for group in roles.values() for position in group}
-        if unused := [
-            x.strip() for at, x in enumerate(source.header) if at not in used and plain(x)
-        ]:
-            notes.append(f"These columns are not used: {', '.join(unused)}.")
-    rows = Rows(tables, config.decimal)
-    for file, table in zip(files, tables, strict=True):
-        with _reading(file):
+    sources, notes = open_tables(path, config)
+    tables = [(x, match_roles(x.header, config.columns, x.name)) for x in sources]
+    for source, roles in tables:
+        notes += [*source.notes, *_about_unused(source, roles, alone=len(tables) == 1)]
+    first, roles = tables[0]
+    bare = not roles.keys() & {"episode", *ends.FLAGS}
+    if bare and "step" not in roles and not config.continuing:
+        raise UsageError(
+            f"{first.name} has no column for a time, an episode or its end. It has: "
+            f"{listed(first.header)}. Name one with --data.columns.time, --data.columns.episode or "
+            "--data.columns.terminated. If the rows are one unbroken run, give --data.continuing true."
+        )
+    rows = Rows(tables, config, lenient=bare)
+    for table in tables:
+        with reading(table[0].name):
             rows.read(*table)
     pa.default_memory_pool().release_unused()
-    borders = sort_rows(rows)
-    notes += check_episodes(rows, borders)
-    arrays, tasks = rows.arrays, rows.task_names
-    if "next_obs" not in arrays:
-        arrays["next_obs"] = np.roll(arrays["obs"], -1, axis=0)
-        arrays["next_obs"][borders[1:] - 1] = arrays["obs"][borders[1:] - 1]
-        notes.append(
-            "There is no next_obs, so the last step of each episode is taken to end where it began."
-        )
+    notes += rows.finish()
+    has_stretches = bare and (config.continuing or not ends.restarts(rows))
+    if has_stretches and config.continuing is False:
+        raise UsageError(f"{first.name} marks no episodes, so data.continuing cannot be false.")
+    borders = sort_rows(rows, by_step=has_stretches or "episode" in roles)
+    understood = _columns(first, roles)
+    if has_stretches:
+        borders, more, rules = split_at_gaps(rows, config)
+        understood["rows"] = "; ".join(rules)
+    else:
+        borders, more = _episodes(rows, borders, config)
+    notes += more
+    arrays = rows.arrays
     arrays["truncated"] &= ~arrays["terminated"]
+    arrays.setdefault("reward", np.zeros(rows.count, np.float32))
     columns = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+    # A unit may have had no whole step.
+    numbers, episode_task = np.unique(arrays.pop("task")[borders[:-1]], return_inverse=True)
+    tasks = [rows.task_names[number] for number in numbers]
+    if lost := sorted(set(rows.task_names) - set(tasks)):
+        notes.append(f"These have no two whole rows in a row, and are left out: {listed(lost)}.")
     described = rows.about_tasks["task_param"].values()
-    facts = [source.facts for source, _ in tables]
+    facts = {k: x for k, x in first.facts.items() if all(s.facts.get(k) == x for s in sources)}
+    stored = facts.pop("continuing", False) or "continuing" in roles
+    if (has_stretches or stored) if config.continuing is None else config.continuing:
+        facts["continuing"] = True
+    if "reward" not in roles:
+        facts["shows_reward"] = False
     return Logs(
         steps=Transition(*(arrays[role] for role in columns)),
         borders=borders,
-        episode_task=arrays.pop("task")[borders[:-1]],
+        episode_task=episode_task.astype(np.int32),
         tasks=tasks,
         parameters=np.array([[x[rows.tasks[name]] for x in described] for name in tasks], "f4"),
         held_out=_held_out(rows, tasks, config.test_tasks),
-        facts={key: x for key, x in facts[0].items() if all(f.get(key) == x for f in facts)},
+        facts=facts,
         notes=list(dict.fromkeys(notes)),
         name=str(path),
         place=rows.place,
+        rewarded="reward" in roles,
+        names={x: [first.header[at].strip() for at in roles[x]] for x in ("obs", "action")},
+        understood=understood,
     )
 
 
-def _files(path: Path) -> tuple[list[Path], list[str]]:
-    """The tables to read, and a note on anything else in their folder."""
-    if not path.exists():
-        raise UsageError(f"There are no logs at {path}: it does not exist.")
-    if path.name == "data" and is_minari(path.parent):
-        return [path.parent], []
-    if not path.is_dir() or is_minari(path):
-        return [path], []
-    with _reading(path):
-        entries = sorted(
-            x for x in path.iterdir() if not x.name.startswith((".", "~$", "_SUCCESS"))
-        )
-    files = [x for x in entries if is_minari(x) or (x.is_file() and x.suffix.lower() in _SUFFIXES)]
-    if not files:
-        raise UsageError(f"{path} holds no CSV, Parquet or NPZ file and no Minari data set.")
-    others = ", ".join(x.name for x in entries if x not in files)
-    return files, [f"These are not logs and are not read: {others}."] if others else []
+def _episodes(rows: Rows, borders: Any, config: DataConfig) -> tuple[Any, list[str]]:
+    notes: list[str] = []
+    if "episode" not in rows.arrays:
+        borders, notes = ends.find_episodes(rows, config)
+    borders, more = ends.fold_final_rows(rows, borders, config)
+    notes += more + ends.complete_flags(rows, borders, config) + check_episodes(rows, borders)
+    if "next_obs" not in rows.arrays:
+        notes += ends.fill_in_outcomes(rows, borders[1:] - 1)
+    return borders, notes
 
 
-def _open(file: Path, config: DataConfig) -> Source:
-    if file.is_dir():
-        return open_minari(file, config.columns.task or "task")
-    if not file.stat().st_size:
-        raise UsageError(f"{file} is empty.")
-    suffix = file.suffix.lower()
-    if suffix in _PARQUET:
-        return open_parquet(file)
-    return open_npz(file) if suffix == ".npz" else open_csv(file, config)
+def _about_unused(source: Source, roles: Roles, alone: bool) -> list[str]:
+    used = {position for group in roles.values() for position in group}
+    names = [x for at, x in enumerate(source.header) if at not in used and plain(x)]
+    # pandas stores its row numbers under this name.
+    if not (unused := [x for x in names if not x.startswith("__index_level_")]):
+        return []
+    note = f"These columns are not used: {listed(unused)}."
+    if alone and "task" not in roles:
+        note += " All rows are taken as one task. If a column names it, give --data.columns.task."
+    return [note]
 
 
-@contextmanager
-def _reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except (
-        OSError,
-        EOFError,
-        KeyError,
-        ValueError,
-        pa.ArrowException,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise UsageError(f"Cannot read {file}: {cause.rstrip('.')}.") from error
+def _columns(source: Source, roles: Roles) -> dict[str, str]:
+    shown = {x: listed([source.header[at] for at in roles[x]]) for x in _SHOWN if x in roles}
+    return {_SHOWN[role]: text for role, text in shown.items()}
 
 
 def _held_out(rows: Rows, tasks: list[str], named: tuple[str, ...]) -> Any:
     marked = rows.about_tasks["split"].get(0, {})
     held_out = np.array([marked.get(rows.tasks[name], False) for name in tasks], bool)
-    for name in named:
+    for name in (unicodedata.normalize("NFC", x) for x in named):
         # A flag splits at spaces, so an underscore may stand for one.
         matches = [task == name for task in tasks]
         matches = matches if any(matches) else [task.replace(" ", "_") == name for task in tasks]

@@ -1,5 +1,6 @@
 """Reward functions, which say what a logged step would have paid in another task."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from beliefrl.errors import TrainingError, UsageError
 from beliefrl.importing import describe_failure
 from beliefrl.logs.table import Logs
 
-_CHECKED_STEPS = 4096
+_CHECKED_STEPS, _BLOCK_STEPS = 4096, 1 << 17
 
 
 class Paid(NamedTuple):
@@ -75,6 +76,21 @@ def from_environment(env: Any, logs: Logs, task_size: int) -> Relabel | None:
         return Paid(np.asarray(program(logs.parameters[task_ids], *arguments)), None)
 
     return relabel
+
+
+def paid_by(pay: Relabel, logs: Logs) -> Logs:
+    """Logs that had no rewards, with them. Their array is filled in place."""
+    rewards = logs.steps.reward
+    for start in range(0, len(rewards), _BLOCK_STEPS):
+        block = slice(start, min(start + _BLOCK_STEPS, len(rewards)))
+        tasks = logs.episode_task[logs.episodes_of(np.arange(block.start, block.stop))]
+        try:
+            rewards[block] = pay(tasks, logs.take(block)).reward
+        except TrainingError as error:
+            raise UsageError(str(error)) from error
+    if not (finite := np.isfinite(rewards)).all():
+        raise UsageError(f"The reward is not finite at {logs.place(int(finite.argmin()), '', 0)}.")
+    return dataclasses.replace(logs, rewarded=True)
 
 
 def disagreement(relabel: Relabel, logs: Logs) -> str | None:

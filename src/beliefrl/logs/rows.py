@@ -1,28 +1,39 @@
 """The rows of one or more tables as arrays, in the order in which they were read."""
 
 import bisect
+import unicodedata
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from beliefrl.errors import UsageError
 from beliefrl.logs import cells
 from beliefrl.logs.columns import Roles
+from beliefrl.logs.config import DataConfig
 from beliefrl.logs.csv_file import unescaped
-from beliefrl.logs.source import Source, check_logs_version
+from beliefrl.logs.source import Block, Source, check_logs_version
+from beliefrl.logs.times import Times
 from beliefrl.machine import free_memory
 
-_SHARED = ("obs", "action", "next_obs", "step", "task_param")
+_SIGNALS = ("obs", "action", "reward", "next_obs")
+_SHARED = (*_SIGNALS, "step", "task_param", "episode", "terminated", "truncated")
 # Sorting needs an order and a copy of one array, beside the keys.
 _SORTING_BYTES = 48
+_UNIT_ROWS = 3
+_A_STEP = "a finite number or a time such as 2026-03-01 08:00"
 
 
 class Rows:
-    def __init__(self, tables: Sequence[tuple[Source, Roles]], decimal: str) -> None:
-        self._tables, self._decimal = tables, decimal
+    def __init__(
+        self, tables: Sequence[tuple[Source, Roles]], config: DataConfig, lenient: bool
+    ) -> None:
+        """If `lenient`, a signal's cell that holds no number becomes NaN. Otherwise only an empty
+        action or reward does, which a final observation's row has."""
+        self._tables, self._lenient, self.config = tables, lenient, config
+        self.name = tables[0][0].name + " and the files beside it" * (len(tables) > 1)
         self._file_starts: list[int] = []
         self.tasks: dict[str, int] = {}
         self.episodes: dict[str, int] = {}
@@ -30,13 +41,18 @@ class Rows:
         self.episode_names: list[str] = []
         """These two are in the order of their numbers, once the rows are sorted."""
         self.about_tasks: dict[str, dict[int, Any]] = {"task_param": {}, "split": {}}
-        self.count = self._last_line = 0
+        self.count = self._last_line = self.holes = 0
+        self.first_hole = ""
+        self.times = Times(config.dates)
+        self._precision: dict[tuple[str, int], cells.Precision] = {}
         self.arrays = self._allocate()
 
     def read(self, source: Source, roles: Roles) -> None:
         self._file_starts.append(offset := self._last_line)
-        numbers, before = cells.Numbers(self._decimal, source.usual_decimal), self.count
+        numbers, before = cells.Numbers(self.config.decimal, source.usual_decimal), self.count
         for lines, block in source.blocks(sorted({at for group in roles.values() for at in group})):
+            if self._lenient and self.count == before:
+                lines, block = _without_units((lines, block), roles)
             if not len(lines):
                 continue
             rows = slice(self.count, self.count + len(lines))
@@ -45,9 +61,7 @@ class Rows:
             self.arrays["line"][rows] = offset + lines
             self.count, self._last_line = rows.stop, offset + int(lines[-1])
             if "task" not in roles:
-                name = (
-                    Path(source.name).name if Path(source.name).is_dir() else Path(source.name).stem
-                )
+                name = unicodedata.normalize("NFC", str(source.task))
                 self.arrays["task"][rows] = self.tasks.setdefault(name, len(self.tasks))
             for role, positions in roles.items():
                 for entry, position in enumerate(positions):
@@ -56,6 +70,39 @@ class Rows:
         numbers.finish()
         if self.count == before:
             raise UsageError(f"{source.name} has no rows.")
+
+    def finish(self) -> list[str]:
+        """After the last table. Returns notes on columns that float32 cannot hold."""
+        for role in self.arrays:
+            self.arrays[role] = self.arrays[role][: self.count]
+        if (step := self.arrays.get("step")) is not None:
+            self.times.finish(step, self.name)
+            if (wrong := np.isnan(step)).any():
+                raise UsageError(
+                    f"{self.place(int(wrong.argmax()), 'step')} is no date that exists."
+                )
+        source, roles = self._tables[0]
+        return [
+            f"The column {source.header[roles[role][entry]].strip()} runs from {x.low:.15g} to "
+            f"{x.high:.15g}, and as float32 it is off by up to {x.error:.3g}, which hides how it "
+            "varies. Subtract a constant from it, or leave it out."
+            for (role, entry), x in self._precision.items()
+            if x.is_lost and role != "next_obs"
+        ]
+
+    def keep(self, kept: Bool[np.ndarray, " row"]) -> None:
+        for role in self.arrays:
+            self.arrays[role] = self.arrays[role][kept]
+        self.count = len(self.arrays["line"])
+
+    def require_no_holes(self) -> None:
+        for role in (x for x in _SIGNALS if x in self.arrays and self.holes):
+            if (wrong := np.isnan(self.arrays[role].reshape(self.count, -1))).any():
+                row, entry = np.argwhere(wrong)[0]
+                place = self.place(row, role, entry)
+                known = self.first_hole.startswith(f"{place} is")
+                found = self.first_hole if known else f"{place} is empty"
+                raise UsageError(f"{found}, not a finite number. Correct it.")
 
     def place(self, row: int, role: str, entry: int = 0) -> str:
         """The file, row and column of a value. It follows the rows when they are sorted."""
@@ -90,12 +137,14 @@ class Rows:
                 numbered = np.array([known.setdefault(text, len(known)) for text in texts])
                 self.arrays[role][rows] = numbered[codes]
             case "terminated" | "truncated":
-                self.arrays[role][rows] = cells.flags(column, where)
+                final = np.isnan(self.arrays["action"][rows, 0])
+                self.arrays[role][rows] = cells.flags(column, where, may_be_empty=final)
             case "step":
-                wanted = "a finite number or a time such as 2026-03-01 08:00"
-                self.arrays[role][rows] = numbers.read(cells.seconds(column), where, wanted)
-            case "reward":
-                self.arrays[role][rows] = numbers.read(column, where)
+                seconds = self.times.read(column, rows)
+                values = numbers.parse(column, where) if seconds is None else seconds
+                cells.require_finite(values, column, where, _A_STEP)
+                # A date and a time of day may have a column each.
+                self.arrays[role][rows] = values + (self.arrays[role][rows] if entry else 0)
             case "split":
                 held_out = cells.choice(column, where, {"test"}, {"train"}, "train or test")
                 self._of_task(role, entry, rows, held_out, where)
@@ -103,8 +152,23 @@ class Rows:
                 self._of_task(role, entry, rows, numbers.read(column, where).astype("f4"), where)
             case "format_version":
                 check_logs_version(source.name, numbers.read(column, where).max())
-            case _:
-                self.arrays[role][rows, entry] = numbers.read(column, where)
+            case "reward":
+                self.arrays[role][rows] = self._signal(role, entry, column, where, numbers)
+            case "obs" | "action" | "next_obs":
+                self.arrays[role][rows, entry] = self._signal(role, entry, column, where, numbers)
+
+    def _signal(
+        self, role: str, entry: int, column: Any, where: cells.Where, numbers: cells.Numbers
+    ) -> Float[np.ndarray, " row"]:
+        values = numbers.parse(column, where)
+        if (holes := np.isnan(values)).any():
+            if not self._lenient:
+                allowed = cells.are_empty(column) & (role != "obs")
+                cells.require_finite(np.where(allowed, 0, values), column, where)
+            self.holes += int(holes.sum())
+            self.first_hole = self.first_hole or cells.described(column, int(holes.argmax()), where)
+        self._precision.setdefault((role, entry), cells.Precision()).add(values[~holes])
+        return values
 
     def _of_task(self, role: str, entry: int, rows: slice, values: Any, where: cells.Where) -> None:
         tasks, first, back = np.unique(self.arrays["task"][rows], True, True)
@@ -129,9 +193,8 @@ class Rows:
         needed = total * (4 * (3 * observation + action + 1) + 22 + _SORTING_BYTES)
         if needed > (free := free_memory()):
             raise UsageError(
-                f"{first.name}{' and the files beside it' * (len(self._tables) > 1)}: {total:,} "
-                f"rows need {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
-                "Use fewer episodes or columns."
+                f"{self.name}: {total:,} rows need {needed / 1e9:,.1f} GB of memory, and "
+                f"{free / 1e9:.1f} GB is free. Use fewer episodes or columns."
             )
         kinds = {
             "line": np.dtype(np.uint32),
@@ -142,7 +205,18 @@ class Rows:
             "reward": np.dtype(np.float32),
             "terminated": np.dtype(bool),
             "truncated": np.dtype(bool),
+            "next_obs": np.dtype((np.float32, (observation,))),
+            "step": np.dtype(float),
         }
-        optional = {"next_obs": kinds["obs"], "step": np.dtype(float)}
-        kinds |= {role: kind for role, kind in optional.items() if role in roles}
-        return {role: np.empty(total, kind) for role, kind in kinds.items()}
+        return {
+            x: np.empty(total, kind) for x, kind in kinds.items() if x in {"line", "task", *roles}
+        }
+
+
+def _without_units(block: Block, roles: Roles) -> Block:
+    """Historians put rows of units and descriptions below the header."""
+    lines, columns = block
+    top = [columns[at][:_UNIT_ROWS] for role in ("obs", "action") for at in roles[role]]
+    top += [columns[at][:_UNIT_ROWS] for at in roles.get("step", ())]
+    skipped = int(np.cumprod(np.all([cells.are_words(x) for x in top], axis=0)).sum())
+    return lines[skipped:], {at: column[skipped:] for at, column in columns.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from jaxtyping import Int
 
 from beliefrl.envs.spaces import action_scaling, offsets
@@ -31,6 +32,22 @@ class Source:
     notes: list[str] = field(default_factory=list)
     usual_decimal: str = "."
     escapes_names: bool = False
+    task: str | None = None
+    """The name of its task, where no column has one."""
+
+
+def without_blank_rows(block: Block, header: list[str]) -> Block:
+    """For columns of text. The header also goes where it comes again, as in joined files."""
+    numbers, columns = block
+    blank = repeated = np.ones(len(numbers), bool)
+    for position, column in columns.items():
+        if blank.any() or repeated.any():
+            text = pc.utf8_trim(column, ' \t"#\ufeff\N{NO-BREAK SPACE}')
+            blank = blank & np.asarray(pc.equal(text, ""))
+            repeated = repeated & np.asarray(pc.equal(text, header[position].strip()))
+    if (kept := ~(blank | repeated)).all():
+        return block
+    return numbers[kept], {position: column.filter(kept) for position, column in columns.items()}
 
 
 def check_logs_version(name: str, version: float) -> None:
@@ -53,6 +70,8 @@ def read_facts(name: str, text: str | bytes | None) -> dict[str, Any]:
         check_logs_version(name, int(facts.pop("format_version")))
         for key in facts.keys() & {"episodes_per_trial", "max_episode_steps"}:
             read_value(f"{key} in {name}", facts[key], Count)
+        for key in facts.keys() & {"continuing", "shows_reward"}:
+            read_value(f"{key} in {name}", facts[key], bool)
         if "observation_space" in facts:
             offsets(facts["observation_space"])
         if "action_space" in facts:

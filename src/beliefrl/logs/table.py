@@ -34,6 +34,17 @@ class Logs:
     """All that was left out or filled in while reading."""
     name: str = "the logs"
     place: Place = lambda step, role, entry: f"step {step}"
+    rewarded: bool = True
+    """False while a table with no rewards has not been given any."""
+    names: dict[str, list[str]] = field(default_factory=dict)
+    """Of the columns of `obs` and `action`."""
+    understood: dict[str, str] = field(default_factory=dict)
+    """How the table was read, for the user to check."""
+
+    @property
+    def continuing(self) -> bool:
+        """Whether the job never ends. Its episodes are then the stretches between gaps."""
+        return self.facts.get("continuing", False)
 
     @property
     def lengths(self) -> Int[np.ndarray, " episode"]:

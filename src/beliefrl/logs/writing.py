@@ -17,7 +17,7 @@ from beliefrl.logs import minari_set
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.csv_file import write_csv
 from beliefrl.logs.fitting import check_fit, facts_of, infer_spec
-from beliefrl.logs.npz_file import write_npz
+from beliefrl.logs.numpy_files import write_npz
 from beliefrl.logs.parquet_file import write_parquet
 from beliefrl.logs.source import BLOCK_ROWS
 from beliefrl.logs.table import Logs
@@ -89,7 +89,7 @@ def write_logs(logs: Logs, to: Destination, config: DataConfig) -> None:
             case "npz":
                 write_npz(file, _arrays(logs, 0, len(logs.steps.reward)), logs.facts)
             case "csv":
-                write_csv(file, _batches(logs))
+                write_csv(file, _batches(logs), logs.continuing)
             case _:
                 write_parquet(file, _batches(logs), logs.facts)
         to.require_free()

@@ -25,6 +25,7 @@ _REGISTRY: dict[Command, dict[str, str]] = {
         "oracle": "methods.baselines:ORACLE",
         "memoryless": "methods.baselines:MEMORYLESS",
         "borel": "methods.borel.method:BOREL",
+        "hindsight": "methods.hindsight.method:HINDSIGHT",
         "varibad-off-policy": "methods.varibad_off_policy:OFF_POLICY_VARIBAD",
         "rl2-off-policy": "methods.rl2_off_policy:OFF_POLICY_RL2",
         "mql": "methods.mql:MQL",
@@ -97,6 +98,11 @@ def preset_settings(method: Configurable, preset: str, env_name: str | None) -> 
 def _table_names(env: str) -> list[str]:
     """metaworld:ML1/reach falls back on metaworld:ML1."""
     return [env, env.split("/")[0], EVERY_ENV]
+
+
+def is_tuned(method: Configurable, env_name: str | None) -> bool:
+    """Whether its default has settings for this very family."""
+    return any(key in method.presets.get("default", {}) for key in _table_names(env_name or "")[:2])
 
 
 def _if_tuned(env_name: str | None, spec: Spec) -> str | None:

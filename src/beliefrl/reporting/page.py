@@ -128,7 +128,9 @@ def _about_logs(run: RunData) -> str:
     facts = [
         f"{logs['transitions']:,} transitions from {logs['path']}, with "
         f"{run.record.spec.logged_tasks} tasks to train on and {len(logs['held_out'])} held out.",
-        f"Source of rewards for relabelling: {logs['rewards']}.",
+        f"Source of rewards beside the logged ones: {logs['rewards']}.",
+        *logs.get("choices", ()),
+        *[str(run.estimate)] * (run.estimate is not None),
         *logs["warnings"],
     ]
     return "<h2>The logs</h2>" + html.items(facts)
@@ -154,6 +156,12 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         yield from _opening(run)
     if run.record.logs:
         yield _about_logs(run)
+        caption = (
+            "The agent's lead on the logger in replays of held-out logs, with its 90% interval."
+        )
+        yield html.picture(curves.metrics(run, "Estimated lead", caption, ("estimate/",)))
+    if origin := run.record.init:
+        yield html.note(f"Started from the agent of {origin['run']}.")
     if facts := run.record.adaptation:
         yield html.note(f"Adapted from {facts['source']} to {facts['steps']:,} steps of one task.")
     yield from certified.without_a_model(run)
@@ -185,7 +193,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     )
     yield html.picture(curves.metrics(run, "Limits", caption, ("limit/",)))
     caption = (
-        "The belief model's terms on unmixed trials, of training tasks and of held-out ones. A "
+        "The losses on unmixed trials, of training tasks and of held-out ones. A "
         "wide gap means too few tasks. They say nothing of how well the policy acts."
     )
     yield html.picture(curves.metrics(run, "Held-out tasks", caption, ("logged/", "held_out/")))

@@ -10,11 +10,12 @@ from jaxtyping import Float
 from beliefrl.core.method import GivenMethod, Traits, traits_of
 from beliefrl.core.policy import Policy
 from beliefrl.core.trials import Trials
+from beliefrl.evaluation.from_logs import LoggedEstimate
 from beliefrl.evaluation.results import Evaluation
 from beliefrl.evaluation.scoring import EXAMPLES
 from beliefrl.store.agents import load_examples, load_policy, rebuild_learner
 from beliefrl.store.estimates import load_assessment
-from beliefrl.store.folder import LATEST, Folder, PathLike
+from beliefrl.store.folder import ESTIMATE, LATEST, Folder, PathLike
 from beliefrl.store.metrics import read_columns
 from beliefrl.store.record import Record
 
@@ -40,6 +41,7 @@ class RunData:
     caveats: list[str]
     assessment: dict[str, Any] | None
     """What calibration measured."""
+    estimate: LoggedEstimate | None = None
 
     def named_examples(self, most: int) -> tuple[Trials, list[str]]:
         """Trials on training classes, by class; without classes, the typical, worst and best."""
@@ -57,7 +59,7 @@ class RunData:
         best = record.settings.get("run.default_agent") == "best"
         _, learner = rebuild_learner(record, method if ":" in record.method else None)
         (policy, facts), (examples, evaluation) = folder.read_agent(
-            "best" if best else LATEST,
+            None if best else LATEST,
             lambda file: (load_policy(file, learner), load_examples(file, record.spec)),
         )
         return RunData(
@@ -73,4 +75,5 @@ class RunData:
             traits=traits_of(learner),
             caveats=folder.read_sources().caveats,
             assessment=load_assessment(folder),
+            estimate=LoggedEstimate.of(facts[ESTIMATE]) if ESTIMATE in facts else None,
         )

@@ -1,13 +1,13 @@
 """Config files: TOML, in the encodings that editors save it in."""
 
-import codecs
 import json
 import os
 import tomllib
-from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from bs4.dammit import UnicodeDammit
 
 from beliefrl.errors import UsageError
 from beliefrl.settings.tree import dotted
@@ -28,12 +28,11 @@ def read_toml(path: Path) -> dict[str, Any]:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise UsageError(f"{path} is over 1 MB, so it is no config file. Check its name.")
-        encoding = text_encoding(path)
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
     try:
         # Text pasted from a web page brings no-break spaces.
-        text = content.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
+        text = str(decoded(content).unicode_markup).replace("\N{NO-BREAK SPACE}", " ")
         return tomllib.loads("\n".join(text.splitlines()))
     except (ValueError, RecursionError) as error:
         raise UsageError(
@@ -42,13 +41,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def text_encoding(path: Path) -> str:
-    """A form of Unicode, or else the code page that Western Windows programs save in."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-        file.seek(0)
-        try:
-            deque(codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), encoding), maxlen=0)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return encoding
+def decoded(content: bytes) -> UnicodeDammit:
+    """As a form of Unicode, or else as Western Windows programs save text."""
+    # Latin-1 fits any bytes, so that no statistical guess is ever made.
+    return UnicodeDammit(
+        content, user_encodings=[json.detect_encoding(content), "cp1252", "latin1"]
+    )

@@ -1,5 +1,6 @@
 """The folder that one training writes."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import filelock
 
 from beliefrl.errors import UsageError
+from beliefrl.evaluation.from_logs import LoggedEstimate
 from beliefrl.evaluation.plateau import Plateau
 from beliefrl.store.files import PARTIAL, MissingFile, load_facts
 from beliefrl.store.record import Record
@@ -19,7 +21,7 @@ _RECORD, _LOCK = "run.json", ".lock"
 _ATTEMPTS = 20
 LATEST = "latest evaluated"
 """Chooses the last agent that has an evaluation and examples."""
-PLATEAU = "plateau"
+PLATEAU, ESTIMATE = "plateau", "estimate"
 UNEVALUATED = "unevaluated"
 """A checkpoint's fact: the metrics of its last iteration, whose evaluation failed."""
 Result = TypeVar("Result")
@@ -62,6 +64,17 @@ class Run:
             end = Plateau(**load_facts(file).get(PLATEAU, {})).end(end)
         evaluated = folder.agent_file(frames).exists()
         return frames >= end and (evaluated or UNEVALUATED not in load_facts(file))
+
+    @property
+    def estimated_return(self) -> LoggedEstimate | None:
+        """For a run with no simulator: the returns of its `agent` and of the `logger`, and the
+        `lead`, each as (mean, low, high) at 90%. None where the logs cannot support that."""
+        folder = Folder(self)
+        if not folder.evaluated_agents():
+            return None
+        is_best = folder.read_record().settings.get("run.default_agent") == "best"
+        facts = folder.read_agent(None if is_best else LATEST, load_facts)
+        return LoggedEstimate.of(facts[ESTIMATE]) if ESTIMATE in facts else None
 
 
 def given_or_held(run: PathLike, name: str, given: Any) -> Any:
@@ -108,10 +121,13 @@ class Folder:
         return _numbered(self.path / "agents")
 
     def ranked_agents(self) -> list[Path]:
-        """Best first; of equals, the later. Those that had no simulator are all equal."""
+        """Best first; of equals, the later. With no simulator, the surest lead on the logger counts."""
 
         def score(path: Path) -> float:
-            return (load_facts(path)["evaluation"] or {}).get("trial_return", 0)
+            facts = load_facts(path)
+            if ESTIMATE in facts:
+                return LoggedEstimate.of(facts[ESTIMATE]).lead.low
+            return (facts["evaluation"] or {}).get("trial_return", -math.inf)
 
         return sorted(self.evaluated_agents().values(), key=score)[::-1]
 
@@ -128,7 +144,7 @@ class Folder:
 
     def _choose_agent(self, checkpoint: str | int | None) -> Path:
         kept = self.evaluated_agents()
-        if checkpoint is None:
+        if is_default := checkpoint is None:
             default = self.read_record().settings.get("run.default_agent", "last")
             checkpoint = default if kept else "last"
         choice = str(checkpoint)
@@ -140,12 +156,13 @@ class Folder:
             )
         if choice in ("last", LATEST):
             return kept[max(kept)]
-        if choice == "best" and not self.read_record().has_simulator:
-            raise UsageError(
-                f"{self.path} had no simulator, so none of its agents is known to be best."
-            )
         if choice == "best":
-            return self.ranked_agents()[0]
+            facts = load_facts(best := self.ranked_agents()[0])
+            if not (is_default or ESTIMATE in facts or self.read_record().has_simulator):
+                raise UsageError(
+                    f"{self.path} had no simulator, so none of its agents is known to be best."
+                )
+            return best
         if not choice.isdecimal() or int(choice) not in kept:
             raise UsageError(
                 f"{self.path} has no checkpoint {choice!r}. "

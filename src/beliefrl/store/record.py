@@ -44,6 +44,8 @@ class Record:
     """The run that this one was adapted from, and to how much data."""
     limits: dict[str, Any] = field(default_factory=dict)
     """The properties that it is trained under, and their labels."""
+    init: dict[str, Any] = field(default_factory=dict)
+    """The run whose agent it started from."""
     names: dict[str, list[str]] = field(default_factory=dict)
     """Those of the entries of `observations` and `actions`, where the family gives any."""
     versions: dict[str, str] = field(default_factory=_versions)

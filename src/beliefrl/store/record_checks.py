@@ -44,6 +44,14 @@ class _Logs(TypedDict):
     rewards: str
     simulator: bool
     warnings: list[str]
+    choices: NotRequired[list[str]]
+    continuing: NotRequired[bool]
+
+
+class _Init(TypedDict):
+    run: str
+    agent: str
+    frames: int
 
 
 class _Training(TypedDict):
@@ -80,7 +88,7 @@ def check_record(record: Any) -> None:
     check_fields(record)
     _check_spec(record.spec)
     parts = {"logs": _Logs, "distillation": _Distillation, "adaptation": _Adaptation}
-    parts["limits"] = _Limits
+    parts |= {"limits": _Limits, "init": _Init}
     for name, kind in parts.items():
         if facts := getattr(record, name):
             _check(name, facts, kind)

@@ -17,6 +17,7 @@ from beliefrl.core.policy import Policy
 from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
+from beliefrl.evaluation.from_logs import LoggedEstimate
 from beliefrl.evaluation.plateau import Plateau
 from beliefrl.evaluation.results import Evaluation
 from beliefrl.rl.replay import Replays
@@ -31,7 +32,7 @@ from beliefrl.store.files import (
     tree_of,
     writing,
 )
-from beliefrl.store.folder import PLATEAU, UNEVALUATED, Folder
+from beliefrl.store.folder import ESTIMATE, PLATEAU, UNEVALUATED, Folder
 from beliefrl.store.record import Record
 from beliefrl.store.shards import Shards
 from beliefrl.store.step_log import Piece, save_pieces, unpadded
@@ -142,9 +143,11 @@ class Saver:
         progress: Progress,
         evaluation: Evaluation | None,
         examples: dict[str, Trials],
+        estimate: LoggedEstimate | None = None,
     ) -> None:
         scored = None if evaluation is None else dataclasses.asdict(evaluation)
         facts = dataclasses.asdict(progress) | {"evaluation": scored, "spent": self.spent}
+        facts |= {ESTIMATE: dataclasses.asdict(estimate)} if estimate else {}
         tree = {"policy": policy, **examples}
         save_tree(self._folder.agent_file(progress.frames), tree, facts)
 

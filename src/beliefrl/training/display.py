@@ -8,6 +8,7 @@ from rich.markup import escape
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from beliefrl.evaluation.findings import Comparison
+from beliefrl.evaluation.from_logs import LoggedEstimate
 
 
 class Display:
@@ -62,9 +63,17 @@ class Display:
         self._bar.update(self._task, description=note)
 
     def evaluated(
-        self, frames: int, trial_return: float | None, baselines: Sequence[Comparison] = ()
+        self,
+        frames: int,
+        trial_return: float | None,
+        baselines: Sequence[Comparison] = (),
+        estimate: LoggedEstimate | None = None,
     ) -> None:
         result = "no return measured" if trial_return is None else f"return {trial_return:.5g}"
+        if estimate is not None:
+            result = "estimated lead on the logger {:+.3g} ({:+.3g} to {:+.3g})".format(
+                *estimate.lead
+            )
         for each in baselines:
             margin = each.difference - each.difference_interval[0]
             result += f", {each.difference:+.3g} ± {margin:.2g} against {each.name}"

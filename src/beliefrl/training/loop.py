@@ -134,17 +134,19 @@ class Training:
             return
         progress, started = self.progress, time.monotonic()
         try:
-            measured, evaluation, examples, baselines = self._monitor(self.state)
+            measured, evaluation, examples, baselines, estimate = self._monitor(
+                self.state, progress.frames
+            )
             _require_finite(row := self._unevaluated | measured, progress)
         except Exception:
             self.save()
             raise
         self.spend({"evaluation": time.monotonic() - started})
         self._saver.keep_agent(
-            self.setup.learner.policy(self.state), progress, evaluation, examples
+            self.setup.learner.policy(self.state), progress, evaluation, examples, estimate
         )
         self._display.evaluated(
-            progress.frames, evaluation.trial_return if evaluation else None, baselines
+            progress.frames, evaluation.trial_return if evaluation else None, baselines, estimate
         )
         self._saver.log(row)
         self._unevaluated = None

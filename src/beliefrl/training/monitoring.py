@@ -1,5 +1,6 @@
 """The evaluations during a run."""
 
+import math
 from typing import NamedTuple, cast
 
 from jaxtyping import PyTree
@@ -7,12 +8,13 @@ from jaxtyping import PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.controllers.baselines import score_those_that_work
 from beliefrl.controllers.calling import batch_for
-from beliefrl.core.method import LearnsFromLogs, traits_of
+from beliefrl.core.method import LearnsFromLogs, ReplaysLogs, traits_of
 from beliefrl.core.randomness import Stream, draw_key, generator, with_key_data
 from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import References, Split
 from beliefrl.evaluation.comparing import compared
 from beliefrl.evaluation.findings import Comparison
+from beliefrl.evaluation.from_logs import LoggedEstimate
 from beliefrl.evaluation.results import Evaluation
 from beliefrl.evaluation.scoring import (
     Schedule,
@@ -23,6 +25,7 @@ from beliefrl.evaluation.scoring import (
     with_all_classes,
 )
 from beliefrl.store.metrics import Row
+from beliefrl.training.estimating import Estimator
 from beliefrl.training.setup import Setup
 
 
@@ -32,6 +35,7 @@ class Checkup(NamedTuple):
     """None where there is no simulator; the examples then come from the logs."""
     examples: dict[str, Trials]
     baselines: tuple[Comparison, ...] = ()
+    estimate: LoggedEstimate | None = None
 
 
 class Monitor:
@@ -51,10 +55,14 @@ class Monitor:
         )
         if setup.offline is not None:
             self._assess = compile_program(with_key_data(cast(LearnsFromLogs, learner).assess, 2))
+        self._estimator, self._replays_from = None, math.inf
+        can_estimate = setup.collector is None and setup.offline and setup.offline.held_out
+        if can_estimate and isinstance(learner, ReplaysLogs) and learner.replays_from is not None:
+            self._estimator, self._replays_from = Estimator(setup, learner), learner.replays_from
         self._references: References | None = None
         self._baselines: dict[str, Scored] = {}
 
-    def __call__(self, state: PyTree) -> Checkup:
+    def __call__(self, state: PyTree, frames: int) -> Checkup:
         setup = self._setup
         row: Row = {}
         offline, rng = setup.offline, generator(setup.record.seed, Stream.MONITOR, 1)
@@ -66,9 +74,13 @@ class Monitor:
         if setup.collector is None:
             assert offline is not None
             trials = (offline.held_out or offline.training).draw(rng, self._schedule.batch, False)
-            return Checkup(
-                row, None, {"examples": choose_examples(trials, trials.steps.reward.sum(axis=1))}
-            )
+            shown = {"examples": choose_examples(trials, trials.steps.reward.sum(axis=1))}
+            estimate = None
+            if self._estimator is not None and frames > self._replays_from:
+                estimate = self._estimator(state)
+            if estimate is not None:
+                row |= {f"estimate/{name}": x for name, x in estimate.lead._asdict().items()}
+            return Checkup(row, None, shown, estimate=estimate)
         policy = setup.learner.policy(state)
         schedule = self._schedule
         if self._references is None:

@@ -17,6 +17,8 @@ from beliefrl.envs.registry import Env, default_env_settings, find_env, is_built
 from beliefrl.envs.spec import References, Spec
 from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference
+from beliefrl.logs.fitting import as_continuing
+from beliefrl.logs.formulas import is_formula
 from beliefrl.logs.offline import Reward, prepare_again
 from beliefrl.settings.tree import flatten, override
 from beliefrl.store.agents import rebuild_learner
@@ -71,9 +73,10 @@ def reopen(
         expected = record.spec
         if episodes is not None:
             expected = dataclasses.replace(expected, episodes_per_trial=episodes)
-        unlike = _differences(expected, collector.spec)
-        require_same(expected, collector.spec, tuple(unlike) if to_train else _SPACES)
-        changes += _about_sizes(expected, collector.spec, [] if is_other else list(unlike))
+        spec = as_continuing(collector.spec) if record.logs.get("continuing") else collector.spec
+        unlike = _differences(expected, spec)
+        require_same(expected, spec, tuple(unlike) if to_train else _SPACES)
+        changes += _about_sizes(expected, spec, [] if is_other else list(unlike))
     # Only our own families cannot have changed. With fixed test tasks, 0.1.0 stored other ones.
     ours = isinstance(env, str) and is_built_in(env) and not isinstance(found, Varied)
     stale = is_other or changes or not ours or config.run.test_tasks
@@ -115,9 +118,11 @@ def with_logs(setup: Setup, data: Any, reward: Reward) -> Setup:
         return setup
     if setup.env is not None and not record.has_simulator:
         raise UsageError("This run was started with no environment. Leave out --env.")
-    offline = prepare_again(record.logs, setup.env, record.spec, setup.config.mixing, data, reward)
+    offline = prepare_again(
+        record.logs, setup.env, record.spec, setup.config, setup.learner, data, reward
+    )
     record = dataclasses.replace(record, logs=offline.facts)
-    if reward is not None:
+    if reward is not None and not is_formula(reward):
         sources = sources.with_code(REWARD, reward)
     return dataclasses.replace(setup, record=record, offline=offline, sources=sources)
 

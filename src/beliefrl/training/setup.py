@@ -36,11 +36,13 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference, import_extra, import_object
 from beliefrl.jax_options import with_our_options
 from beliefrl.logs.config import DataConfig
-from beliefrl.logs.offline import Offline, Reward, open_logs, prepare
+from beliefrl.logs.formulas import is_formula
+from beliefrl.logs.offline import Offline, Reward, column_names, open_logs, prepare
 from beliefrl.methods.registry import find_method, preset_config, preset_settings
 from beliefrl.settings.tree import Setting, described, flatten, override, section
 from beliefrl.store.record import Record
 from beliefrl.store.sources import ENVIRONMENT, METHOD, REWARD, Sources, files_behind
+from beliefrl.training.choosing import Choice, choose, gentler
 from beliefrl.training.penalties import Limits
 from beliefrl.training.trial_sources import EnvironmentSource, LogSource, TrialSource
 
@@ -135,17 +137,19 @@ def plan(
     *,
     collectors: Callable[[Env, RunConfig, bool], Collector] | None = None,
     logs_to_come: bool = False,
+    from_run: bool = False,
 ) -> Setup:
     """Check and resolve all that a new run was given. Writes nothing.
 
     A study, which only checks, brings its own `collectors` and may not have the logs yet.
+    `from_run` says that it will start from another run's agent.
     """
     definition, method = find_method(given), given if isinstance(given, str) else "python:method"
     of_env, of_data = section(settings, "env."), section(settings, "data.")
     has_logs = data is not None or logs_to_come
     _check_sources(method, definition, env, has_logs, bool(reward or of_data), of_env)
     override(DataConfig(), of_data, "data.")
-    if logs_to_come and isinstance(reward, str):
+    if logs_to_come and isinstance(reward, str) and not is_formula(reward):
         import_object(reward)
     name = absolute_reference(env) if isinstance(env, str) else None
     found = family = collector = opened = offline = None
@@ -158,11 +162,15 @@ def plan(
         run = override(RunConfig(), run | section(settings, "run."), "run.")
         collector = (collectors or make_collector)(family, run, definition.reads_masks)
     spec: Any = collector and collector.spec
-    if data is not None:
-        opened = open_logs(data, of_data, family, spec)
-        spec = opened.spec
     own = {key: value for key, value in settings.items() if key not in of_env | of_data}
-    config: Any = with_settings(preset_config(definition, preset, name, spec), own)
+    choice = Choice(method, {}, [], [])
+    if data is not None:
+        opened = open_logs(data, of_data, family, spec, reward)
+        spec, choice = opened.spec, choose(method, preset, name, own, opened, reward)
+        if choice.method != method:
+            definition, method = find_method(choice.method), choice.method
+    config: Any = override(preset_config(definition, preset, name, spec), choice.settings)
+    config = with_settings(override(config, gentler(flatten(config)) if from_run else {}), own)
     if definition.from_logs and "run.trials_per_iteration" not in own:
         # So that even a short run gives each phase its iterations.
         most = max(1, config.run.frames // (_LEAST_ITERATIONS * spec.trial_steps))
@@ -174,7 +182,9 @@ def plan(
     if isinstance(collector, HostCollector):
         collector.options = replace(collector.options, overlap=config.run.overlap)
     if opened is not None:
-        offline = prepare(opened, config.mixing, reward)
+        offline = prepare(opened, config, learner, reward)
+        offline.facts["choices"][:0] = choice.reasons
+        offline.facts["warnings"] += choice.warnings
     try:
         references = collector.references() if collector else {}
     except BaseException:
@@ -192,10 +202,10 @@ def plan(
         spec=spec,
         references=references,
         logs=offline.facts if offline else {},
-        names=own_names(collector.names, spec) if collector else {},
+        names=own_names(collector.names, spec) if collector else column_names(opened),
     )
     sources = env_sources(env, found, family, collector) if collector else Sources()
-    sources = sources.with_code(REWARD, reward)
+    sources = sources.with_code(REWARD, None if is_formula(reward) else reward)
     sources = sources if record.built_in_method else sources.with_code(METHOD, given)
     return Setup(record, config, learner, collector, family, offline, sources=sources)
 

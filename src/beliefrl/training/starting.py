@@ -14,6 +14,8 @@ from beliefrl.store.estimates import remember
 from beliefrl.store.folder import Folder, PathLike
 from beliefrl.training.checkpoints import Restored, Saver, discard_after, restore
 from beliefrl.training.display import Display
+from beliefrl.training.estimating import conclude
+from beliefrl.training.initialising import Start, taught
 from beliefrl.training.loop import Training, run_loop
 from beliefrl.training.memory_limits import initial_state, out_of_memory_explained
 from beliefrl.training.setup import Setup, plan
@@ -49,8 +51,10 @@ def train_together(
         return run_loop(trainings, stopper) is None
 
 
-def start(folder: Folder, setup: Setup, stopper: Stopper, shown: bool) -> None:
-    with stopper, _started(folder, setup) as fresh:
+def start(
+    folder: Folder, setup: Setup, stopper: Stopper, shown: bool, init: Start | None = None
+) -> None:
+    with stopper, _started(folder, setup, init) as fresh:
         if setup.baselines:
             remember(folder, baselines=[x.source for x in setup.baselines])
         go_on(folder, setup, fresh, stopper, shown)
@@ -76,7 +80,7 @@ def start_or_continue(
 
 
 @contextmanager
-def _started(folder: Folder, setup: Setup) -> Iterator[Restored]:
+def _started(folder: Folder, setup: Setup, init: Start | None = None) -> Iterator[Restored]:
     """The state comes first, so that settings which cannot fit leave no folder behind."""
     state, record = initial_state(setup), setup.record
     if not record.spec.shows_reward and reads_reward(setup.learner.policy(state), record.spec):
@@ -84,11 +88,18 @@ def _started(folder: Folder, setup: Setup) -> Iterator[Restored]:
             f"This family shows no reward, and with these settings the memory of {record.method} "
             "reads it. Use varibad or rl2, without a keyed memory."
         )
+    fresh = restore(folder, setup.learner, record.spec, state)
+    fresh = taught(setup, init, fresh) if init else fresh
     with folder.created(setup.record, setup.sources):
-        yield restore(folder, setup.learner, setup.record.spec, state)
+        yield fresh
 
 
 def restored_run(folder: Folder, setup: Setup) -> Restored:
+    if setup.record.init and not folder.checkpoints():
+        raise UsageError(
+            f"{folder.path} has no checkpoint, and would lose its start from "
+            f"{setup.record.init['run']}. Remove it, and give the command again."
+        )
     restored = restore(folder, setup.learner, setup.record.spec, initial_state(setup))
     discard_after(folder, restored)
     setup.record.write(folder.record_file)
@@ -113,6 +124,8 @@ def go_on(
         closing(Saver(folder, record, config, restored)) as saver,
         out_of_memory_explained(record.spec),
     ):
+        for choice in record.logs.get("choices", ()):
+            display.say(choice)
         reason = run_loop([training := Training(setup, restored, saver, display)], stopper)
     if reason:
         display.say(
@@ -124,3 +137,5 @@ def go_on(
             f"{training.plateau.account(position.frames)} For more: beliefrl resume {folder.path} "
             f"--frames {float(f'{2 * position.frames:.2g}'):.0f}"
         )
+    elif record.logs:
+        conclude(folder, record, display)

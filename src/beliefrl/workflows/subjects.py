@@ -19,7 +19,7 @@ from beliefrl.evaluation.scoring import Schedule, Scored, score
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.store.agents import load_agent, policy_hash
-from beliefrl.store.folder import Folder, PathLike, given_or_held
+from beliefrl.store.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.store.sources import ENVIRONMENT, LABELS, Sources
 from beliefrl.store.user_code import WHOLE
 from beliefrl.training.reopening import reopen, require_fit, require_same
@@ -81,9 +81,12 @@ def of_run(
     folder.choose_agent(checkpoint)
     setup = reopen(folder, record, family, method, episodes=rules.episodes, altered=altered)
     if (collector := setup.collector) is None or setup.env is None:
+        estimate = Run(folder.path).estimated_return
         raise UsageError(
             "This run was trained from logs with no environment. Returns cannot be measured from "
             "logs, which show only what other controllers did. Give a simulator with --env."
+            + f" {estimate}"
+            * (estimate is not None)
         )
     # Measuring the references may have started workers, and what follows may refuse.
     with ExitStack() as stack:

@@ -15,6 +15,7 @@ from beliefrl.settings.files import gather_settings
 from beliefrl.settings.values import Count, Natural, read_value
 from beliefrl.store.estimates import remember
 from beliefrl.store.folder import Folder, PathLike, Run, given_or_held
+from beliefrl.training.initialising import with_start
 from beliefrl.training.reopening import noting_edits, reopen, with_logs
 from beliefrl.training.setup import Setup, plan
 from beliefrl.training.starting import go_on, restored_run, start
@@ -31,6 +32,7 @@ def train(
     out: PathLike,
     data: PathLike | None = None,
     reward: Reward = None,
+    init: PathLike | None = None,
     seed: int = 0,
     frames: int | None = None,
     preset: str = "default",
@@ -53,8 +55,11 @@ def train(
             family, an environment, or a function that makes either. A method that learns from
             logs needs none, and uses one only to evaluate and for its `logged_reward`.
         out: A new or empty folder.
-        data: Logs to learn from: a CSV, Parquet or NPZ file, a Minari data set, or a folder.
-        reward: A function `(task, obs, action, next_obs)` that relabels them, or `file.py:name`.
+        data: Logs to learn from: a CSV, Parquet, NumPy, HDF5 or spreadsheet file, a Minari data
+            set, or a folder.
+        reward: A function `(task, obs, action, next_obs)` or `file.py:name`, or a formula of the
+            columns. It gives rewards to logs that have none, and relabels borrowed steps.
+        init: A run whose agent to start from. It may be of any method, if its spaces fit.
         seed: The same seed gives the same run.
         frames: Environment steps to train for; short for the setting `run.frames`. By default a
             run stops once more no longer help, or after the frames of the family's preset.
@@ -80,10 +85,15 @@ def train(
         # The return may well fall while the penalty rises.
         settings.setdefault("run.stop", "frames")
     folder.require_free()
-    setup = plan(method, env, preset, read_value("seed", seed, Natural), settings, data, reward)
+    seed, origin = read_value("seed", seed, Natural), None
+    if init is not None:
+        Folder(init).read_record()
+    setup = plan(method, env, preset, seed, settings, data, reward, from_run=init is not None)
     with closing(setup):
         setup = with_baselines(with_limits(setup, labels, properties), out, baseline)
-        start(folder, setup, stopper, progress)
+        if init is not None:
+            setup, origin = with_start(setup, init, method)
+        start(folder, setup, stopper, progress, origin)
         _finish(folder, setup, stopper, calibrate, progress)
     run = Run(out, None if isinstance(env, str) else setup.env)
     run.baseline, run.labels = baseline, labels

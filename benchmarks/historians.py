@@ -1,0 +1,168 @@
+"""Learning from a historian's table of one fixed PI, with no simulator and no settings."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import beliefrl
+from benchmarks import plants, tuned_pi
+from benchmarks.common import BELIEFRL, ROOT, Results, execute, main, side_by_side
+from benchmarks.families.loops import Loop, Motor
+
+PLANTS = (*plants.PLANTS, "exchanger")
+SEEDS, UNITS, STEPS, DITHER, WARM = (0, 1, 2), 40, 2500, 0.05, 100
+HARDER = {
+    "a dither of 1%": {"dither": 0.01},
+    "a dither of 2%, 15 units of 1,000 steps": {"dither": 0.02, "units": 15, "steps": 1000},
+    "5 units of 2,000 steps": {"units": 5, "steps": 2000},
+}
+
+
+class Dithered(tuned_pi.PI):
+    def __init__(self, plant: type[Loop], gains: Any, dither: float, rng: Any) -> None:
+        super().__init__(plant, gains)
+        self.spread, self.rng = dither * (self.high - self.low), rng
+
+    def act(self, observation: Any) -> np.ndarray:
+        action = super().act(observation)
+        return np.clip(action + self.rng.normal(0, self.spread, len(action)), self.low, self.high)
+
+
+def peers() -> Results:
+    """The tuned PIs and the online agents."""
+    files = [ROOT / "benchmarks" / "results" / f"{x}.json" for x in ("historians", "plants")]
+    own, others = (json.loads(x.read_text()) if x.exists() else {} for x in files)
+    return others | {"exchanger_pi": own.get("exchanger_pi"), "exchanger": own.get("exchanger_online")}
+
+
+def online(name: str, scratch: Path) -> list[Results]:
+    def job(seed: int, cores: list[int]) -> Results:
+        trained = plants.train(name, out := scratch / str(seed), seed, cores)
+        return trained | {"return": plants.score(plants.plant_of(name), plants.of_run(out))}
+
+    return side_by_side(job, SEEDS)
+
+
+def logger(name: str, dither: float, seed: int) -> plants.Make:
+    gains, rng = peers()[f"{name}_pi"]["fixed"]["gains"], np.random.default_rng(seed)
+    return lambda env: Dithered(type(env), gains, dither, rng)
+
+
+def write_table(
+    file: Path, name: str, seed: int, dither: float = DITHER, units: int = UNITS, steps: int = STEPS
+) -> list[str]:
+    """Returns the flags that say what its columns are, and the plant's reward."""
+    plant, make, parts = plants.plant_of(name), logger(name, dither, seed), []
+    loops = range(1, plant.loops + 1)
+    signals = [f"{kind}{x}" for kind in ("PV", "SP", "Error") for x in loops]
+    signals += ["Inlet"] * (name == "exchanger")
+    outputs = [f"OP{x}" for x in loops]
+    for number in range(units):
+        unit, rows = plants.Unit(plant, make, 1_000_000 * (2 + seed) + number), []
+        for _ in range(steps):
+            rows.append([*unit.seen, *(action := unit.controller.act(unit.seen))])
+            unit.seen = unit.env.step(action)[0]
+        times = pd.date_range("2026-03-01", periods=steps, freq="s")
+        about = {"Timestamp": times, "Unit": f"U{number + 1}"}
+        parts.append(
+            pd.DataFrame(about | dict(zip(signals + outputs, np.transpose(rows), strict=True)))
+        )
+    pd.concat(parts).sort_values("Timestamp", kind="stable").to_csv(
+        file, index=False, float_format="%.6g"
+    )
+    middle, radius = np.mean(plant.actions), np.ptp(plant.actions) / 2
+    reward = "".join(
+        f"-abs(next_PV{x}-SP{x})/{plant.scale}-0.1*((OP{x}-{middle})/{radius})**2" for x in loops
+    )
+    reward += f"-2*(next_PV1>{Motor.LIMIT})" * (plant is Motor)
+    return [
+        "--data.columns.obs",
+        ",".join(signals),
+        "--data.columns.action",
+        ",".join(outputs),
+        "--reward",
+        reward,
+    ]
+
+
+def returns(name: str, make: plants.Make) -> Results:
+    """Of 100 steps on new units: over their first 1,000, and without the first 100."""
+    plant = plants.plant_of(name)
+    rewards = np.array(
+        [plants.Unit(plant, make, x).rewards(plants.STEPS) for x in range(plants.UNITS)]
+    )
+    return {"return": 100 * rewards.mean(), "warm": 100 * rewards[:, WARM:].mean()}
+
+
+def learn(out: Path, name: str, seed: int, cores: list[int], *flags: str, **logs: Any) -> Results:
+    columns = write_table(file := out.with_suffix(".csv"), name, seed, **logs)
+    asked = ("borel", "--data", file, *columns, "--out", out, "--seed", seed, *flags)
+    done = execute(*BELIEFRL, "train", *asked, cores=cores)
+    found = {"seconds": done.seconds} | returns(name, plants.of_run(out))
+    if (estimate := beliefrl.Run(out).estimated_return) is not None:
+        logged = returns(name, logger(name, logs.get("dither", DITHER), seed))["warm"]
+        found |= {"logger": logged, "agent": estimate.agent, "lead": estimate.lead}
+    return found | {"warned": any("Do not use" in x or "Keep that" in x for _, x in done.lines)}
+
+
+def seeds_on(name: str, scratch: Path) -> Results:
+    def job(case: tuple[float, int], cores: list[int]) -> Results:
+        return learn(
+            scratch / "_".join(map(str, case)).replace(".", ""),
+            name,
+            case[1],
+            cores,
+            dither=case[0],
+        )
+
+    rows = side_by_side(job, [(dither, seed) for dither in (0, DITHER) for seed in SEEDS])
+    return {"plain": rows[: len(SEEDS)], "dithered": rows[len(SEEDS) :]}
+
+
+def harder(scratch: Path) -> list[Results]:
+    def job(case: tuple[int, tuple[str, str]], cores: list[int]) -> Results:
+        seed, (kind, name) = case
+        return {"logs": kind, "plant": name} | learn(
+            scratch / str(seed), name, seed, cores, **HARDER[kind]
+        )
+
+    return side_by_side(job, enumerate([(kind, x) for kind in HARDER for x in PLANTS], len(SEEDS)))
+
+
+def going_on(name: str, scratch: Path) -> list[Results]:
+    """A third of the frames of a run from scratch. `least` is its worst evaluation."""
+
+    def job(seed: int, cores: list[int]) -> Results:
+        offline, out = scratch / f"offline{seed}", scratch / str(seed)
+        before = learn(offline, name, seed, cores)["return"]
+        frames = peers()[name][seed]["frames"] // 3
+        plants.train(name, out, seed, cores, "--init", str(offline), "--frames", str(frames))
+        curve = pd.read_csv(out / "metrics.csv")["eval/return"].dropna()
+        found = {
+            "before": before,
+            "first": curve.iloc[0],
+            "least": curve.min(),
+            "last": curve.iloc[-1],
+        }
+        return found | {
+            "frames": frames,
+            "return": plants.score(plants.plant_of(name), plants.of_run(out)),
+        }
+
+    return side_by_side(job, SEEDS)
+
+
+def render(results: Results) -> str:
+    return ""
+
+
+if __name__ == "__main__":
+    parts: dict[str, Any] = {"exchanger_pi": partial(plants.baselines, "exchanger")}
+    parts |= {"exchanger_online": partial(online, "exchanger")}
+    parts |= {name: partial(seeds_on, name) for name in PLANTS} | {"harder": harder}
+    parts |= {f"{name}_init": partial(going_on, name) for name in ("motor", "reactor", "tanks")}
+    main("historians", parts, render)

@@ -1,0 +1,72 @@
+"""An agent's return beside its logger's, estimated from replays of held-out logs."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.special import stdtrit
+
+CONFIDENCE = 0.9
+_MODEL_ERROR = 0.03
+"""The standard error, as a share of the lead, that stands for what all models get wrong alike."""
+
+
+class Bounded(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedEstimate:
+    """Returns of a trial or a window, each as (mean, low, high) of a 90% interval."""
+
+    agent: Bounded
+    logger: Bounded
+    """As it was logged, with its dither."""
+    lead: Bounded
+    tasks: int
+    """The held-out tasks, or stretches of time, that it rests on."""
+
+    @staticmethod
+    def of(facts: dict[str, Any]) -> "LoggedEstimate":
+        bounded = {name: Bounded(*facts[name]) for name in ("agent", "logger", "lead")}
+        return LoggedEstimate(**bounded, tasks=facts["tasks"])
+
+    def __str__(self) -> str:
+        verdict = "The logs cannot tell which is better."
+        if not self.lead.low <= 0 <= self.lead.high:
+            verdict = f"The agent is clearly {'better' if self.lead.low > 0 else 'worse'}."
+        return (
+            "Estimated on held-out logs, with 90% intervals: the agent earns {:.4g} ({:.4g} to "
+            "{:.4g}), ".format(*self.agent)
+            + f"and the logger earned {self.logger.mean:.4g} with its dither. "
+            + "The lead is {:+.3g} ({:+.3g} to {:+.3g}). ".format(*self.lead)
+            + verdict
+        )
+
+
+def estimate(
+    logged: Float[np.ndarray, " trial"],
+    replayed: Float[np.ndarray, "model trial"],
+    tasks: Int[np.ndarray, " trial"],
+) -> LoggedEstimate:
+    """Tasks count alike. Intervals cover the choice of tasks, and the models' disagreement."""
+    groups = np.unique(tasks, return_inverse=True)[1]
+    logger, *agent = (np.bincount(groups, x) / np.bincount(groups) for x in (logged, *replayed))
+    leads = np.subtract(agent, logger).mean(axis=1)
+    doubt = leads.var(ddof=1) + (_MODEL_ERROR * leads.mean()) ** 2
+    return LoggedEstimate(
+        agent=_bounded(np.mean(agent, axis=0), doubt),
+        logger=_bounded(logger, 0),
+        lead=_bounded(np.mean(agent, axis=0) - logger, doubt),
+        tasks=len(logger),
+    )
+
+
+def _bounded(by_task: Float[np.ndarray, " task"], doubt: float) -> Bounded:
+    count, mean = len(by_task), float(by_task.mean())
+    error = np.sqrt(by_task.var(ddof=1) / count + doubt)
+    margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
+    return Bounded(mean, mean - margin, mean + margin)

@@ -1,0 +1,125 @@
+"""How to learn from given logs, and why, in words for the user."""
+
+import math
+from typing import Any, NamedTuple
+
+from beliefrl.envs.spec import Spec
+from beliefrl.logs.fitting import MOST_STATES
+from beliefrl.logs.overlap import ambiguity_warning, overlap
+from beliefrl.logs.support import LEAST_STEPS, MOST_SIGNALS, Support, measure
+from beliefrl.logs.table import Logs
+
+_LEAST_DITHER, _MOST_DITHER, _FEW_SURPRISES = 0.005, 0.125, 0.03
+_DITHER = (
+    "To improve on it, log it with a dither: add random noise of about 5% of the range to each "
+    "action, and log the action as it was applied."
+)
+
+
+class Advice(NamedTuple):
+    one_controller: bool
+    """Whether the logs show little beside what one controller does. Then `hindsight` suits them."""
+    improves: bool
+    """Whether they can support a better agent than their controllers."""
+    reasons: list[str]
+    for_hindsight: dict[str, Any]
+    for_borel: dict[str, Any]
+    """Settings, for where there is no reward function."""
+    is_grid: bool = False
+    """Whether there are few states, which pay by the task."""
+    is_judged: bool = True
+
+
+def advise(logs: Logs, spec: Spec) -> Advice:
+    support, continuing = measure(logs, spec), logs.continuing or spec.continuing
+    if support is None:
+        reason = (
+            f"These logs cannot be judged, which takes {LEAST_STEPS:,} steps and at most "
+            f"{MOST_SIGNALS} signals." + " So the agent only imitates them." * continuing
+        )
+        return Advice(continuing, False, [reason], {"model.frames": 0}, {}, is_judged=False)
+    limits = [_FEW_SURPRISES if x else _MOST_DITHER for x in spec.action_categories]
+    narrow = all(x < limit for x, limit in zip(support.variation, limits, strict=True))
+    apart = not continuing and ambiguity_warning(overlap(logs)) is not None
+    own_goals = support.rewards_differ or (support.told_task and apart)
+    improves, reasons, settings = _for_hindsight(support, logs, spec)
+    if continuing or (narrow and not (support.told_task and own_goals)):
+        return Advice(True, improves, reasons, settings, {"td.conservative": 1.0})
+    reasons, for_borel = [f"{_variation(support, spec)}, which is enough to compare them."], {}
+    if narrow:
+        reasons = ["Each task has a controller of its own, whose actions hardly vary."]
+    if borrows := own_goals and not support.dynamics_differ:
+        for_borel["mixing.rewards"] = "learned"
+        reasons.append(
+            "Tasks seem to differ in their rewards and not in their dynamics. So each borrows the "
+            "others' steps, with rewards from a reward function, or else with learned ones."
+        )
+    elif support.dynamics_differ:
+        reasons.append("Tasks differ in their dynamics, so none borrows another's steps.")
+    if narrow and not borrows:
+        for_borel["td.conservative"] = 1.0
+        reasons.append(f"The agent must keep near the logged actions. {_DITHER}")
+    is_grid = borrows and support.pays_by_state and all(spec.action_categories)
+    is_grid &= bool(spec.reward_values) and math.prod(spec.observation_categories) <= MOST_STATES
+    return Advice(False, borrows or not narrow, reasons, settings, for_borel, is_grid)
+
+
+def _for_hindsight(
+    support: Support, logs: Logs, spec: Spec
+) -> tuple[bool, list[str], dict[str, Any]]:
+    names, reasons = logs.names.get("obs", ()), []
+    if not support.alike:
+        reasons.append(
+            "The units seem to have had different controllers, so an imitation is a blend."
+        )
+    if support.late_actions and logs.continuing:
+        reasons.append(
+            "No action depends on the observation in its own row. If a row holds the action that "
+            "led to it, give --data.action-row next."
+        )
+    obstacles = {
+        "actions or observations are discrete": any(
+            (*spec.action_categories, *spec.observation_categories)
+        ),
+        "trials are so short": support.lags >= spec.trial_steps or logs.lengths.max() < 3,
+        "no signal answers to the actions": len(support.replayed)
+        == len(spec.observation_categories),
+    }
+    for obstacle in (text for text, holds in obstacles.items() if holds):
+        reason = (
+            f"The logs show one controller, and cannot be replayed with other actions where {obstacle}. "
+            "So the agent only imitates it. To improve on it, log varied controllers, or use a simulator."
+        )
+        return False, [reason, *reasons], {"model.frames": 0}
+    settings: dict[str, Any] = {
+        f"model.{x}": getattr(support, x) for x in ("lags", "replayed", "derived")
+    }
+    if logs.steps.terminated.any():
+        reason = (
+            "The logs show one controller, and episodes that end by themselves, which a replay "
+            "cannot foresee. So the agent keeps to that controller, and its return cannot be "
+            "estimated. To improve on it, log varied controllers, or use a simulator."
+        )
+        return False, [reason, *reasons], settings
+    if min(support.variation) < _LEAST_DITHER:
+        reason = (
+            f"{_variation(support, spec)}, which is too little to show what others would do. So "
+            f"the agent keeps to the logged controller, and its return cannot be estimated. {_DITHER}"
+        )
+        return False, [reason, *reasons], settings | {"model.reads_replayed": False}
+    reason = (
+        f"{_variation(support, spec)}. That shows how the plant answers, so the agent may stray "
+        "from them, at a cost that rises with the square of the distance in such dithers."
+    )
+    if names and support.replayed:
+        reason += f" No action moves {', '.join(names[x] for x in support.replayed)}."
+    dither = tuple(min(1.0, float(f"{x:.2g}")) for x in support.variation)
+    return True, [reason, *reasons], settings | {"improvement.dither": dither}
+
+
+def _variation(support: Support, spec: Spec) -> str:
+    low, high = (f"{x(support.variation):.1%}" for x in (min, max))
+    share = low if low == high else f"{low} to {high}"
+    if any(spec.action_categories):
+        return f"The logged actions do not follow from their past on {share} of the steps"
+    return f"The logged actions vary by chance by {share} of their range"

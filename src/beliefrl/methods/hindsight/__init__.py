@@ -1,0 +1,1 @@
+"""Improving on one logged controller, by replaying its logs with other actions."""

@@ -1,0 +1,83 @@
+"""What would have happened in a logged stretch, had the agent been acting (Buesing et al., 2019).
+
+Each step is the logged one, plus the difference that the model predicts between the agent's
+situation and the logged one. Set points, disturbances and noise so stay as they really were, and
+the model's error shrinks to nothing as the agent's actions approach the logged ones.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from beliefrl.agents.imitation import without_noise
+from beliefrl.agents.ppo_policy import PPOPolicy
+from beliefrl.core.trials import Transition, Trials
+from beliefrl.methods.hindsight.plant import Member, Plant
+
+_FARTHEST = 8.0
+"""From the log, in standard deviations. It keeps the numbers of an unstable loop finite."""
+
+
+class Stretches(NamedTuple):
+    steps: Transition
+    pasts: Float[Array, "trial time past lag"]
+    valid: Bool[Array, "trial time"]
+
+    @staticmethod
+    def of(plant: Plant, trials: Trials, continuing: bool) -> "Stretches":
+        """A running plant has a past, so there the first steps serve only as that."""
+        whole = Stretches(trials.steps, plant.pasts(trials.steps), trials.valid)
+        return jax.tree.map(lambda x: x[:, plant.config.lags * continuing :], whole)
+
+
+class Replayed(NamedTuple):
+    steps: Transition
+    wanted: Float[Array, "trial time action"]
+    """The actions before their limits."""
+
+
+def replay(
+    plant: Plant, member: Member, policy: PPOPolicy, logged: Stretches, key: PRNGKeyArray | None
+) -> Replayed:
+    """With a key, each unit is drawn from its posterior, and else it is the likeliest one."""
+    fits = plant.fits(member, *logged)
+    unit, payer = (fit.mean for fit in fits)
+    if key is not None:
+        unit = fits[0].sample(jax.random.normal(key, unit.shape))
+    farthest = _FARTHEST * policy.normaliser.observation_moments.std[None]
+
+    def change(steps: Transition, past: Array) -> Array:
+        inputs = plant.dynamics_inputs(steps, past)
+        return member.dynamics.predict(plant.dynamics_scales, inputs, unit)
+
+    def pay(steps: Transition) -> Array:
+        inputs = plant.reward_inputs(steps)
+        return member.reward.predict(plant.reward_scales, inputs, payer)[..., 0]
+
+    def step(carry: Any, at: Any) -> tuple[Any, Replayed]:
+        (memory, apart, past), (real, expected, surplus) = carry, at
+        seen = real.observation + apart
+        action, wanted = without_noise(policy, memory, seen)
+        own = real._replace(
+            observation=seen, action=action, next_observation=real.next_observation + apart
+        )
+        apart = apart + (change(own, past) - expected) @ plant.spreading
+        apart = jnp.clip(apart, -farthest, farthest)
+        own = own._replace(next_observation=real.next_observation + apart)
+        own = own._replace(reward=pay(own) + surplus)
+        past = jnp.concatenate([plant.lag(own)[:, None], past[:, :-1]], axis=1)
+        goes_on = ~real.episode_end[:, None]
+        carry = jax.vmap(policy.observe)(memory, own), apart * goes_on, past * goes_on[..., None]
+        return carry, Replayed(own, wanted)
+
+    steps, pasts, valid = logged
+    along = (steps, change(steps, pasts), steps.reward - pay(steps))
+    memory = jax.vmap(lambda _: policy.start())(valid)
+    start = memory, jnp.zeros_like(steps.observation[:, 0]), pasts[:, 0]
+    return _swapped(jax.lax.scan(step, start, _swapped(along))[1])
+
+
+def _swapped(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)

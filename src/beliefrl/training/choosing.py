@@ -1,0 +1,73 @@
+"""Fitting a run to what it starts from: its logs, or another run's agent."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from beliefrl.logs.formulas import is_formula
+from beliefrl.logs.offline import Opened, Reward, has_function
+from beliefrl.methods.registry import find_method, is_tuned, preset_settings
+from beliefrl.settings.tree import flatten
+
+_JUDGED = ("borel", "hindsight")
+_SLOWER, _QUIETER = 0.25, 1.0
+
+
+class Choice(NamedTuple):
+    method: str
+    settings: dict[str, Any]
+    """They take the place of defaults, and give way to the user's."""
+    reasons: list[str]
+    warnings: list[str]
+
+
+def choose(
+    method: str,
+    preset: str,
+    env_name: str | None,
+    given: Mapping[str, Any],
+    opened: Opened,
+    reward: Reward,
+) -> Choice:
+    """`borel` hands the logs of one controller to `hindsight`, unless it was given settings that
+    only it has."""
+    if method not in _JUDGED or preset not in ("default", "none"):
+        return Choice(method, {}, [], [])
+    # Only now, so that online runs do not wait for scikit-learn.
+    from beliefrl.logs.advice import advise
+
+    advice, spec = advise(opened.logs, opened.spec), opened.spec
+    foreign = sorted(given.keys() - flatten(find_method("hindsight").defaults(spec)).keys())
+    if method == "hindsight" or (advice.one_controller and not foreign):
+        settings = dict(advice.for_hindsight)
+        if settings.get("model.frames") == 0:
+            settings["run.frames"] = find_method("hindsight").defaults(spec).run.frames // 2
+        if (settings | dict(given)).get("improvement.dither"):
+            settings["run.default_agent"] = "best"
+        handed = ["These logs show one controller at work, so hindsight learns from them."]
+        reasons = advice.reasons if advice.one_controller else []
+        return Choice("hindsight", settings, handed * (method == "borel") + reasons, [])
+    settings = dict(advice.for_borel)
+    if advice.one_controller:
+        warning = (
+            f"These logs show one controller, and suit hindsight. It has no {foreign[0]}, so borel "
+            "learns from them, with td.conservative at 1 unless that is given. Its agent may be "
+            "worse than the controller."
+        )
+        return Choice(method, settings, [], [warning])
+    if has_function(opened, reward) and not is_formula(reward):
+        settings.pop("mixing.rewards", None)
+    if advice.is_grid and preset == "default" and not is_tuned(find_method(method), env_name):
+        settings = preset_settings(find_method(method), preset, "gridworld") | settings
+    chosen = not any(given.get(name, x) != x for name, x in advice.for_borel.items())
+    return Choice(method, settings, advice.reasons * chosen, [])
+
+
+def gentler(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For a start from a run: steps and noise that suit a blank agent would undo a good one."""
+    if "ppo.learning_rate" not in settings:
+        return {}
+    return {
+        "ppo.learning_rate": _SLOWER * settings["ppo.learning_rate"],
+        "ppo.entropy_weight": _SLOWER * settings["ppo.entropy_weight"],
+        "policy.initial_log_std": settings["policy.initial_log_std"] - _QUIETER,
+    }

@@ -1,0 +1,81 @@
+"""The evaluation of a run with no simulator, by replays of its held-out logs."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from beliefrl.compiling import compile_program
+from beliefrl.core.method import ReplaysLogs
+from beliefrl.core.randomness import Stream, generator
+from beliefrl.core.trials import Trials
+from beliefrl.errors import warn
+from beliefrl.evaluation.from_logs import LoggedEstimate, estimate
+from beliefrl.logs.offline import LEAST_HELD_OUT
+from beliefrl.store.folder import Folder, Run
+from beliefrl.store.metrics import read_columns
+from beliefrl.store.record import Record
+from beliefrl.training.display import Display
+from beliefrl.training.setup import Setup
+
+_STEPS, _MOST_TRIALS = 80_000, 1024
+_LAST, _TOLERATED = 8, 0.05
+
+
+class Estimator:
+    """Each estimate replays the same trials, so that they differ by the agent alone."""
+
+    def __init__(self, setup: Setup, learner: ReplaysLogs) -> None:
+        assert setup.offline is not None and setup.offline.held_out is not None
+        self._offline, self._source, self._spec = (
+            setup.offline,
+            setup.offline.held_out,
+            setup.record.spec,
+        )
+        count = int(np.clip(_STEPS // self._source.length, 32, _MOST_TRIALS))
+        rng = generator(setup.record.seed, Stream.MONITOR, 2)
+        self._trials = self._source.draw(rng, count, mixed=False)
+        self._replay = compile_program(learner.replayed)
+
+    def __call__(self, state: PyTree) -> LoggedEstimate | None:
+        real, judged = jax.device_get(self._replay(state, self._trials))
+        models = [jax.tree.map(lambda x, i=i: x[i], judged) for i in range(len(judged.valid))]
+        if not all(np.isfinite(leaf).all() for leaf in judged.steps):
+            return None
+        kept = real.valid.any(axis=1)
+        if len(set(real.task_id[kept])) < LEAST_HELD_OUT:
+            return None
+        logged, *replayed = (self._returns(x)[kept] for x in (real, *models))
+        return estimate(logged, np.array(replayed), real.task_id[kept])
+
+    def _returns(self, trials: Trials) -> Float[np.ndarray, " trial"]:
+        rewards: Any = trials.steps.reward
+        if self._offline.pay is not None:
+            # The user's function knows penalties that the logs never met, and a model cannot.
+            rewards = self._source.paid(trials, self._offline.pay)
+        counted = np.asarray(trials.valid)
+        if not self._spec.continuing:
+            return rewards.sum(axis=1, where=counted, dtype=float)
+        # A plant runs on for ever, so the steps in which the agent gets to know it do not count.
+        counted = counted & (counted.cumsum(axis=1) > counted.sum(axis=1, keepdims=True) // 2)
+        total = rewards.sum(axis=1, where=counted, dtype=float)
+        return self._spec.trial_steps * total / np.maximum(counted.sum(axis=1), 1)
+
+
+def conclude(folder: Folder, record: Record, display: Display) -> None:
+    """Says what is known of a finished run's agent beside the logged controller."""
+    if estimate := Run(folder.path).estimated_return:
+        display.say(str(estimate))
+        if estimate.lead.low <= 0:
+            warn("No agent of this run is clearly better than the logged controller. Keep that.")
+        return
+    metrics = read_columns(folder.metrics_file)
+    if record.has_simulator or "replay/lead" not in metrics:
+        return
+    lead, logged = (np.nanmean(metrics[x][-_LAST:]) for x in ("replay/lead", "replay/logged"))
+    if lead < -_TOLERATED * abs(logged):
+        warn(
+            f"Even in replays of its own logs, the agent earns {logged + lead:.4g} where the "
+            f"controller earned {logged:.4g}. It has not learned to keep to that. Do not use it."
+        )
