@@ -1,6 +1,7 @@
 """Learning from a historian's table of one fixed PI, with no simulator and no settings."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,20 +16,28 @@ from benchmarks.families.loops import Loop, Motor
 
 PLANTS = (*plants.PLANTS, "exchanger")
 SEEDS, UNITS, STEPS, DITHER, WARM = (0, 1, 2), 40, 2500, 0.05, 100
-HARDER = {
-    "a dither of 1%": {"dither": 0.01},
-    "a dither of 2%, 15 units of 1,000 steps": {"dither": 0.02, "units": 15, "steps": 1000},
-    "5 units of 2,000 steps": {"units": 5, "steps": 2000},
+OTHERS = {
+    "A dither of 1%": {"dither": 0.01},
+    "A dither of 2%, 15 units of 1,000 steps": {"dither": 0.02, "units": 15, "steps": 1000},
+    "No dither, 2 units": {"dither": 0, "units": 2},
+    "No dither, and gains that rise with the error": {"dither": 0, "bent": True},
 }
 
 
 class Dithered(tuned_pi.PI):
-    def __init__(self, plant: type[Loop], gains: Any, dither: float, rng: Any) -> None:
+    def __init__(self, plant: type[Loop], gains: Any, dither: float, rng: Any, bent: bool) -> None:
+        """If `bent`, it reacts up to half as much again to large errors, and is no PI."""
         super().__init__(plant, gains)
+        self.errors, self.scale = (
+            slice(2 * plant.loops, 3 * plant.loops),
+            plant.scale if bent else np.inf,
+        )
         self.spread, self.rng = dither * (self.high - self.low), rng
 
     def act(self, observation: Any) -> np.ndarray:
-        action = super().act(observation)
+        seen = observation.copy()
+        seen[self.errors] *= 1 + np.tanh(abs(seen[self.errors]) / self.scale) / 2
+        action = super().act(seen)
         return np.clip(action + self.rng.normal(0, self.spread, len(action)), self.low, self.high)
 
 
@@ -36,7 +45,10 @@ def peers() -> Results:
     """The tuned PIs and the online agents."""
     files = [ROOT / "benchmarks" / "results" / f"{x}.json" for x in ("historians", "plants")]
     own, others = (json.loads(x.read_text()) if x.exists() else {} for x in files)
-    return others | {"exchanger_pi": own.get("exchanger_pi"), "exchanger": own.get("exchanger_online")}
+    return others | {
+        "exchanger_pi": own.get("exchanger_pi"),
+        "exchanger": own.get("exchanger_online"),
+    }
 
 
 def online(name: str, scratch: Path) -> list[Results]:
@@ -47,16 +59,22 @@ def online(name: str, scratch: Path) -> list[Results]:
     return side_by_side(job, SEEDS)
 
 
-def logger(name: str, dither: float, seed: int) -> plants.Make:
+def logger(name: str, dither: float, seed: int, bent: bool = False) -> plants.Make:
     gains, rng = peers()[f"{name}_pi"]["fixed"]["gains"], np.random.default_rng(seed)
-    return lambda env: Dithered(type(env), gains, dither, rng)
+    return lambda env: Dithered(type(env), gains, dither, rng, bent)
 
 
 def write_table(
-    file: Path, name: str, seed: int, dither: float = DITHER, units: int = UNITS, steps: int = STEPS
+    file: Path,
+    name: str,
+    seed: int,
+    dither: float = DITHER,
+    units: int = UNITS,
+    steps: int = STEPS,
+    bent: bool = False,
 ) -> list[str]:
     """Returns the flags that say what its columns are, and the plant's reward."""
-    plant, make, parts = plants.plant_of(name), logger(name, dither, seed), []
+    plant, make, parts = plants.plant_of(name), logger(name, dither, seed, bent), []
     loops = range(1, plant.loops + 1)
     signals = [f"{kind}{x}" for kind in ("PV", "SP", "Error") for x in loops]
     signals += ["Inlet"] * (name == "exchanger")
@@ -103,6 +121,8 @@ def learn(out: Path, name: str, seed: int, cores: list[int], *flags: str, **logs
     asked = ("borel", "--data", file, *columns, "--out", out, "--seed", seed, *flags)
     done = execute(*BELIEFRL, "train", *asked, cores=cores)
     found = {"seconds": done.seconds} | returns(name, plants.of_run(out))
+    if logs.get("bent"):
+        found["controller"] = returns(name, logger(name, 0, seed, bent=True))["return"]
     if (estimate := beliefrl.Run(out).estimated_return) is not None:
         logged = returns(name, logger(name, logs.get("dither", DITHER), seed))["warm"]
         found |= {"logger": logged, "agent": estimate.agent, "lead": estimate.lead}
@@ -123,14 +143,14 @@ def seeds_on(name: str, scratch: Path) -> Results:
     return {"plain": rows[: len(SEEDS)], "dithered": rows[len(SEEDS) :]}
 
 
-def harder(scratch: Path) -> list[Results]:
+def other_logs(scratch: Path) -> list[Results]:
     def job(case: tuple[int, tuple[str, str]], cores: list[int]) -> Results:
         seed, (kind, name) = case
         return {"logs": kind, "plant": name} | learn(
-            scratch / str(seed), name, seed, cores, **HARDER[kind]
+            scratch / str(seed), name, seed, cores, **OTHERS[kind]
         )
 
-    return side_by_side(job, enumerate([(kind, x) for kind in HARDER for x in PLANTS], len(SEEDS)))
+    return side_by_side(job, enumerate([(kind, x) for kind in OTHERS for x in PLANTS], len(SEEDS)))
 
 
 def going_on(name: str, scratch: Path) -> list[Results]:
@@ -157,12 +177,81 @@ def going_on(name: str, scratch: Path) -> list[Results]:
 
 
 def render(results: Results) -> str:
-    return ""
+    def each(rows: Any, text: Callable[[Any], str]) -> str:
+        return ", ".join(map(text, rows))
+
+    def shown(rows: Any, key: str = "return") -> str:
+        return each(rows, lambda x: f"{x[key]:.1f}")
+
+    def of_pi(name: str) -> float:
+        return peers()[f"{name}_pi"]["fixed"]["return"]
+
+    gains, starts = [], []
+    for name in PLANTS:
+        fixed, learned = of_pi(name), np.mean([x["return"] for x in peers()[name]])
+        plain, dithered = results[name]["plain"], results[name]["dithered"]
+        closed = each(
+            [(x["return"] - fixed) / (learned - fixed) for x in dithered], "{:.0%}".format
+        )
+        minutes = f"{max(x['seconds'] for x in dithered) / 60:.1f}"
+        gains.append(
+            [name, f"{fixed:.1f}", f"{learned:.1f}", shown(plain), shown(dithered), closed, minutes]
+        )
+        if rows := results.get(f"{name}_init"):
+            cells = (shown(rows, key) for key in ("first", "least", "last"))
+            starts.append([name, shown(peers()[name]), shown(rows), *cells])
+    others = [
+        [
+            kind,
+            *(
+                f"{x['return']:.1f} ({x.get('controller', of_pi(x['plant'])):.1f})"
+                for x in results["others"]
+                if x["logs"] == kind
+            ),
+        ]
+        for kind in OTHERS
+    ]
+    runs = [x for name in PLANTS for x in results[name]["dithered"]] + results["others"]
+    runs = [x | {"real lead": x["warm"] - x["logger"]} for x in runs if "lead" in x]
+    held = [
+        sum(x[key][1] <= x[real] <= x[key][2] for x in runs)
+        for key, real in (("agent", "warm"), ("lead", "real lead"))
+    ]
+    wrong = sum(x["lead"][1] > 0 > x["real lead"] for x in runs)
+    heads = [
+        "Plant",
+        "Its PI",
+        "Online agent",
+        "No dither, by seed",
+        "A dither of 5%, by seed",
+        "Gap closed",
+        "Minutes, one core",
+    ]
+    return "\n\n".join(
+        [
+            table(heads, gains),
+            table(["Other logs: agent (controller)", *PLANTS], others),
+            f"Of {len(runs)} trainings that gave an estimate, its 90% interval held the real return "
+            f"in {held[0]} and the real lead in {held[1]}. {wrong} called a worse agent clearly better, "
+            f"where {sum(x['real lead'] < 0 for x in runs)} were worse.",
+            table(
+                [
+                    "`--init`",
+                    "From scratch",
+                    "With a third of the frames",
+                    "First evaluation",
+                    "Worst",
+                    "Last",
+                ],
+                starts,
+            ),
+        ]
+    )
 
 
 if __name__ == "__main__":
     parts: dict[str, Any] = {"exchanger_pi": partial(plants.baselines, "exchanger")}
     parts |= {"exchanger_online": partial(online, "exchanger")}
-    parts |= {name: partial(seeds_on, name) for name in PLANTS} | {"harder": harder}
+    parts |= {name: partial(seeds_on, name) for name in PLANTS} | {"others": other_logs}
     parts |= {f"{name}_init": partial(going_on, name) for name in ("motor", "reactor", "tanks")}
     main("historians", parts, render)

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.common import (
     BELIEFRL,
@@ -72,6 +73,25 @@ def study(env: str, scratch: Path) -> Results:
         for variant, result in results.items():
             by_variant.setdefault(variant, []).append(result)
     return by_variant
+
+
+def unaided(scratch: Path) -> Results:
+    """Gridworld logs as a CSV file with no task parameters, and no settings."""
+
+    def run(seed: int, cores: list[int]) -> list[Results]:
+        file = scratch / f"{seed}.csv"
+        execute(*BELIEFRL, "collect", "gridworld", "--out", file, "--seed", seed, cores=cores)
+        rows = pd.read_csv(file)
+        rows.drop(columns=list(rows.filter(like="task_param"))).to_csv(file, index=False)
+        given = ("borel", "gridworld", "--data", file, "--seed", seed)
+        return [
+            train_and_evaluate(scratch / f"{seed}{len(x)}", *given, *x, cores=cores)
+            | {"transitions": len(rows)}
+            for x in ((), (NO_SIMULATOR,))
+        ]
+
+    names = [f"varied starts, no task parameters, no settings{x}" for x in ("", ", no simulator")]
+    return dict(zip(names, zip(*side_by_side(run, SEEDS), strict=True), strict=True))
 
 
 def online(scratch: Path) -> Results:
@@ -189,7 +209,10 @@ def render(results: Results) -> str:
             ", ".join(f"{value:.1f}" for value in _episodes(runs).mean(axis=0)),
         ]
         for env in STUDIES
-        for variant, runs in sorted(results[env].items(), reverse=True)
+        for variant, runs in sorted(
+            (results[env] | (results["unaided"] if env == "gridworld" else {})).items(),
+            reverse=True,
+        )
     ]
     others = [
         [
@@ -211,5 +234,9 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    parts = {env: partial(study, env) for env in STUDIES} | {"online": online, "scale": scale}
+    parts = {env: partial(study, env) for env in STUDIES} | {
+        "unaided": unaided,
+        "online": online,
+        "scale": scale,
+    }
     main("offline", parts, render)

@@ -17,6 +17,7 @@ from log_samples import (
     TASKS,
     as_text,
     corridor_rows,
+    read,
     sample_rows,
     save,
     without,
@@ -24,17 +25,8 @@ from log_samples import (
 
 import beliefrl
 from beliefrl.cli.main import main
-from beliefrl.logs.config import DataConfig
-from beliefrl.logs.reading import read_logs
-from beliefrl.settings.tree import override
 
 ROWS = sample_rows()
-
-
-def read(path, **settings):
-    return read_logs(
-        path, override(DataConfig(), {k.replace("__", "."): v for k, v in settings.items()})
-    )
 
 
 def assert_is_sample(logs, tasks=TASKS):
@@ -284,7 +276,7 @@ def edited(row, column, value):
     [
         ("", "is empty"),
         (as_text([]), "has no rows"),
-        (as_text(*without(ROWS, "reward")), "no column reward"),
+        (as_text(*without(ROWS, "action")), "no column action"),
         (as_text(*without(ROWS, "next_obs_1")), "no column next_obs_1"),
         (as_text(edited(4, "obs_1", "NaN")), "row 6, column obs_1 is 'NaN'"),
         (

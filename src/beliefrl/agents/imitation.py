@@ -21,7 +21,7 @@ def without_noise(
 ) -> tuple[Float[Array, "trial action"], Float[Array, "trial action"]]:
     """Each trial's likeliest action, and that before its limits."""
     noise = jax.eval_shape(lambda key: policy.noise(key, ()), jax.random.key(0))
-    act = jax.vmap(lambda *x: policy.act(*x, jnp.zeros(noise.shape)))
+    act = jax.vmap(lambda own, percept: policy.act(own, percept, jnp.zeros(noise.shape)))
     action, notes = act(memory, Percept(observation))
     return action, notes.sampled_action
 

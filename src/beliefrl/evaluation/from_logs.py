@@ -47,26 +47,39 @@ class LoggedEstimate:
         )
 
 
-def estimate(
-    logged: Float[np.ndarray, " trial"],
-    replayed: Float[np.ndarray, "model trial"],
-    tasks: Int[np.ndarray, " trial"],
-) -> LoggedEstimate:
-    """Tasks count alike. Intervals cover the choice of tasks, and the models' disagreement."""
-    groups = np.unique(tasks, return_inverse=True)[1]
-    logger, *agent = (np.bincount(groups, x) / np.bincount(groups) for x in (logged, *replayed))
-    leads = np.subtract(agent, logger).mean(axis=1)
+class Returns(NamedTuple):
+    logged: Float[np.ndarray, " trial"]
+    replayed: Float[np.ndarray, "model trial"]
+    tasks: Int[np.ndarray, " trial"]
+
+    def by_task(self) -> tuple[Float[np.ndarray, " task"], Float[np.ndarray, "model task"]]:
+        groups = np.unique(self.tasks, return_inverse=True)[1]
+        means = [
+            np.bincount(groups, x) / np.bincount(groups) for x in (self.logged, *self.replayed)
+        ]
+        return means[0], np.array(means[1:])
+
+
+def estimate(held_out: Returns, trained_on: Returns) -> LoggedEstimate:
+    """Tasks count alike. Intervals cover the choice of tasks, and the models' disagreement.
+
+    A few held-out tasks often miss the rare bad ones. So the training tasks, which have no part in
+    the means, may show that tasks differ by more.
+    """
+    (logger, agent), (others, theirs) = held_out.by_task(), trained_on.by_task()
+    leads = agent.mean(axis=1) - logger.mean()
     doubt = leads.var(ddof=1) + (_MODEL_ERROR * leads.mean()) ** 2
+    agent, theirs = agent.mean(axis=0), theirs.mean(axis=0)
     return LoggedEstimate(
-        agent=_bounded(np.mean(agent, axis=0), doubt),
-        logger=_bounded(logger, 0),
-        lead=_bounded(np.mean(agent, axis=0) - logger, doubt),
+        agent=_bounded(agent, theirs, doubt),
+        logger=_bounded(logger, others, 0),
+        lead=_bounded(agent - logger, theirs - others, doubt),
         tasks=len(logger),
     )
 
 
-def _bounded(by_task: Float[np.ndarray, " task"], doubt: float) -> Bounded:
+def _bounded(by_task: Any, by_other_task: Any, doubt: float) -> Bounded:
     count, mean = len(by_task), float(by_task.mean())
-    error = np.sqrt(by_task.var(ddof=1) / count + doubt)
+    error = np.sqrt(max(by_task.var(ddof=1), by_other_task.var()) / count + doubt)
     margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
     return Bounded(mean, mean - margin, mean + margin)

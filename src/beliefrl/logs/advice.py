@@ -3,13 +3,17 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from beliefrl.envs.spec import Spec
+from beliefrl.logs.control_law import recover
 from beliefrl.logs.fitting import MOST_STATES
 from beliefrl.logs.overlap import ambiguity_warning, overlap
-from beliefrl.logs.support import LEAST_STEPS, MOST_SIGNALS, Support, measure
+from beliefrl.logs.support import LEAST_DITHER, LEAST_STEPS, MOST_SIGNALS, Support, measure
 from beliefrl.logs.table import Logs
+from beliefrl.settings.tree import flatten
 
-_LEAST_DITHER, _MOST_DITHER, _FEW_SURPRISES = 0.005, 0.125, 0.03
+_MOST_DITHER, _FEW_SURPRISES = 0.125, 0.03
 _DITHER = (
     "To improve on it, log it with a dither: add random noise of about 5% of the range to each "
     "action, and log the action as it was applied."
@@ -43,9 +47,16 @@ def advise(logs: Logs, spec: Spec) -> Advice:
     apart = not continuing and ambiguity_warning(overlap(logs)) is not None
     own_goals = support.rewards_differ or (support.told_task and apart)
     improves, reasons, settings = _for_hindsight(support, logs, spec)
-    if continuing or (narrow and not (support.told_task and own_goals)):
+    is_shared = support.alike and not (support.told_task or support.rewards_differ)
+    is_dithered = not any(spec.action_categories) and max(support.variation) < 2 * _MOST_DITHER
+    if (
+        continuing
+        or (narrow and not (support.told_task and own_goals))
+        or (is_shared and is_dithered)
+    ):
         return Advice(True, improves, reasons, settings, {"td.conservative": 1.0})
-    reasons, for_borel = [f"{_variation(support, spec)}, which is enough to compare them."], {}
+    reasons = [f"{_variation(support, spec)}, which is enough to compare them."]
+    for_borel: dict[str, Any] = {}
     if narrow:
         reasons = ["Each task has a controller of its own, whose actions hardly vary."]
     if borrows := own_goals and not support.dynamics_differ:
@@ -77,18 +88,30 @@ def _for_hindsight(
             "No action depends on the observation in its own row. If a row holds the action that "
             "led to it, give --data.action-row next."
         )
+    still = np.ptp(logs.steps.observation[:: 1 + len(logs.steps.reward) // 100_000], axis=0) == 0
+    if names and still.any():
+        reasons.append(
+            f"{', '.join(np.array(names)[still])} never changes in the logs, so the agent does not "
+            "know what to do if it does."
+        )
+    is_real = not any((*spec.action_categories, *spec.observation_categories))
+    if is_real and max(support.variation) < LEAST_DITHER and (law := recover(logs, spec)):
+        reason = (
+            "The logged actions have no dither, so they do not show what others would do. They do "
+            "follow a PID's law, which is recovered from them and is the agent. " + _DITHER
+        )
+        return False, [reason, *reasons], flatten(law, "law.")
     obstacles = {
-        "actions or observations are discrete": any(
-            (*spec.action_categories, *spec.observation_categories)
-        ),
+        "actions or observations are discrete": not is_real,
         "trials are so short": support.lags >= spec.trial_steps or logs.lengths.max() < 3,
-        "no signal answers to the actions": len(support.replayed)
+        "no signal answers to the actions": len(support.replayed + support.derived)
         == len(spec.observation_categories),
     }
     for obstacle in (text for text, holds in obstacles.items() if holds):
         reason = (
-            f"The logs show one controller, and cannot be replayed with other actions where {obstacle}. "
-            "So the agent only imitates it. To improve on it, log varied controllers, or use a simulator."
+            "The logs show one controller, and cannot be replayed with other actions where "
+            f"{obstacle}. So the agent only imitates it, and nothing shows how well that works "
+            "in a closed loop. To improve on it, log varied controllers, or use a simulator."
         )
         return False, [reason, *reasons], {"model.frames": 0}
     settings: dict[str, Any] = {
@@ -101,10 +124,11 @@ def _for_hindsight(
             "estimated. To improve on it, log varied controllers, or use a simulator."
         )
         return False, [reason, *reasons], settings
-    if min(support.variation) < _LEAST_DITHER:
+    if min(support.variation) < LEAST_DITHER:
         reason = (
             f"{_variation(support, spec)}, which is too little to show what others would do. So "
-            f"the agent keeps to the logged controller, and its return cannot be estimated. {_DITHER}"
+            f"the agent keeps to the logged controller, and its return cannot be estimated. "
+            + _DITHER
         )
         return False, [reason, *reasons], settings | {"model.reads_replayed": False}
     reason = (

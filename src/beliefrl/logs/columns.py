@@ -121,8 +121,8 @@ def _find(
         columns = _named(part, header, _FORMS)
         if columns[1:]:
             raise UsageError(
-                f"{file} has the column {part.strip()} twice: {listed([header[x] for x in columns])}. "
-                "Give the name of one exactly, or remove one."
+                f"{file} has the column {part.strip()} twice: "
+                f"{listed([header[x] for x in columns])}. Name one exactly, or remove one."
             )
         if not (columns := columns or _columns(role, part, header, file)):
             raise UsageError(

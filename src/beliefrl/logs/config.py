@@ -57,7 +57,7 @@ class DataConfig:
     test_tasks: tuple[str, ...] = ()
     """Names of tasks to hold out from training."""
     episodes_per_trial: Count | None = None
-    """With no environment: none takes the logs' own number, or 2."""
+    """With no environment: none takes the logs' own number, or 2, or 4 on a small grid."""
     actions: Literal["auto", "discrete", "continuous"] = "auto"
     """With no environment: `auto` takes whole numbers in a range of up to 32 as discrete."""
     action_low: tuple[float, ...] = ()

@@ -153,6 +153,9 @@ class _SingleSpaces(io.RawIOBase):
     def __init__(self, file: IO[str]) -> None:
         self._file, self._rest = file, b""
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1) -> bytes:
         while len(self._rest) < size and (lines := self._file.readlines(size)):
             self._rest += "".join([" ".join(line.split()) + "\n" for line in lines]).encode()

@@ -56,7 +56,8 @@ def find_episodes(rows: Rows, config: DataConfig) -> tuple[Borders, list[str]]:
     if all(x in arrays for x in FLAGS) and (cut := task_ends & ~flagged & ~final).any():
         arrays["truncated"] |= cut
         notes.append(
-            f"{rows.place(int(cut.argmax()), '')} has no flag, and ends its task's rows. It is taken as truncated."
+            f"{rows.place(int(cut.argmax()), '')} has no flag, and ends its task's rows. "
+            "It is taken as truncated."
         )
     return borders, notes
 
@@ -137,5 +138,6 @@ def _about_zeros(rows: Rows, last: Int[np.ndarray, " episode"]) -> list[str]:
         return []
     return [
         "The last row of every episode has no action or reward but 0. It may be a step, as it is "
-        "taken here, or hold only the final observation. --data.last-row step or observation decides."
+        "taken here, or hold only the final observation. "
+        "--data.last-row step or observation decides."
     ]

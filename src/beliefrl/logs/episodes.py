@@ -151,5 +151,6 @@ def _check_continuity(rows: Rows, last: Bool[np.ndarray, " row"], hint: str) -> 
             )
             raise UsageError(
                 f"{rows.place(row, 'next_obs', entry)} is {promised:g}, but the episode goes on "
-                f"from {found:g} at {rows.place(row + 1, 'obs', entry)}. A row may be missing.{hint}"
+                f"from {found:g} at {rows.place(row + 1, 'obs', entry)}. "
+                f"A row may be missing.{hint}"
             )

@@ -39,7 +39,8 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
     rewards = _few_values(steps.reward, training)
     may_be_grid = rewards and action_space["kind"] == "discrete" and not logs.continuing
     unknown = config.observations == "auto" and observation_space is None
-    if config.observations == "discrete" or (unknown and may_be_grid and _is_grid(logs)):
+    is_grid = unknown and may_be_grid and _is_grid(logs)
+    if config.observations == "discrete" or is_grid:
         ranges = [_range(x, training) for x in (steps.observation, steps.next_observation)]
         low, high = np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
         observation_space = _discrete(low, high, "observations")
@@ -49,7 +50,8 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
             "shape": [steps.observation.shape[1]],
             "dtype": "float32",
         }
-    longest = int(logs.lengths[episodes].max())
+    # A search of a grid takes several episodes.
+    usual, longest = 4 if is_grid else 2, int(logs.lengths[episodes].max())
     limit = facts.get("max_episode_steps") or (
         min(_WINDOW, longest) if logs.continuing else longest
     )
@@ -61,7 +63,7 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
         action_space=action_space,
         episodes_per_trial=1
         if logs.continuing
-        else config.episodes_per_trial or facts.get("episodes_per_trial", 2),
+        else config.episodes_per_trial or facts.get("episodes_per_trial", usual),
         max_episode_steps=config.window or limit,
         task_size=0,
         reward_values=rewards,

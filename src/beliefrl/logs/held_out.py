@@ -15,17 +15,18 @@ from beliefrl.logs.table import Logs
 
 # Logged numbers are often rounded.
 _ROUNDING = 1e-3
-_SHARE, _ENOUGH_TASKS, _PIECES = 5, 15, 6
+_SHARE, _ENOUGH_TASKS, _PIECES = 5, 10, 6
+LEAST_HELD_OUT = 3
 
 
-def with_a_fifth_held_out(logs: Logs, least_steps: int) -> tuple[Logs, str]:
-    """Every fifth task; or of few tasks the last fifth of each, in pieces that count as tasks.
+def with_a_fifth_held_out(logs: Logs, least_steps: int) -> Logs:
+    """A fifth of the tasks; or of few tasks the last fifth of each, in pieces that count as tasks.
 
-    Also says what was held out. Nothing is, if a piece would have under `least_steps`.
+    Nothing is held out if a piece would have under `least_steps`.
     """
     if (count := len(logs.tasks)) >= _ENOUGH_TASKS:
-        held_out = np.arange(count) % _SHARE == _SHARE - 1
-        return dataclasses.replace(logs, held_out=held_out), "Every fifth task"
+        stride = min(_SHARE, count // LEAST_HELD_OUT)
+        return dataclasses.replace(logs, held_out=np.arange(count) % stride == stride - 1)
     edges, pieces = logs.borders[logs.first_episodes], -(-_PIECES // count)
     shares = 1 - np.arange(pieces, 0, -1) / pieces / _SHARE
     cuts = (edges[:-1, None] + np.diff(edges)[:, None] * shares).astype(int)
@@ -33,7 +34,7 @@ def with_a_fifth_held_out(logs: Logs, least_steps: int) -> tuple[Logs, str]:
         cuts = logs.borders[logs.episodes_of(cuts)]
     starts = np.c_[edges[:-1], cuts].ravel()
     if np.diff(starts, append=edges[-1]).min() < least_steps:
-        return logs, ""
+        return logs
     borders, owners = np.union1d(logs.borders, starts), np.repeat(np.arange(count), pieces + 1)
     return dataclasses.replace(
         logs,
@@ -42,7 +43,7 @@ def with_a_fifth_held_out(logs: Logs, least_steps: int) -> tuple[Logs, str]:
         tasks=[logs.tasks[x] for x in owners],
         parameters=logs.parameters[owners],
         held_out=np.arange(len(starts)) % (pieces + 1) > 0,
-    ), "The last fifth of each task's steps"
+    )
 
 
 def held_out_by(env: Env, logs: Logs) -> Bool[np.ndarray, " task"] | None:

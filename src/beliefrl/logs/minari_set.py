@@ -4,8 +4,10 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import h5py
 import numpy as np
 import pyarrow as pa
 from gymnasium import spaces
@@ -14,7 +16,7 @@ from beliefrl.envs.spaces import Space, categories
 from beliefrl.envs.spec import describe_actions, describe_observations
 from beliefrl.errors import UsageError
 from beliefrl.importing import import_extra
-from beliefrl.logs.source import FACTS_KEY, Block, Source, facts_text, read_facts
+from beliefrl.logs.source import BLOCK_ROWS, FACTS_KEY, Block, Source, facts_text, read_facts
 from beliefrl.logs.table import Logs
 
 PREFIX = "minari:"
@@ -50,8 +52,8 @@ def open_minari(folder: Path, task_key: str) -> Source:
     about_task = (task_key, "split", "task_param")
 
     def columns(episode: Any, about: dict[str, Any]) -> dict[str, Any]:
-        count, seen = len(episode.rewards), _flat(observations, episode.observations)
-        table = {"episode": np.full(count, episode.id)}
+        """A value that holds throughout the episode stands once."""
+        seen = _flat(observations, episode.observations)
         vectors = {
             "obs": seen[:-1],
             "action": _flat(actions, episode.actions),
@@ -59,36 +61,43 @@ def open_minari(folder: Path, task_key: str) -> Source:
         }
         infos = {k: _first(v) for k, v in (episode.infos or {}).items() if k in about_task}
         about = {"split": "train"} | infos | (about.get("options") or {}) | about
-        if "task_param" in about:
-            vectors["task_param"] = np.tile(about["task_param"], (count, 1))
+        table = {"episode": episode.id}
         for role, values in vectors.items():
             table |= {f"{role}_{index}": column for index, column in enumerate(values.T)}
-        for key in sorted(about.keys() & {task_key, "split"}):
-            table[key] = np.full(count, str(_plain(about[key])))
+        table |= {f"task_param_{i}": x for i, x in enumerate(np.ravel(about.get("task_param", ())))}
+        table |= {
+            key: str(_plain(about[key])) for key in sorted(about.keys() & {task_key, "split"})
+        }
         ends = {"terminated": episode.terminations, "truncated": episode.truncations}
         return table | {"reward": episode.rewards} | ends
 
     def tables() -> Iterator[dict[str, Any]]:
-        abouts = dataset.storage.get_episode_metadata(range(dataset.total_episodes))
-        return map(columns, dataset.iterate_episodes(), abouts)
+        stored = metadata.get("data_format") == "hdf5" and "parts" not in observations | actions
+        episodes = (
+            _from_hdf5(folder, dataset, about_task)
+            if stored and not _has_images(dataset)
+            else _from_minari(dataset)
+        )
+        return (columns(*pair) for pair in episodes if len(pair[0].rewards))
 
-    header = list(next(tables()))
+    if not (header := list(next(tables(), ()))):
+        raise UsageError(f"{folder} has no steps.")
 
     def blocks(positions: list[int]) -> Iterator[Block]:
-        remaining, done = tables(), 0
-        while group := list(itertools.islice(remaining, _EPISODES_PER_BLOCK)):
+        done = 0
+        for group in _groups(tables()):
             for table in group:
                 if missing := set(header) ^ table.keys():
                     raise UsageError(
-                        f"{folder}: of episode {table['episode'][0]} and the first, only one has "
+                        f"{folder}: of episode {table['episode']} and the first, only one has "
                         f"{min(missing)}."
                     )
-            joined = {
-                at: pa.array(np.concatenate([x[header[at]] for x in group])) for at in positions
-            }
-            count = len(joined[positions[0]])
-            yield np.arange(count) + done + 1, joined
-            done += count
+            owners = np.repeat(np.arange(len(group)), [len(x["reward"]) for x in group])
+            joined = {at: _joined([x[header[at]] for x in group], owners) for at in positions}
+            for start in range(0, len(owners), BLOCK_ROWS):
+                lines = np.arange(start, min(start + BLOCK_ROWS, len(owners))) + done + 1
+                yield lines, {at: x[start : start + BLOCK_ROWS] for at, x in joined.items()}
+            done += len(owners)
 
     facts = {"observation_space": observations, "action_space": actions}
     return Source(
@@ -103,7 +112,6 @@ def open_minari(folder: Path, task_key: str) -> Source:
 def write_minari(folder: Path, logs: Logs, family: tuple[Space, Space], dataset_id: str) -> None:
     """`family` is the observation space and the action space."""
     minari, steps = import_extra("minari", "minari"), logs.steps
-    import_extra("h5py", "minari")
     observations, actions = map(_gymnasium, family)
 
     def episode(start: int, stop: int) -> Any:
@@ -134,6 +142,64 @@ def write_minari(folder: Path, logs: Logs, family: tuple[Space, Space], dataset_
     )
     storage.update_episodes(itertools.starmap(episode, itertools.pairwise(logs.borders)))
     storage.update_episode_metadata(map(about, logs.episode_task))
+
+
+def _from_minari(dataset: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each episode with its metadata."""
+    abouts = dataset.storage.get_episode_metadata(range(dataset.total_episodes))
+    return zip(dataset.iterate_episodes(), abouts, strict=True)
+
+
+def _from_hdf5(
+    folder: Path, dataset: Any, keys: tuple[str, ...]
+) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The same, with only those infos and metadata. Minari takes several times as long, which
+    counts where episodes are short."""
+
+    def read(group: Any, name: str) -> np.ndarray:
+        stored = h5py.h5d.open(group, name.encode())
+        stored.read(h5py.h5s.ALL, h5py.h5s.ALL, array := np.empty(stored.shape, np.float32))
+        return array
+
+    def first(item: Any) -> Any:
+        return {k: first(x) for k, x in item.items()} if isinstance(item, h5py.Group) else item[:1]
+
+    storage = import_extra("minari.dataset._storages.hdf5_storage", "minari")
+    names = ("observations", "actions", "rewards", "terminations", "truncations")
+    with h5py.File(folder / "data" / "main_data.hdf5", "r", locking=False) as file:
+        for number in range(dataset.total_episodes):
+            group = h5py.Group(own := h5py.h5g.open(file.id, f"episode_{number}".encode()))
+            attributes: list[bytes] = []
+            h5py.h5a.iterate(own, attributes.append)
+            wanted = (
+                x for x in map(bytes.decode, attributes) if x.split("/")[0] in (*keys, "options")
+            )
+            about = storage.unflatten_dict({x: group.attrs[x] for x in wanted})
+            infos = group["infos"] if own.links.exists(b"infos") else {}
+            arrays = {name: read(own, name) for name in names}
+            infos = {x: first(infos[x]) for x in keys if x in infos}
+            yield SimpleNamespace(id=number, infos=infos, **arrays), about
+
+
+def _has_images(dataset: Any) -> bool:
+    """Minari may store those as JPEG."""
+    return len(dataset.observation_space.shape) > 1 or len(dataset.action_space.shape) > 1
+
+
+def _groups(tables: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    group, rows = [], 0
+    for table in tables:
+        group.append(table)
+        if (rows := rows + len(table["reward"])) >= BLOCK_ROWS or len(group) == _EPISODES_PER_BLOCK:
+            yield group
+            group, rows = [], 0
+    yield from filter(None, [group])
+
+
+def _joined(values: list[Any], owners: np.ndarray) -> Any:
+    if np.ndim(values[0]):
+        return pa.array(np.concatenate(values))
+    return pa.DictionaryArray.from_arrays(owners.astype(np.int32), pa.array(values))
 
 
 def _in_stored_order(space: Space, stored: dict[str, Any]) -> Space:

@@ -25,7 +25,8 @@ Indices = Int[np.ndarray, "trial time"]
 class MixingConfig:
     rewards: Literal["auto", "function", "learned", "none"] = "auto"
     """Where borrowed steps get their rewards. `auto` takes a function if there is one, and else
-    becomes `learned` if the logs' tasks differ only in their rewards. Borrowing is right only where all tasks have the same dynamics."""
+    becomes `learned` if the logs' tasks differ only in their rewards. Borrowing is right only
+    where all tasks have the same dynamics."""
     episodes: Literal["all", "first_half"] = "all"
     """Which episodes of a trial may be replaced."""
     share: Fraction = 0.9
@@ -94,7 +95,7 @@ class LoggedTrials:
         """What a function pays for trials of its tasks, whose actions may be others than logged."""
         centre, radius, *_ = action_scaling(self._spec.action_space)
         steps = Transition(*(array[trials.valid] for array in trials.steps))
-        steps = steps._replace(action=np.float32(centre + radius * steps.action))
+        steps = steps._replace(action=(centre + radius * steps.action).astype(np.float32))
         rewards = np.zeros(trials.valid.shape, np.float32)
         tasks = np.repeat(self._tasks[trials.task_id], trials.valid.sum(axis=1))
         rewards[trials.valid] = pay(tasks, steps).reward

@@ -16,7 +16,7 @@ from beliefrl.logs import rewards
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.fitting import as_continuing, check_fit, infer_spec
 from beliefrl.logs.formulas import from_formula, is_formula
-from beliefrl.logs.held_out import held_out_by, with_a_fifth_held_out
+from beliefrl.logs.held_out import LEAST_HELD_OUT, held_out_by, with_a_fifth_held_out
 from beliefrl.logs.mixing import LoggedTrials, MixingConfig
 from beliefrl.logs.overlap import ambiguity_warning, overlap
 from beliefrl.logs.table import Logs
@@ -25,7 +25,6 @@ from beliefrl.settings.tree import flatten, override
 
 Reward = str | Callable[..., Any] | None
 _IN_PYTHON = "a function in Python"
-LEAST_HELD_OUT = 3
 NO_REWARD = (
     "Name one with --data.columns.reward, or give --reward: a formula of the columns, such as "
     '"-abs(set_point - speed)", or file.py:name.'
@@ -33,6 +32,10 @@ NO_REWARD = (
 _NO_ESTIMATE = (
     "With no environment, returns cannot be measured, and these logs support no estimate: {}. "
     "Test the agent before use, with `beliefrl evaluate RUN --env ENV`."
+)
+_OWN_TASKS = (
+    "There are too few tasks to hold any out, so the last fifth of each is. The estimate then holds "
+    "for these tasks alone. On others, the agent may be worse than their controller."
 )
 _TOO_FEW = f"that takes {LEAST_HELD_OUT} held-out tasks, or longer logs"
 _NO_REPLAY = "that takes one controller, with a dither on its real actions"
@@ -132,8 +135,11 @@ def prepare(opened: Opened, config: Any, learner: Learner, reward: Reward) -> Of
         _reward_function(opened, reward, warnings)
     replays = isinstance(learner, ReplaysLogs) and learner.replays_from is not None
     if replays and opened.env is None and not logs.held_out.any():
-        logs, which = with_a_fifth_held_out(logs, spec.trial_steps if logs.continuing else 1)
-        choices += [f"{which} is held out, to estimate the agent's return on."] * bool(which)
+        logs = with_a_fifth_held_out(logs, spec.trial_steps if logs.continuing else 1)
+        if len(logs.tasks) > len(opened.logs.tasks):
+            warnings.append(_OWN_TASKS)
+        elif count := logs.held_out.sum():
+            choices.append(f"{count} of the tasks are held out, to estimate the return on.")
     if opened.env is None and not (replays and logs.held_out.sum() >= LEAST_HELD_OUT):
         warnings.append(_NO_ESTIMATE.format(_TOO_FEW if replays else _NO_REPLAY))
     training, held_out = np.flatnonzero(~logs.held_out), np.flatnonzero(logs.held_out)

@@ -43,14 +43,17 @@ def overlap(logs: Logs) -> float | None:
     return float((shares * by_others).sum(axis=1).mean() / (len(tasks) - 1))
 
 
-def ambiguity_warning(value: float | None) -> str | None:
+def ambiguity_warning(value: float | None, remedied: bool = False) -> str | None:
     if value is None or value >= _AMBIGUOUS_BELOW:
         return None
+    remedy = (
+        "If tasks differ only in their rewards, train with --reward or --mixing.rewards learned. "
+        "Otherwise log with varied starts, or run each controller on other tasks too."
+    )
     return (
         f"The logs are ambiguous: only {value:.0%} of a task's steps lie where another task has "
-        "often been, so an agent may not learn to rule a task out. If tasks differ only in their "
-        "rewards, train with --reward or --mixing.rewards learned. Otherwise log with varied "
-        "starts, or run each controller on other tasks too."
+        "often been, so an agent may not learn to rule a task out. "
+        + ("Training remedies that by borrowing steps." if remedied else remedy)
     )
 
 

@@ -41,7 +41,8 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
         raise UsageError(
             f"{first.name} has no column for a time, an episode or its end. It has: "
             f"{listed(first.header)}. Name one with --data.columns.time, --data.columns.episode or "
-            "--data.columns.terminated. If the rows are one unbroken run, give --data.continuing true."
+            "--data.columns.terminated. If the rows are one unbroken run, give "
+            "--data.continuing true."
         )
     rows = Rows(tables, config, lenient=bare)
     for table in tables:

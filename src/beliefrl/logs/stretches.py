@@ -31,7 +31,8 @@ def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[
         is_step &= ~np.isnan(arrays[role].reshape(rows.count, -1)).any(axis=1)
     if rows.holes:
         notes.append(
-            f"{rows.holes:,} cells hold no number, and are taken as gaps. The first: {rows.first_hole}."
+            f"{rows.holes:,} cells hold no number, and are taken as gaps. "
+            f"The first: {rows.first_hole}."
         )
     if not is_step.any():
         raise UsageError(" ".join([f"{rows.name} has no two whole rows in a row.", *notes]))

@@ -10,13 +10,13 @@ from threadpoolctl import threadpool_limits
 
 from beliefrl.envs.spaces import action_scaling
 from beliefrl.envs.spec import Spec
+from beliefrl.logs.regression import Matrix, residuals, robust_weights
 from beliefrl.logs.table import Logs
 
-LEAST_STEPS, MOST_SIGNALS = 2000, 256
+LEAST_STEPS, MOST_SIGNALS, LEAST_DITHER = 2000, 256, 0.005
 _ROWS, _TASKS, _FEATURES, _OUTPUTS = 20_000, 32, 600, 4
 _LAGS = (8, 16, 32)
 _CLEARLY = 0.01
-Matrix = Float[np.ndarray, "row column"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,19 +101,8 @@ def _standardised(values: Any) -> Any:
     return (values - flat.mean(axis=0)) / np.where(np.ptp(flat, axis=0), flat.std(axis=0), 1)
 
 
-def _residuals(x: Matrix, y: Matrix, weights: Any = 1.0) -> Matrix:
-    x = np.hstack([x, np.ones((len(x), 1))])
-    weighted = x * np.reshape(weights, (-1, 1))
-    return y - x @ np.linalg.lstsq(weighted.T @ x, weighted.T @ y, rcond=1e-12)[0]
-
-
 def _robust_residuals(x: Matrix, y: Matrix) -> Matrix:
-    """Steps that a controller's usual law does not explain, as after saturation, count little."""
-    left = _residuals(x, y)
-    for _ in range(4):
-        sizes = np.abs(left).sum(axis=1)
-        left = _residuals(x, y, 1 / (1 + (sizes / (3 * np.median(sizes) + 1e-9)) ** 2))
-    return left
+    return residuals(x, y, robust_weights(x, y))
 
 
 def _beyond_trees(x: Matrix, y: Float[np.ndarray, " row"], task: Any = None) -> Any:
@@ -129,9 +118,9 @@ def _beyond_trees(x: Matrix, y: Float[np.ndarray, " row"], task: Any = None) -> 
     return y[known:] - trees.fit(x[:known], y[:known]).predict(x[known:])
 
 
-def _spread(residuals: Float[np.ndarray, " row"]) -> float:
+def _spread(errors: Float[np.ndarray, " row"]) -> float:
     """A standard deviation, without the rare steps at which someone took over."""
-    squares = np.sort(residuals**2)
+    squares = np.sort(errors**2)
     # The factor is what a Gaussian's loses by that.
     return float(np.sqrt(squares[: int(0.98 * len(squares)) + 1].mean()) / 0.935)
 
@@ -147,7 +136,8 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
         [x[:, :size], -np.diff(sample.observations[:, :3], axis=1).reshape(len(x), -1)]
     )
     recent = np.hstack([recent, sample.actions[:, 1:3].reshape(len(x), -1)])
-    variation, alike, late = [], True, bool(lags)
+    variation: list[float] = []
+    alike, late = True, bool(lags)
     for entry, count in enumerate(spec.action_categories):
         if count:
             wrong = np.abs(_beyond_trees(recent, taken[:, entry])) >= 0.5
@@ -179,36 +169,54 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
 
 def _about_signals(support: Support, sample: _Sample, most: int) -> Support:
     """A signal is replayed if neither actions nor signals that they move help to predict it."""
-    count, size = sample.change.shape
+    (count, size), constant = sample.change.shape, ~sample.change.any(axis=0)
+    # The jumps of a set point would drown out all else in an error.
+    usual = np.quantile(np.abs(sample.change - np.median(sample.change, axis=0)), 0.8, axis=0)
+    limit = np.where(usual > 0, usual, np.inf)
+    changes = np.clip(sample.change - np.median(sample.change, axis=0), -limit, limit)
 
-    def variances(x: Matrix) -> Any:
-        return (_residuals(x, sample.change) ** 2).sum(axis=0) / max(1, count - x.shape[1])
+    def variances(x: Matrix, y: Matrix = changes) -> Any:
+        return (residuals(x, y) ** 2).sum(axis=0) / max(1, count - x.shape[1])
 
-    everything, replayed = variances(sample.past(most)), np.arange(size)
-    constant = ~sample.change.any(axis=0)
-    chance = 0.002 + 4 * np.sqrt(2 * sample.past(most).shape[1]) / count
-    # With no dither the signals explain the actions, so a first guess leaves both out in turn.
+    everything = variances(every_lag := sample.past(most))
+    chance = 1.002 + 5 * np.sqrt(2 * every_lag.shape[1]) / count
     own_past = np.array([variances(sample.past(most, [x], False))[x] for x in range(size)])
-    moved = own_past > (1 + _CLEARLY) * everything
-    replayed = replayed[~moved | constant]
-    while True:
+    replayed = np.flatnonzero((own_past <= (chance + _CLEARLY) * everything) | constant)
+    while len(replayed):
         alone = variances(sample.past(most, replayed, actions=False))
-        if (stay := ((alone <= (1 + chance) * everything) | constant)[replayed]).all():
+        if (stay := ((alone <= chance * everything) | constant)[replayed]).all():
             break
         replayed = replayed[stay]
-    kept, derived = list(replayed), []
-    for entry in (x for x in range(size) if x not in replayed):
-        is_sum = _residuals(sample.change[:, kept], sample.change[:, [entry]]).std() < 0.02
-        (derived if is_sum else kept).append(entry)
+    kept, derived = _sums(sample.change, replayed)
+    if min(support.variation) < LEAST_DITHER and (
+        len(replayed) == size or _sums(sample.change, replayed, False)[1]
+    ):
+        # With no dither, a whole loop may follow from its own past, though its actions move it.
+        replayed = np.flatnonzero(usual == 0)
+        kept, derived = _sums(sample.change, replayed)
     predicted = kept[len(replayed) :]
     options = sorted({min(x, most) for x in _LAGS})
-    errors = [np.log(variances(sample.past(x))[predicted] + 1e-12).sum() for x in options]
+    errors = [
+        np.log(variances(sample.past(x), sample.change)[predicted] + 1e-12).sum() for x in options
+    ]
     lags = next(
         x
         for x, error in zip(options, errors, strict=True)
         if error <= min(errors) + 0.05 * len(predicted)
     )
     return replace(support, lags=lags, replayed=tuple(map(int, replayed)), derived=tuple(derived))
+
+
+def _sums(change: Matrix, first: Any, grows: bool = True) -> tuple[list[int], list[int]]:
+    """(`first` and the other independent entries, those that are weighted sums of them)
+
+    Unless it `grows`, only sums of `first` count.
+    """
+    kept, derived = list(first), list[int]()
+    for entry in (x for x in range(change.shape[1]) if x not in first):
+        is_sum = residuals(change[:, kept if grows else first], change[:, [entry]]).std() < 0.02
+        (derived if is_sum else kept).append(entry)
+    return kept, derived
 
 
 def _about_tasks(
@@ -220,14 +228,14 @@ def _about_tasks(
 
     before, after = sample.past(0), logs.steps.next_observation[sample.rows]
     changes = (
-        _residuals(before, sample.change).T
+        residuals(before, sample.change).T
         if not any(spec.observation_categories)
         else sample.change.T
     )
     first = logs.take(logs.borders[episodes])
-    left = _residuals(_standardised(first.observation), actions := _standardised(first.action))
+    left = residuals(_standardised(first.observation), actions := _standardised(first.action))
     groups = np.unique(logs.episode_task[episodes], return_inverse=True)[1]
-    within = _residuals(np.eye(groups.max() + 1)[groups], left)
+    within = residuals(np.eye(groups.max() + 1)[groups], left)
     explained = left.var(axis=0) - (within**2).sum(axis=0) / max(1, len(actions) - groups.max() - 1)
     situations = np.c_[sample.task, after]
     distinct = [len(np.unique(x, axis=0)) for x in (situations, np.c_[situations, sample.reward])]

@@ -12,7 +12,7 @@ from beliefrl.logs.table import Logs
 
 
 class LoggedWindows(LoggedTrials):
-    """A trial begins at any step, and never crosses a gap. Only a short stretch makes a short one."""
+    """A trial begins at any step, and never crosses a gap. A short stretch makes a short one."""
 
     def __init__(
         self, logs: Logs, spec: Spec, tasks: Int[np.ndarray, " task"], windows: int = 1

@@ -42,8 +42,7 @@ class Destination(NamedTuple):
             raise UsageError(f"{out} is {named} by its name, not {format}. Leave out the format.")
         chosen = named or format or "parquet"
         if chosen == "minari":
-            for module in ("minari", "h5py"):
-                import_extra(module, "minari")
+            import_extra("minari", "minari")
             if dataset_id == str(out):
                 dataset_id = (
                     re.sub(r"-v\d+$", "", re.sub(r"[^\w-]", "_", path.resolve().name)) + "-v0"

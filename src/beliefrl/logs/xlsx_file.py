@@ -41,7 +41,7 @@ def open_xlsx(path: Path, names: ColumnNames) -> list[Source]:
         Source(
             name=f"{path}, sheet {sheet.name}" if tables[1:] else str(path),
             header=header,
-            most_rows=sheet.end[0] + 1,
+            most_rows=(sheet.end or (0, 0))[0] + 1,
             blocks=partial(_blocks, sheet, header, above),
             notes=[f"These sheets are not logs and are not read: {others}."] * bool(others),
             task=sheet.name if tables[1:] else None,

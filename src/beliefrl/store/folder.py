@@ -121,7 +121,7 @@ class Folder:
         return _numbered(self.path / "agents")
 
     def ranked_agents(self) -> list[Path]:
-        """Best first; of equals, the later. With no simulator, the surest lead on the logger counts."""
+        """Best first; of equals, the later. With no simulator, the surest lead counts."""
 
         def score(path: Path) -> float:
             facts = load_facts(path)

@@ -9,7 +9,13 @@ from beliefrl.methods.registry import find_method, is_tuned, preset_settings
 from beliefrl.settings.tree import flatten
 
 _JUDGED = ("borel", "hindsight")
-_SLOWER, _QUIETER = 0.25, 1.0
+SLOWER_BELIEF, _QUIETER = 0.01, 1.0
+# The belief's loss moves the memory that the policy reads, and is what harms a good agent most.
+_GENTLER = {
+    "ppo.learning_rate": 0.25,
+    "ppo.entropy_weight": 0.25,
+    "belief.learning_rate": SLOWER_BELIEF,
+}
 
 
 class Choice(NamedTuple):
@@ -41,6 +47,8 @@ def choose(
         settings = dict(advice.for_hindsight)
         if settings.get("model.frames") == 0:
             settings["run.frames"] = find_method("hindsight").defaults(spec).run.frames // 2
+        if "law.gains" in settings:
+            settings |= {"run.frames": 1, "run.evaluations": 1}
         if (settings | dict(given)).get("improvement.dither"):
             settings["run.default_agent"] = "best"
         handed = ["These logs show one controller at work, so hindsight learns from them."]
@@ -64,10 +72,9 @@ def choose(
 
 def gentler(settings: Mapping[str, Any]) -> dict[str, Any]:
     """For a start from a run: steps and noise that suit a blank agent would undo a good one."""
-    if "ppo.learning_rate" not in settings:
-        return {}
-    return {
-        "ppo.learning_rate": _SLOWER * settings["ppo.learning_rate"],
-        "ppo.entropy_weight": _SLOWER * settings["ppo.entropy_weight"],
-        "policy.initial_log_std": settings["policy.initial_log_std"] - _QUIETER,
+    changed = {
+        name: factor * settings[name] for name, factor in _GENTLER.items() if name in settings
     }
+    if "policy.initial_log_std" in settings:
+        changed["policy.initial_log_std"] = settings["policy.initial_log_std"] - _QUIETER
+    return changed

@@ -1,5 +1,6 @@
 """The evaluation of a run with no simulator, by replays of its held-out logs."""
 
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,15 +12,16 @@ from beliefrl.core.method import ReplaysLogs
 from beliefrl.core.randomness import Stream, generator
 from beliefrl.core.trials import Trials
 from beliefrl.errors import warn
-from beliefrl.evaluation.from_logs import LoggedEstimate, estimate
-from beliefrl.logs.offline import LEAST_HELD_OUT
+from beliefrl.evaluation.from_logs import LoggedEstimate, Returns, estimate
+from beliefrl.logs.held_out import LEAST_HELD_OUT
+from beliefrl.logs.mixing import LoggedTrials
 from beliefrl.store.folder import Folder, Run
 from beliefrl.store.metrics import read_columns
 from beliefrl.store.record import Record
 from beliefrl.training.display import Display
 from beliefrl.training.setup import Setup
 
-_STEPS, _MOST_TRIALS = 80_000, 1024
+_STEPS, _MOST_TRIALS = 60_000, 1024
 _LAST, _TOLERATED = 8, 0.05
 
 
@@ -27,33 +29,29 @@ class Estimator:
     """Each estimate replays the same trials, so that they differ by the agent alone."""
 
     def __init__(self, setup: Setup, learner: ReplaysLogs) -> None:
-        assert setup.offline is not None and setup.offline.held_out is not None
-        self._offline, self._source, self._spec = (
-            setup.offline,
-            setup.offline.held_out,
-            setup.record.spec,
-        )
-        count = int(np.clip(_STEPS // self._source.length, 32, _MOST_TRIALS))
+        offline = setup.offline
+        assert offline is not None and offline.held_out is not None
+        self._pay, self._spec = offline.pay, setup.record.spec
+        count = int(np.clip(_STEPS // offline.training.length, 32, _MOST_TRIALS))
         rng = generator(setup.record.seed, Stream.MONITOR, 2)
-        self._trials = self._source.draw(rng, count, mixed=False)
+        self._drawn = [(x, x.draw(rng, count, False)) for x in (offline.held_out, offline.training)]
         self._replay = compile_program(learner.replayed)
 
     def __call__(self, state: PyTree) -> LoggedEstimate | None:
-        real, judged = jax.device_get(self._replay(state, self._trials))
-        models = [jax.tree.map(lambda x, i=i: x[i], judged) for i in range(len(judged.valid))]
-        if not all(np.isfinite(leaf).all() for leaf in judged.steps):
-            return None
-        kept = real.valid.any(axis=1)
-        if len(set(real.task_id[kept])) < LEAST_HELD_OUT:
-            return None
-        logged, *replayed = (self._returns(x)[kept] for x in (real, *models))
-        return estimate(logged, np.array(replayed), real.task_id[kept])
+        parts = []
+        for source, trials in self._drawn:
+            real, judged = jax.device_get(self._replay(state, trials))
+            if not all(np.isfinite(leaf).all() for leaf in judged.steps):
+                return None
+            models = [jax.tree.map(itemgetter(x), judged) for x in range(len(judged.valid))]
+            kept = real.valid.any(axis=1)
+            logged, *replayed = (self._returns(source, x)[kept] for x in (real, *models))
+            parts.append(Returns(logged, np.array(replayed), real.task_id[kept]))
+        return estimate(*parts) if len(set(parts[0].tasks)) >= LEAST_HELD_OUT else None
 
-    def _returns(self, trials: Trials) -> Float[np.ndarray, " trial"]:
-        rewards: Any = trials.steps.reward
-        if self._offline.pay is not None:
-            # The user's function knows penalties that the logs never met, and a model cannot.
-            rewards = self._source.paid(trials, self._offline.pay)
+    def _returns(self, source: LoggedTrials, trials: Trials) -> Float[np.ndarray, " trial"]:
+        # The user's function knows penalties that the logs never met, and a model cannot.
+        rewards: Any = source.paid(trials, self._pay) if self._pay else trials.steps.reward
         counted = np.asarray(trials.valid)
         if not self._spec.continuing:
             return rewards.sum(axis=1, where=counted, dtype=float)

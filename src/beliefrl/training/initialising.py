@@ -31,6 +31,7 @@ from beliefrl.store.agents import load_agent, policy_hash, rebuild_learner
 from beliefrl.store.files import named
 from beliefrl.store.folder import Folder, PathLike
 from beliefrl.training.checkpoints import Progress, Restored
+from beliefrl.training.choosing import SLOWER_BELIEF
 from beliefrl.training.setup import Setup
 
 _ROUNDS, _REMEMBERED, _STEPS, _BATCH_FRAMES = 32, 8, 64, 1600
@@ -116,6 +117,14 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
     measure, update = (compile_program(with_key_data(x.update, 2)) for x in phases)
     imitate, frames = compile_program(_imitate), 0
     rounds = int(np.clip(setup.config.run.frames // (4 * count * spec.trial_steps), 1, _ROUNDS))
+    own = state.policy.config
+    if own.belief is not None:
+        # For now imitation undoes any harm, so the belief can learn at its usual pace.
+        rate = min(own.belief.learning_rate / SLOWER_BELIEF, _RATE / 2)
+        faster = dataclasses.replace(
+            own, belief=dataclasses.replace(own.belief, learning_rate=rate)
+        )
+        state = state.replace(policy=state.policy.replace(config=faster))
     for done in range(rounds):
         rng = generator(setup.record.seed, Stream.INIT, 1 + done)
         players = _Taught(state.policy, start.teacher, jnp.asarray(done < rounds // 4))
@@ -130,7 +139,7 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
         policy, adam = imitate(state.policy, adam, joined(lessons), rows, rate)
         state, frames = state.replace(policy=policy), frames + int(np.sum(played.valid))
     return fresh._replace(
-        state=state,
+        state=state.replace(policy=state.policy.replace(config=own)),
         progress=Progress(iteration=1, frames=frames),
         unevaluated={"iteration": 1, "frames": frames},
         padding=Padding(lengths=[spec.trial_steps], planned=spec.trial_steps),

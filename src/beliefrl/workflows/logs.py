@@ -125,7 +125,11 @@ def data_info(
             "late_return": float(late) if logs.rewarded else None,
             "held_out": bool(held_out),
         }
-    warning = None if advice.one_controller else ambiguity_warning(shared)
+    warning = (
+        None
+        if advice.one_controller
+        else ambiguity_warning(shared, "mixing.rewards" in advice.for_borel)
+    )
     warnings = [*logs.notes, *[f"There are no rewards. {NO_REWARD}"] * (not logs.rewarded)]
     if shared is None and not advice.one_controller:
         warnings.append("Training needs at least 2 tasks that are not held out.")

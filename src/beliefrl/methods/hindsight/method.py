@@ -17,6 +17,8 @@ from beliefrl.core.method import Method, Metrics, Phase, RunConfig, Traits
 from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
+from beliefrl.logs.control_law import LawConfig
+from beliefrl.methods.hindsight.law import KeptLaw
 from beliefrl.methods.hindsight.plant import Member, ModelConfig, Plant
 from beliefrl.methods.hindsight.replay import Stretches, replay
 from beliefrl.nets.layers import Module, parameter
@@ -60,6 +62,9 @@ class ImprovementConfig:
     caution: NonNegative = 1e-3
     """The cost of straying from the logged action by one dither, in standard deviations of a step's
     reward. It grows with the square."""
+    mismatch: NonNegative = 0.2
+    """In replays, each unit's actuator is off by about this share in its gain, and by as many half
+    ranges in its offset. It stands for the units that were not logged."""
     learning_rate: Positive = 2e-3
     """Adam's step size, which falls linearly to zero."""
     batch_trials: Rare[Count] = 16
@@ -71,6 +76,7 @@ class HindsightConfig(OnPolicyConfig):
     model: ModelConfig = field(default_factory=ModelConfig)
     imitation: ImitationConfig = field(default_factory=ImitationConfig)
     improvement: ImprovementConfig = field(default_factory=ImprovementConfig)
+    law: Rare[LawConfig] = field(default_factory=LawConfig)
     # It has the policy of the PPO methods, and neither PPO nor a bonus.
     ppo: PPOConfig = field(default_factory=lambda: PPOConfig(minibatches=1), metadata=NOT_A_SETTING)
     bonus: BonusConfig = field(default_factory=BonusConfig, metadata=NOT_A_SETTING)
@@ -194,14 +200,16 @@ class Hindsight(AgentLearner):
             number = jax.random.randint(which, (), 0, self._trainers)
             member = jax.tree.map(lambda leaf: leaf[number], plant.members)
             policy = state.policy.with_params(params)
-            own, wanted = replay(plant, member, policy, logged, noise)
+            own, excess = replay(plant, member, policy, logged, noise, config.mismatch)
             lead = (own.reward - logged.steps.reward).mean(where=logged.valid)
-            stray = distance(policy, wanted, logged.steps.action).mean(where=logged.valid)
+            stray = distance(policy, own.action + excess, logged.steps.action).mean(
+                where=logged.valid
+            )
             cost = config.faithfulness * stray
             if config.dither:
-                dithers = (own.action - logged.steps.action) / np.float32([[config.dither]]) / 2
+                dithers = (own.action - logged.steps.action) / jnp.array([[config.dither]]) / 2
                 # Beyond a limit, nothing else has a gradient.
-                costs = config.caution * dithers**2 + _OVERSHOOT * (wanted - own.action) ** 2
+                costs = config.caution * dithers**2 + _OVERSHOOT * excess**2
                 cost = costs.mean(axis=-1).mean(where=logged.valid)
             returns = {
                 "replay/lead": lead,
@@ -242,9 +250,9 @@ class Hindsight(AgentLearner):
     def init(self, rng: np.random.Generator) -> HindsightState:
         policy = PPOPolicy(rng, self.config, self.spec)
         plant = Plant(rng, self.config.model, self.spec) if self.config.model.frames else None
-        adams = (adam_state(policy.ppo_params) for _ in range(2))
-        frames = parameter(np.zeros(()))
-        return HindsightState(policy, *adams, plant, plant and adam_state(plant.members), frames)
+        imitation, improvement = (adam_state(policy.ppo_params) for _ in range(2))
+        model = adam_state(plant.members) if plant else None
+        return HindsightState(policy, imitation, improvement, plant, model, parameter(np.zeros(())))
 
     def policy(self, state: HindsightState) -> PPOPolicy:
         return state.policy
@@ -303,6 +311,8 @@ def defaults(spec: Spec) -> HindsightConfig:
 HINDSIGHT = Method(
     summary="imitates one logged controller, and improves on it in replays [needs --data]",
     defaults=defaults,
-    build=Hindsight,
+    build=lambda config, spec: (
+        KeptLaw(config.law, spec) if config.law.gains else Hindsight(config, spec)
+    ),
     from_logs=True,
 )

@@ -62,15 +62,17 @@ class Whitening(NamedTuple):
     @staticmethod
     def of(rows: Float[Array, "row size"], counts: Bool[Array, " row"]) -> "Whitening":
         """Constant columns become zeros."""
-        first, mask = rows[counts.argmax()], counts[:, None]
-        mean = first + (rows - first).mean(axis=0, where=mask)
+        first, mask = rows[counts.argmax()][None], counts[:, None]
+        mean = first + (rows - first).mean(axis=0, where=mask, keepdims=True)
         centred = jnp.where(mask, rows - mean, 0) / jnp.sqrt(counts.sum())
-        std = jnp.linalg.norm(centred, axis=0)
+        std = jnp.linalg.norm(centred, axis=0, keepdims=True)
         scale = jnp.where(std > 0, 1 / std, 0)
         values, vectors = jnp.linalg.eigh((centred * scale).T @ (centred * scale))
-        roots = jnp.sqrt(jnp.maximum(values, 0) + _RIDGE)
-        matrix, inverse = (vectors / roots) @ vectors.T, (vectors * roots) @ vectors.T
-        return Whitening(mean, scale[:, None] * matrix, inverse * std)
+        values = jnp.maximum(values, 0)[None]
+        # Directions in which the logs never vary are shut out, and not blown up.
+        matrix = (vectors * jnp.sqrt(values) / (values + _RIDGE)) @ vectors.T
+        inverse = (vectors * (values + _RIDGE) / jnp.sqrt(values + _RIDGE**2)) @ vectors.T
+        return Whitening(mean[0], scale.T * matrix, inverse * std)
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         return (x - jnp.broadcast_to(self.mean, x.shape)) @ self.matrix

@@ -18,6 +18,7 @@ from beliefrl.methods.hindsight.plant import Member, Plant
 
 _FARTHEST = 8.0
 """From the log, in standard deviations. It keeps the numbers of an unstable loop finite."""
+_STEEPEST = 0.3
 
 
 class Stretches(NamedTuple):
@@ -34,19 +35,27 @@ class Stretches(NamedTuple):
 
 class Replayed(NamedTuple):
     steps: Transition
-    wanted: Float[Array, "trial time action"]
-    """The actions before their limits."""
+    excess: Float[Array, "trial time action"]
+    """How far beyond their limits the policy wanted its actions."""
 
 
 def replay(
-    plant: Plant, member: Member, policy: PPOPolicy, logged: Stretches, key: PRNGKeyArray | None
+    plant: Plant,
+    member: Member,
+    policy: PPOPolicy,
+    logged: Stretches,
+    key: PRNGKeyArray | None,
+    mismatch: float = 0.0,
 ) -> Replayed:
     """With a key, each unit is drawn from its posterior, and else it is the likeliest one."""
     fits = plant.fits(member, *logged)
     unit, payer = (fit.mean for fit in fits)
+    gain, offset = (jnp.zeros_like(logged.steps.action[:, 0]),) * 2
     if key is not None:
-        unit = fits[0].sample(jax.random.normal(key, unit.shape))
-    farthest = _FARTHEST * policy.normaliser.observation_moments.std[None]
+        unit_key, actuator_key = jax.random.split(key)
+        unit = fits[0].sample(jax.random.normal(unit_key, unit.shape))
+        gain, offset = mismatch * jax.random.normal(actuator_key, (2, *gain.shape))
+    spread = policy.normaliser.observation_moments.std[None]
 
     def change(steps: Transition, past: Array) -> Array:
         inputs = plant.dynamics_inputs(steps, past)
@@ -60,23 +69,39 @@ def replay(
         (memory, apart, past), (real, expected, surplus) = carry, at
         seen = real.observation + apart
         action, wanted = without_noise(policy, memory, seen)
+        sent, excess = _tamed(action), wanted - action
+        # The mismatch fades towards the limits, which stay as they are.
+        action = sent + (gain * sent + offset) * (1 - jnp.minimum(sent**2, 1))
         own = real._replace(
             observation=seen, action=action, next_observation=real.next_observation + apart
         )
         apart = apart + (change(own, past) - expected) @ plant.spreading
-        apart = jnp.clip(apart, -farthest, farthest)
+        apart = spread * _tamed(jnp.clip(apart / spread, -_FARTHEST, _FARTHEST))
         own = own._replace(next_observation=real.next_observation + apart)
         own = own._replace(reward=pay(own) + surplus)
         past = jnp.concatenate([plant.lag(own)[:, None], past[:, :-1]], axis=1)
         goes_on = ~real.episode_end[:, None]
-        carry = jax.vmap(policy.observe)(memory, own), apart * goes_on, past * goes_on[..., None]
-        return carry, Replayed(own, wanted)
+        carry = (
+            jax.vmap(policy.observe)(memory, own._replace(action=sent)),
+            apart * goes_on,
+            past * goes_on[..., None],
+        )
+        return carry, Replayed(own, excess)
 
     steps, pasts, valid = logged
     along = (steps, change(steps, pasts), steps.reward - pay(steps))
     memory = jax.vmap(lambda _: policy.start())(valid)
     start = memory, jnp.zeros_like(steps.observation[:, 0]), pasts[:, 0]
     return _swapped(jax.lax.scan(step, start, _swapped(along))[1])
+
+
+@jax.custom_vjp
+def _tamed(x: Array) -> Array:
+    """Its gradient is clipped, since that of an unstable loop grows without bound."""
+    return x
+
+
+_tamed.defvjp(lambda x: (x, None), lambda _, slope: (jnp.clip(slope, -_STEEPEST, _STEEPEST),))
 
 
 def _swapped(tree: Any) -> Any:

@@ -1,0 +1,181 @@
+"""A table of time stamps, units and signals, with no episodes, flags or rewards."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import refusal, same
+from log_samples import read
+
+import beliefrl
+from beliefrl import UsageError
+from beliefrl.cli.main import main
+from beliefrl.logs.config import DataConfig
+from beliefrl.logs.fitting import infer_spec
+from beliefrl.logs.held_out import with_a_fifth_held_out
+from beliefrl.logs.windows import LoggedWindows
+
+NAMES = {"columns__obs": "Temp (°C),Set point", "columns__action": "Valve %"}
+CONFIG = {f"data.{name.replace('__', '.')}": x for name, x in NAMES.items()}
+FLAGS = [x for name, value in CONFIG.items() for x in (f"--{name}", *value.split(" "))]
+
+
+def table(start="2026-01-13 23:50", steps=40, period="30s"):
+    """A row's temperature counts its steps, from 1000 in the second unit."""
+    times = pd.date_range(start, periods=steps, freq=period)
+    signals = {"Set point": 21.5, "Valve %": np.arange(steps) * 1.25}
+    units = [
+        pd.DataFrame(
+            {"Timestamp": times, "Unit": name, "Temp (°C)": first + np.arange(steps)} | signals
+        )
+        for name, first in (("Köln", 0.5), ("Oslo", 1000.5))
+    ]
+    return pd.concat(units).sort_values("Timestamp", kind="stable", ignore_index=True)
+
+
+def saved(tmp_path, frame, **options):
+    frame.to_csv(file := tmp_path / "plant.csv", index=False, **options)
+    return file
+
+
+def assert_steps(logs, lengths):
+    assert logs.continuing and logs.tasks == ["Köln", "Oslo"] and logs.lengths.tolist() == lengths
+    steps = logs.steps
+    assert same(steps.next_observation[:, 0], steps.observation[:, 0] + 1)
+    assert same(steps.action[:, 0], steps.observation[:, 0] // 1 % 1000 * 1.25)
+    assert same(np.flatnonzero(steps.truncated), logs.borders[1:] - 1)
+
+
+def split_clock(frame):
+    times = frame.pop("Timestamp").dt
+    return frame.assign(Date=times.strftime("%d/%m/%Y"), Time=times.strftime("%H:%M:%S"))
+
+
+SAVED = {
+    "iso": {},
+    "utc": {"date_format": "%Y-%m-%dT%H:%M:%S.000Z"},
+    "offset": {"date_format": "%Y-%m-%d %H:%M:%S+01:00"},
+    "german": {
+        "date_format": "%d.%m.%Y %H:%M:%S",
+        "sep": ";",
+        "decimal": ",",
+        "encoding": "cp1252",
+    },
+    "american": {"date_format": "%m/%d/%Y %I:%M:%S %p", "lineterminator": "\r\n"},
+    "month names": {"date_format": "%d-%b-%y %H:%M:%S.000", "sep": "\t", "encoding": "utf-16"},
+    "slashes": {"date_format": "%Y/%m/%d %H:%M:%S", "encoding": "utf-8-sig", "quoting": 1},
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_times_in_each_form(tmp_path, way):
+    logs = read(saved(tmp_path, table(), **SAVED[way]), **NAMES)
+    assert_steps(logs, [39, 39])
+    assert "every 30 s" in logs.understood["rows"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        split_clock,
+        lambda x: x[::-1],
+        lambda x: x.assign(Timestamp=x.Timestamp.astype("int64") // 10**6),
+        lambda x: x.assign(Timestamp=x.Timestamp + pd.to_timedelta(x.index % 3, "s")),
+        lambda x: pd.concat([x, x[10:30]]),
+        lambda x: pd.concat([pd.DataFrame([["", "", "°C", "°C", "%"]], columns=x.columns), x]),
+    ],
+    ids=["date and time", "latest first", "numbers", "jitter", "overlap", "row of units"],
+)
+def test_tables_as_historians_export_them(tmp_path, edit):
+    assert_steps(read(saved(tmp_path, edit(table())), **NAMES), [39, 39])
+
+
+def test_other_formats(tmp_path):
+    frame = table()
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    frame.assign(Timestamp=frame.Timestamp.dt.tz_localize("Asia/Tokyo")).to_parquet(
+        tmp_path / "parts", partition_cols=["Unit"]
+    )
+    for name in ("a.xlsx", "parts"):
+        assert_steps(read(tmp_path / name, **NAMES), [39, 39])
+
+
+def test_gaps_and_bad_cells_split_a_unit(tmp_path):
+    frame = table().astype({"Temp (°C)": object}).drop([20, 22])
+    frame.loc[41, "Temp (°C)"] = "I/O Timeout"
+    logs = read(saved(tmp_path, frame), **NAMES)
+    assert_steps(logs, [9, 27, 19, 18])
+    assert "row 41, column Temp (°C) is 'I/O Timeout'" in logs.notes[0]
+
+
+def test_the_hour_that_clocks_repeat_is_left_out(tmp_path):
+    frame = table("2026-10-24 20:00", 120, "5min")
+    local = frame.Timestamp.dt.tz_localize("UTC").dt.tz_convert("Europe/Berlin")
+    logs = read(saved(tmp_path, frame.assign(Timestamp=local.dt.tz_localize(None))), **NAMES)
+    assert_steps(logs, [47, 47, 47, 47])
+    assert "clocks go back" in logs.notes[0]
+    assert_steps(read(saved(tmp_path, frame.assign(Timestamp=local)), **NAMES), [119, 119])
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "words"),
+    [
+        (lambda x: x.rename(columns={"Unit": "Line"}), {}, "--data.columns.task"),
+        (lambda x: x, {"date_format": "%d.%m.%Y %H:%M"}, "cut the times short"),
+        (lambda x: x.drop(columns="Timestamp"), {}, "--data.continuing true"),
+        (lambda x: x.assign(t=1), {}, "several columns that may hold the time"),
+        (lambda x: x.sample(frac=0.6, random_state=0), {}, "one fixed period"),
+        (lambda x: table("2026-01-01 23:50"), SAVED["american"], "--data.dates"),
+        (lambda x: x.assign(**{"Set point": "Bad"}), {}, "column Set point is 'Bad'"),
+    ],
+)
+def test_what_cannot_be_understood_says_why(tmp_path, edit, options, words):
+    with pytest.raises(UsageError, match=words):
+        read(saved(tmp_path, edit(table()), **options), **NAMES)
+
+
+def test_a_row_may_hold_the_action_that_led_to_it(tmp_path):
+    frame = table()
+    frame["Valve %"] -= 1.25
+    assert_steps(read(saved(tmp_path, frame), action_row="next", **NAMES), [39, 39])
+
+
+def test_info_shows_how_it_was_understood(tmp_path, capsys):
+    file = saved(tmp_path, table())
+    main(["data", "info", str(file), *FLAGS, "--reward", "-Valve/Set_point"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "never ends: task Unit step or time Timestamp observation Temp (°C), Set point" in shown
+    assert f"Window return mean {-1.25 * 19 * 39 / 21.5:.5g}" in shown
+    assert "--reward" in beliefrl.data_info(file, config=CONFIG).warnings[0]
+    asked = ("train", "borel", "--data", file, *FLAGS, "--out", tmp_path / "run")
+    assert "no column reward" in refusal(capsys, *asked)
+    assert "Did you mean 'Valve'" in refusal(capsys, *asked, "--reward", "valve")
+    assert "not finite at" in refusal(capsys, *asked, "--reward", "log(Valve)")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "npz"])
+def test_rewards_come_from_a_formula_or_a_function_and_convert_with_it(tmp_path, suffix):
+    file, out = saved(tmp_path, table()), tmp_path / f"out.{suffix}"
+
+    def reward(task, obs, action, next_obs):
+        return -abs(next_obs[:, 0] - obs[:, 1])
+
+    given = reward if suffix == "csv" else "-abs(next_Temp_C - Set_point)"
+    logs = read(beliefrl.data_convert(file, out=out, reward=given, config=CONFIG))
+    assert_steps(logs, [39, 39])
+    assert same(logs.steps.reward, -abs(logs.steps.observation[:, 0] + 1 - 21.5))
+
+
+def test_windows_stay_within_a_stretch_and_out_of_held_out_time(tmp_path):
+    logs = read(saved(tmp_path, table(steps=400).drop([100, 701])), **NAMES)
+    spec = infer_spec(logs, DataConfig(window=10))
+    assert (spec.continuing, spec.shows_reward, spec.trial_steps) == (True, False, 10)
+    logs, seen = with_a_fifth_held_out(logs, 10), []
+    for part in (~logs.held_out, logs.held_out):
+        source = LoggedWindows(logs, spec, np.flatnonzero(part), 2)
+        trials = source.draw(np.random.default_rng(0), 4000)
+        counts = trials.steps.observation[..., 0]
+        assert (np.diff(counts)[trials.valid[:, 1:]] == 1).all()
+        assert same(trials.steps.truncated, np.asarray(trials.trial_end))
+        seen.append(set(counts[trials.valid]))
+    assert not seen[0] & seen[1] and len(seen[0] | seen[1]) == len(logs.steps.reward)
+    assert logs.held_out.sum() == 6 and len(seen[1]) == pytest.approx(len(seen[0]) / 4, abs=2)

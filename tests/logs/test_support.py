@@ -1,0 +1,63 @@
+"""What is judged from logs, on loops whose dither, dead time and signals are known."""
+
+import numpy as np
+import pytest
+from log_samples import CORRIDOR_HEADER, corridor_rows, loop_logs, read, save
+
+from beliefrl.logs.advice import advise
+from beliefrl.logs.config import DataConfig
+from beliefrl.logs.fitting import infer_spec
+from beliefrl.logs.support import measure
+
+BOUNDS = DataConfig(action_low=(-5,), action_high=(5,))
+
+
+def judged(logs, function=measure):
+    return function(logs, infer_spec(logs, BOUNDS))
+
+
+@pytest.mark.parametrize("dither", [0.01, 0.05])
+def test_it_finds_the_dither_and_the_part_of_each_signal(dither):
+    support = judged(loop_logs(dither))
+    assert support.variation[0] == pytest.approx(dither, rel=0.15)
+    assert (support.replayed, support.derived, support.lags) == ((1,), (2,), 8)
+    assert support.alike and not support.late_actions
+
+
+def test_the_lags_cover_a_long_dead_time():
+    assert judged(loop_logs(0.05, delay=12, gains=(0.1, 0.1))).lags == 16
+
+
+@pytest.mark.parametrize(
+    "controller",
+    [{}, {"gains": (0.3, 1.5)}, {"law": lambda error: np.tanh(3 * error) * abs(error) ** 0.5}],
+    ids=["fixed", "tuned for each unit", "nonlinear"],
+)
+def test_no_kind_of_controller_passes_for_a_dither(controller):
+    advice = judged(loop_logs(0, **controller), advise)
+    assert advice.one_controller and not advice.improves
+    assert "improvement.dither" not in advice.for_hindsight
+    assert "about 5% of the range" in " ".join(advice.reasons)
+    assert ("different controllers" in " ".join(advice.reasons)) == ("gains" in controller)
+
+
+def test_actions_that_were_logged_a_row_late_are_noticed():
+    logs = loop_logs(0.01)
+    logs.steps.action[1:] = logs.steps.action[:-1]
+    assert "--data.action-row next" in judged(logs, advise).reasons[1]
+
+
+@pytest.mark.parametrize("slip", [0, 0.5])
+def test_tasks_that_differ_in_their_rewards_borrow_with_learned_ones(tmp_path, slip):
+    logs = read(save(tmp_path / "a.csv", corridor_rows(slip=slip), CORRIDOR_HEADER))
+    advice = advise(logs, infer_spec(logs, DataConfig()))
+    assert not advice.one_controller and advice.for_borel == {"mixing.rewards": "learned"}
+
+
+def test_tasks_that_differ_in_their_dynamics_borrow_nothing(tmp_path):
+    rows = corridor_rows(slip=0.6)
+    for row in rows:
+        row[3] *= -1 if row[0] == "left" else 1
+    logs = read(save(tmp_path / "a.csv", rows, CORRIDOR_HEADER))
+    advice = advise(logs, infer_spec(logs, DataConfig()))
+    assert not advice.for_borel and "differ in their dynamics" in advice.reasons[1]
