@@ -15,6 +15,7 @@ from benchmarks.common import BELIEFRL, ROOT, Results, execute, main, side_by_si
 from benchmarks.families.loops import Loop, Motor
 
 PLANTS = (*plants.PLANTS, "exchanger")
+GOING_ON = ("motor", "reactor", "tanks")
 SEEDS, UNITS, STEPS, DITHER, WARM = (0, 1, 2), 40, 2500, 0.05, 100
 OTHERS = {
     "A dither of 1%": {"dither": 0.01},
@@ -131,16 +132,13 @@ def learn(out: Path, name: str, seed: int, cores: list[int], *flags: str, **logs
 
 def seeds_on(name: str, scratch: Path) -> Results:
     def job(case: tuple[float, int], cores: list[int]) -> Results:
-        return learn(
-            scratch / "_".join(map(str, case)).replace(".", ""),
-            name,
-            case[1],
-            cores,
-            dither=case[0],
-        )
+        dither, seed = case
+        found = learn(out := scratch / f"{seed}{bool(dither)}", name, seed, cores, dither=dither)
+        goes_on = dither and name in GOING_ON
+        return found | ({"init": going_on(out, name, seed, cores)} if goes_on else {})
 
-    rows = side_by_side(job, [(dither, seed) for dither in (0, DITHER) for seed in SEEDS])
-    return {"plain": rows[: len(SEEDS)], "dithered": rows[len(SEEDS) :]}
+    rows = side_by_side(job, [(dither, seed) for dither in (DITHER, 0) for seed in SEEDS])
+    return {"dithered": rows[: len(SEEDS)], "plain": rows[len(SEEDS) :]}
 
 
 def other_logs(scratch: Path) -> list[Results]:
@@ -153,27 +151,13 @@ def other_logs(scratch: Path) -> list[Results]:
     return side_by_side(job, enumerate([(kind, x) for kind in OTHERS for x in PLANTS], len(SEEDS)))
 
 
-def going_on(name: str, scratch: Path) -> list[Results]:
-    """A third of the frames of a run from scratch. `least` is its worst evaluation."""
-
-    def job(seed: int, cores: list[int]) -> Results:
-        offline, out = scratch / f"offline{seed}", scratch / str(seed)
-        before = learn(offline, name, seed, cores)["return"]
-        frames = peers()[name][seed]["frames"] // 3
-        plants.train(name, out, seed, cores, "--init", str(offline), "--frames", str(frames))
-        curve = pd.read_csv(out / "metrics.csv")["eval/return"].dropna()
-        found = {
-            "before": before,
-            "first": curve.iloc[0],
-            "least": curve.min(),
-            "last": curve.iloc[-1],
-        }
-        return found | {
-            "frames": frames,
-            "return": plants.score(plants.plant_of(name), plants.of_run(out)),
-        }
-
-    return side_by_side(job, SEEDS)
+def going_on(offline: Path, name: str, seed: int, cores: list[int]) -> Results:
+    """With a third of the frames of a run from scratch. `least` is its worst evaluation."""
+    out, frames = offline.with_name(f"online{seed}"), peers()[name][seed]["frames"] // 3
+    plants.train(name, out, seed, cores, "--init", str(offline), "--frames", str(frames))
+    curve = pd.read_csv(out / "metrics.csv")["eval/return"].dropna()
+    found = {"first": curve.iloc[0], "least": curve.min(), "last": curve.iloc[-1]}
+    return found | {"return": plants.score(plants.plant_of(name), plants.of_run(out))}
 
 
 def render(results: Results) -> str:
@@ -197,7 +181,7 @@ def render(results: Results) -> str:
         gains.append(
             [name, f"{fixed:.1f}", f"{learned:.1f}", shown(plain), shown(dithered), closed, minutes]
         )
-        if rows := results.get(f"{name}_init"):
+        if rows := [x["init"] for x in dithered if "init" in x]:
             cells = (shown(rows, key) for key in ("first", "least", "last"))
             starts.append([name, shown(peers()[name]), shown(rows), *cells])
     others = [
@@ -231,9 +215,9 @@ def render(results: Results) -> str:
         [
             table(heads, gains),
             table(["Other logs: agent (controller)", *PLANTS], others),
-            f"Of {len(runs)} trainings that gave an estimate, its 90% interval held the real return "
-            f"in {held[0]} and the real lead in {held[1]}. {wrong} called a worse agent clearly better, "
-            f"where {sum(x['real lead'] < 0 for x in runs)} were worse.",
+            f"Of {len(runs)} trainings that gave an estimate, its 90% interval held the real "
+            f"return in {held[0]} and the real lead in {held[1]}. {wrong} called a worse agent "
+            f"clearly better, where {sum(x['real lead'] < 0 for x in runs)} were worse.",
             table(
                 [
                     "`--init`",
@@ -253,5 +237,4 @@ if __name__ == "__main__":
     parts: dict[str, Any] = {"exchanger_pi": partial(plants.baselines, "exchanger")}
     parts |= {"exchanger_online": partial(online, "exchanger")}
     parts |= {name: partial(seeds_on, name) for name in PLANTS} | {"others": other_logs}
-    parts |= {f"{name}_init": partial(going_on, name) for name in ("motor", "reactor", "tanks")}
     main("historians", parts, render)

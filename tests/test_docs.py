@@ -9,10 +9,11 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import trimesh
 from helpers import calibrating
-from log_samples import HEADER, sample_rows, save
+from log_samples import HEADER, loop_logs, sample_rows, save
 
 from beliefrl.cli.main import main
 from beliefrl.distillation import teaching
@@ -76,6 +77,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch, small_budgets):
     trimesh.creation.box((4, 3, 4)).export("flat.glb")
     renamed = {"task": "site", "obs_0": "temperature", "obs_1": "flow"}
     save(tmp_path / "plant.csv", sample_rows(), [renamed.get(name, name) for name in HEADER])
+    logged = loop_logs(0.05, steps=200).steps
+    signals = np.c_[
+        np.arange(4000) % 200, np.arange(4000) // 200, logged.observation[:, :2], logged.action
+    ]
+    save(
+        tmp_path / "historian.csv",
+        signals,
+        ["Timestamp", "Unit", "Level (m)", "Set point", "Valve %"],
+    )
     for name, text in files.items():
         Path(name).write_text(text, encoding="utf-8")
     fewer = {

@@ -62,6 +62,8 @@ SAVED = {
     },
     "american": {"date_format": "%m/%d/%Y %I:%M:%S %p", "lineterminator": "\r\n"},
     "month names": {"date_format": "%d-%b-%y %H:%M:%S.000", "sep": "\t", "encoding": "utf-16"},
+    "compact": {"date_format": "%Y%m%d%H%M%S"},
+    "in words": {"date_format": "%b %d, %Y %I:%M:%S %p"},
     "slashes": {"date_format": "%Y/%m/%d %H:%M:%S", "encoding": "utf-8-sig", "quoting": 1},
 }
 
@@ -77,13 +79,24 @@ def test_times_in_each_form(tmp_path, way):
     "edit",
     [
         split_clock,
+        lambda x: x.assign(Timestamp=x.Timestamp - pd.Timestamp("2026-01-12")),
+        lambda x: x.assign(Step=3, T=x.index),
         lambda x: x[::-1],
         lambda x: x.assign(Timestamp=x.Timestamp.astype("int64") // 10**6),
         lambda x: x.assign(Timestamp=x.Timestamp + pd.to_timedelta(x.index % 3, "s")),
         lambda x: pd.concat([x, x[10:30]]),
         lambda x: pd.concat([pd.DataFrame([["", "", "°C", "°C", "%"]], columns=x.columns), x]),
     ],
-    ids=["date and time", "latest first", "numbers", "jitter", "overlap", "row of units"],
+    ids=[
+        "date and time",
+        "spans",
+        "other signals",
+        "latest first",
+        "numbers",
+        "jitter",
+        "overlap",
+        "row of units",
+    ],
 )
 def test_tables_as_historians_export_them(tmp_path, edit):
     assert_steps(read(saved(tmp_path, edit(table())), **NAMES), [39, 39])
@@ -107,6 +120,15 @@ def test_gaps_and_bad_cells_split_a_unit(tmp_path):
     assert "row 41, column Temp (°C) is 'I/O Timeout'" in logs.notes[0]
 
 
+@pytest.mark.parametrize("cell", [-9999, "Off"])
+def test_a_marker_for_no_value_is_a_gap(tmp_path, cell):
+    frame = table().astype({"Valve %": object})
+    frame.loc[6, "Valve %"] = cell
+    logs = read(saved(tmp_path, frame), **NAMES)
+    assert_steps(logs, [3, 35, 39])
+    assert "row 8, column Valve %" in logs.notes[0]
+
+
 def test_the_hour_that_clocks_repeat_is_left_out(tmp_path):
     frame = table("2026-10-24 20:00", 120, "5min")
     local = frame.Timestamp.dt.tz_localize("UTC").dt.tz_convert("Europe/Berlin")
@@ -122,7 +144,9 @@ def test_the_hour_that_clocks_repeat_is_left_out(tmp_path):
         (lambda x: x.rename(columns={"Unit": "Line"}), {}, "--data.columns.task"),
         (lambda x: x, {"date_format": "%d.%m.%Y %H:%M"}, "cut the times short"),
         (lambda x: x.drop(columns="Timestamp"), {}, "--data.continuing true"),
-        (lambda x: x.assign(t=1), {}, "several columns that may hold the time"),
+        (lambda x: x.assign(Date=x.Timestamp.dt.date), {}, "as another column does"),
+        (lambda x: x.assign(Done=0), {}, "may end episodes or be a signal"),
+        (lambda x: x.assign(time=1), {}, "several columns that may hold the time"),
         (lambda x: x.sample(frac=0.6, random_state=0), {}, "one fixed period"),
         (lambda x: table("2026-01-01 23:50"), SAVED["american"], "--data.dates"),
         (lambda x: x.assign(**{"Set point": "Bad"}), {}, "column Set point is 'Bad'"),

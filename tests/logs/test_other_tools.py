@@ -119,8 +119,10 @@ def test_episodes_with_no_flags_are_cut_off_unless_a_flag_says_otherwise(tmp_pat
     logs, ended = read(file), read(file, ends="terminated")
     assert same(logs.borders, clean.borders) and not logs.continuing
     assert same(logs.steps.truncated, clean.steps.episode_end) and not logs.steps.terminated.any()
-    assert "--data.ends" in logs.notes[0]
-    assert same(ended.steps.terminated, clean.steps.episode_end) and not ended.notes
+    assert "--data.ends" in logs.notes[-1]
+    assert same(ended.steps.terminated, clean.steps.episode_end) and "--data.ends" not in str(
+        ended.notes
+    )
 
 
 def test_a_lone_done_flag_at_the_full_length_is_a_time_limit(tmp_path):

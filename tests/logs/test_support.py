@@ -12,8 +12,8 @@ from beliefrl.logs.support import measure
 BOUNDS = DataConfig(action_low=(-5,), action_high=(5,))
 
 
-def judged(logs, function=measure):
-    return function(logs, infer_spec(logs, BOUNDS))
+def judged(logs, function=measure, config=BOUNDS):
+    return function(logs, infer_spec(logs, config))
 
 
 @pytest.mark.parametrize("dither", [0.01, 0.05])
@@ -30,15 +30,27 @@ def test_the_lags_cover_a_long_dead_time():
 
 @pytest.mark.parametrize(
     "controller",
-    [{}, {"gains": (0.3, 1.5)}, {"law": lambda error: np.tanh(3 * error) * abs(error) ** 0.5}],
-    ids=["fixed", "tuned for each unit", "nonlinear"],
+    [
+        {},
+        {"gains": (0.3, 1.5)},
+        {"law": lambda error: np.tanh(3 * error) * abs(error) ** 0.5},
+        {"law": lambda error: 4.5 * np.sign(error)},
+    ],
+    ids=["fixed", "tuned for each unit", "nonlinear", "on and off"],
 )
 def test_no_kind_of_controller_passes_for_a_dither(controller):
-    advice = judged(loop_logs(0, **controller), advise)
+    advice = judged(loop_logs(0, **controller), advise, DataConfig())
     assert advice.one_controller and not advice.improves
     assert "improvement.dither" not in advice.for_hindsight
     assert "about 5% of the range" in " ".join(advice.reasons)
     assert ("different controllers" in " ".join(advice.reasons)) == ("gains" in controller)
+
+
+def test_the_noise_of_an_action_s_sensor_is_no_dither():
+    logs = loop_logs(0)
+    logs.steps.action[:, 0] += np.random.default_rng(2).normal(0, 0.1, len(logs.steps.action))
+    advice = judged(logs, advise)
+    assert not advice.improves and "no signal answers to that" in advice.reasons[0]
 
 
 def test_actions_that_were_logged_a_row_late_are_noticed():

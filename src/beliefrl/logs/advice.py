@@ -39,7 +39,9 @@ def advise(logs: Logs, spec: Spec) -> Advice:
     if support is None:
         reason = (
             f"These logs cannot be judged, which takes {LEAST_STEPS:,} steps and at most "
-            f"{MOST_SIGNALS} signals." + " So the agent only imitates them." * continuing
+            f"{MOST_SIGNALS} signals."
+            + " So the agent only imitates them." * continuing
+            + " Its return may be below that of the controllers that made them."
         )
         return Advice(continuing, False, [reason], {"model.frames": 0}, {}, is_judged=False)
     limits = [_FEW_SURPRISES if x else _MOST_DITHER for x in spec.action_categories]
@@ -95,12 +97,15 @@ def _for_hindsight(
             "know what to do if it does."
         )
     is_real = not any((*spec.action_categories, *spec.observation_categories))
+    settings: dict[str, Any] = {
+        f"model.{x}": getattr(support, x) for x in ("lags", "replayed", "derived")
+    }
     if is_real and max(support.variation) < LEAST_DITHER and (law := recover(logs, spec)):
         reason = (
             "The logged actions have no dither, so they do not show what others would do. They do "
             "follow a PID's law, which is recovered from them and is the agent. " + _DITHER
         )
-        return False, [reason, *reasons], flatten(law, "law.")
+        return False, [reason, *reasons], settings | flatten(law, "law.")
     obstacles = {
         "actions or observations are discrete": not is_real,
         "trials are so short": support.lags >= spec.trial_steps or logs.lengths.max() < 3,
@@ -114,9 +119,6 @@ def _for_hindsight(
             "in a closed loop. To improve on it, log varied controllers, or use a simulator."
         )
         return False, [reason, *reasons], {"model.frames": 0}
-    settings: dict[str, Any] = {
-        f"model.{x}": getattr(support, x) for x in ("lags", "replayed", "derived")
-    }
     if logs.steps.terminated.any():
         reason = (
             "The logs show one controller, and episodes that end by themselves, which a replay "
@@ -124,11 +126,13 @@ def _for_hindsight(
             "estimated. To improve on it, log varied controllers, or use a simulator."
         )
         return False, [reason, *reasons], settings
-    if min(support.variation) < LEAST_DITHER:
+    if not support.is_dithered:
+        flaw = "which is too little to show what others would do"
+        if min(support.variation) >= LEAST_DITHER:
+            flaw = "but no signal answers to that, as if it were a sensor's noise"
         reason = (
-            f"{_variation(support, spec)}, which is too little to show what others would do. So "
-            f"the agent keeps to the logged controller, and its return cannot be estimated. "
-            + _DITHER
+            f"{_variation(support, spec)}, {flaw}. So the agent keeps to the logged controller, "
+            "and its return cannot be estimated. " + _DITHER
         )
         return False, [reason, *reasons], settings | {"model.reads_replayed": False}
     reason = (

@@ -139,7 +139,8 @@ class Numbers:
             with suppress(pa.ArrowInvalid):
                 return pc.cast(column, "float64")
         text = pc.utf8_trim_whitespace(column)
-        if {str(x).casefold() for x in text[:16].to_pylist()} & (_YES | _NO):
+        has_words = {str(x).casefold() for x in text[:16].to_pylist()} & (_YES | _NO)
+        if has_words and not _any(pc.match_substring_regex(text, r"^[+-]?([2-9]|\d*[.,\d]\d+)$")):
             return _zeros_and_ones(text)
         if not pc.all(pc.string_is_ascii(text)).as_py():
             text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\N{MINUS SIGN}", "-")

@@ -36,8 +36,9 @@ _GUESSES = {
 }
 """Tried only in a table that lacks standard columns, since beside those they mean other things."""
 _TIME = re.compile(
-    r"((date)?time(stamp)?|date|zeit(stempel)?|datum|uhrzeit|ts?)(utc|local|m?s|sec|min|h)?"
+    r"((date)?time(stamp)?|date|zeit(stempel)?|datum|uhrzeit)(utc|local|m?s|sec|min|h)?"
 )
+_SHORT_TIMES = ("t", "ts", "t [s]", "t (s)")
 _VECTORS = ("obs", "action", "next_obs", "task_param")
 _REQUIRED = ("obs", "action")
 _STANDARD = ("episode", "terminated", "truncated", "reward")
@@ -61,15 +62,32 @@ def header_likeness(row: Sequence[str], names: ColumnNames) -> tuple[int, int]:
     return count, len(words)
 
 
-def match_roles(header: Sequence[str], names: ColumnNames, file: str) -> Roles:
+def match_roles(
+    header: Sequence[str], names: ColumnNames, file: str, continuing: bool = False
+) -> Roles:
     roles = {role: _find(role, stems, header, names, file) for role, stems in _SPELLINGS.items()}
     if not all(roles[x] for x in _STANDARD):
         taken = {at for group in roles.values() for at in group}
         free = ["" if at in taken else name for at, name in enumerate(header)]
         for role, stems in _GUESSES.items():
             roles[role] = roles[role] or _find(role, stems, free, names, file)
-        if not any(roles[x] for x in ("step", "episode", "terminated", "truncated")):
-            roles["step"] = _times(free, file)
+        times = [] if names.time or names.step or roles["episode"] else _times(free)
+        # Beside a time stamp, a column `step` or `done` is as likely to be a recipe's.
+        stamps = [at for at in times if free[at].strip() not in _SHORT_TIMES]
+        if stamps and roles["terminated"] and roles["terminated"][0] not in taken:
+            if not continuing:
+                done = header[roles["terminated"][0]].strip()
+                raise UsageError(
+                    f"{file} has times and a column {done}, which may end episodes or be a signal. "
+                    f"Give --data.columns.terminated {done}, or --data.continuing true."
+                )
+            roles["terminated"] = []
+        if not any(roles[x] for x in ("episode", "terminated", "truncated")):
+            roles["step"] = (
+                roles["step"]
+                if names.time
+                else _one_time(stamps or roles["step"] or times, header, file)
+            )
     roles = {role: found for role, found in roles.items() if found}
     if missing := [x for x in _REQUIRED if x not in roles]:
         wanted = " or ".join(f"{role}_0" if role == "obs" else role for role in missing)
@@ -88,9 +106,13 @@ def match_roles(header: Sequence[str], names: ColumnNames, file: str) -> Roles:
     return roles
 
 
-def _times(header: Sequence[str], file: str) -> list[int]:
+def _times(header: Sequence[str]) -> list[int]:
+    named = (_TIME.fullmatch(plain(x)) or x.strip() in _SHORT_TIMES for x in header)
+    return [at for at, is_time in enumerate(named) if is_time]
+
+
+def _one_time(found: list[int], header: Sequence[str], file: str) -> list[int]:
     """One column, or a date and a time of day."""
-    found = [at for at, name in enumerate(header) if _TIME.fullmatch(plain(name))]
     dates = [at for at in found if plain(header[at]) in ("date", "datum")]
     if found[1:] and not (len(found) == 2 and len(dates) == 1):
         raise UsageError(

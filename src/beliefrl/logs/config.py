@@ -54,6 +54,8 @@ class DataConfig:
     """In a table with no episodes: the row of the action that answers a row's observation."""
     window: Count | None = None
     """With no environment: the steps in a window of a continuing job; none takes 100."""
+    judge: bool = True
+    """Choose the method and its settings by what the logs can support."""
     test_tasks: tuple[str, ...] = ()
     """Names of tasks to hold out from training."""
     episodes_per_trial: Count | None = None

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
+from threadpoolctl import threadpool_limits
 
 from beliefrl.envs.spaces import action_scaling
 from beliefrl.envs.spec import Spec
@@ -15,7 +16,7 @@ from beliefrl.logs.regression import robust_weights
 from beliefrl.logs.table import Logs
 from beliefrl.settings.values import Fraction
 
-_LAGS, _WINDOWS, _LENGTH = (1, 2, 8), 200, 100
+_LAGS, _WINDOWS, _LENGTH, _MOST_GAINS = (1, 2, 8), 200, 100, 256
 _EXACT, _AT_LIMIT = 0.004, 1e-4
 """In half ranges."""
 _TRACKING = (1.0, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01)
@@ -73,6 +74,7 @@ def scaled_limits(spec: Spec) -> tuple[Any, Any]:
     return (low - centre) / radius, (high - centre) / radius
 
 
+@threadpool_limits.wrap(1)
 def recover(logs: Logs, spec: Spec) -> LawConfig | None:
     """None unless such a law, left to itself, repeats the logged actions on most stretches."""
     rng, limits = np.random.default_rng(0), scaled_limits(spec)
@@ -89,7 +91,9 @@ def recover(logs: Logs, spec: Spec) -> LawConfig | None:
     seen, taken = steps.observation - centre, (steps.action - middle) / radius
     free = (taken > limits[0] + _AT_LIMIT) & (taken < limits[1] - _AT_LIMIT)
     fits = []
-    for lags in (x for x in _LAGS if 3 * x <= length):
+    for lags in (
+        x for x in _LAGS if 3 * x <= length and (x == 1 or x * len(centre) <= _MOST_GAINS)
+    ):
         past = seen[:, np.maximum(np.arange(length)[:, None] - np.arange(lags), 0)]
         # In the middle of a run, the first steps lack their past.
         past, own, usable = (x[:, (lags - 1) * logs.continuing :] for x in (past, taken, free))
@@ -98,8 +102,9 @@ def recover(logs: Logs, spec: Spec) -> LawConfig | None:
             for law in _anti_windups(base, (middle, radius)) if integrates else [base]:
                 fits.append(_tried(law, limits, past, own, usable, integrates))
     least = min((error for error, _ in fits), default=np.inf)
+    exact = min(_EXACT, 0.03 * taken.std(axis=(0, 1)).min())
     # The simplest that is about as good as any.
-    return next((law for error, law in fits if error <= min(1.5 * least + 1e-5, _EXACT)), None)
+    return next((law for error, law in fits if error <= min(1.5 * least + 1e-5, exact)), None)
 
 
 def _fitted(past: Any, taken: Any, free: Any, integrates: bool) -> LawConfig:

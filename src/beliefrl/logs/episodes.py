@@ -53,7 +53,9 @@ def _episode_order(rows: Rows) -> list[str]:
     """As numbers or as dates, if all names are such."""
     names = natural_order(rows.episodes)
     if all(map(_NUMBER.fullmatch, names)):
-        return sorted(names, key=lambda name: Decimal(name.replace("\N{MINUS SIGN}", "-")))
+        values = {Decimal(name.replace("\N{MINUS SIGN}", "-")): name for name in names}
+        # Beside 1.1, an episode 1.10 is the tenth of its kind.
+        return [values[x] for x in sorted(values)] if len(values) == len(names) else names
     return in_time_order(names, rows.config.dates, rows.name) or names
 
 

@@ -80,7 +80,9 @@ def _files(folder: Path) -> tuple[list[Path], list[Path]]:
         names = natural_order(x.name for x in folder.iterdir() if not x.name.startswith(_HIDDEN))
     entries = [folder / name for name in names]
     files = [x for x in entries if is_minari(x) or (x.is_file() and _has_suffix(x, _SUFFIXES))]
-    # A spreadsheet beside other logs is a summary, or a copy of one of them.
+    # Beside other logs, these are a summary, a model or a copy.
+    files = [x for x in files if not (_has_suffix(x, (".gz",)) and x.with_suffix("") in files)]
+    files = [x for x in files if not _has_suffix(x, _SHEETS + _HDF5)] or files
     files = [x for x in files if not _has_suffix(x, _SHEETS)] or files
     files = files or [x for x in entries if x.is_dir() and npy_files(x)]
     if not files and npy_files(folder):

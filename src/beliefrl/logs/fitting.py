@@ -39,7 +39,7 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
     rewards = _few_values(steps.reward, training)
     may_be_grid = rewards and action_space["kind"] == "discrete" and not logs.continuing
     unknown = config.observations == "auto" and observation_space is None
-    is_grid = unknown and may_be_grid and _is_grid(logs)
+    is_grid = unknown and may_be_grid and _is_grid(steps, training)
     if config.observations == "discrete" or is_grid:
         ranges = [_range(x, training) for x in (steps.observation, steps.next_observation)]
         low, high = np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
@@ -72,13 +72,17 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
     )
 
 
-def _is_grid(logs: Logs) -> bool:
+def _is_grid(steps: Any, counted: Any) -> bool:
     """Whether observations are whole numbers that fill most of a small range."""
-    seen = logs.steps.next_observation
-    states = np.prod(np.ptp(seen, axis=0).astype(float) + 1)
-    if states > MOST_STATES or (seen % 1).any() or (logs.steps.observation % 1).any():
+    low, high = _range(steps.next_observation, counted)
+    if (states := np.prod(high - low + 1)) > MOST_STATES:
         return False
-    return 2 * len(np.unique(seen[:: 1 + len(seen) // BLOCK_ROWS], axis=0)) > states
+    if any(
+        np.any(x % 1, where=counted[:, None]) for x in (steps.observation, steps.next_observation)
+    ):
+        return False
+    rows = np.flatnonzero(counted)[:: 1 + len(counted) // BLOCK_ROWS]
+    return 2 * len(np.unique(steps.next_observation[rows], axis=0)) > states
 
 
 def check_fit(logs: Logs, spec: Spec, family: str, tasks: Any = None) -> None:

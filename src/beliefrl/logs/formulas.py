@@ -17,7 +17,7 @@ _ROWS = 1 << 14
 
 
 def is_formula(reward: Any) -> bool:
-    return isinstance(reward, str) and ":" not in reward
+    return isinstance(reward, str) and not re.fullmatch(r".*:[^\[\]()]*", reward)
 
 
 def from_formula(text: str, names: dict[str, list[str]]) -> Relabel:

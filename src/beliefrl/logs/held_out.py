@@ -22,27 +22,26 @@ LEAST_HELD_OUT = 3
 def with_a_fifth_held_out(logs: Logs, least_steps: int) -> Logs:
     """A fifth of the tasks; or of few tasks the last fifth of each, in pieces that count as tasks.
 
-    Nothing is held out if a piece would have under `least_steps`.
+    A task stays whole if a piece of it would have under `least_steps`.
     """
     if (count := len(logs.tasks)) >= _ENOUGH_TASKS:
         stride = min(_SHARE, count // LEAST_HELD_OUT)
         return dataclasses.replace(logs, held_out=np.arange(count) % stride == stride - 1)
     edges, pieces = logs.borders[logs.first_episodes], -(-_PIECES // count)
-    shares = 1 - np.arange(pieces, 0, -1) / pieces / _SHARE
-    cuts = (edges[:-1, None] + np.diff(edges)[:, None] * shares).astype(int)
+    sizes, shares = np.diff(edges), 1 - np.arange(pieces, 0, -1) / pieces / _SHARE
+    cuts = (edges[:-1, None] + sizes[:, None] * shares).astype(int)
     if not logs.continuing:
         cuts = logs.borders[logs.episodes_of(cuts)]
-    starts = np.c_[edges[:-1], cuts].ravel()
-    if np.diff(starts, append=edges[-1]).min() < least_steps:
-        return logs
-    borders, owners = np.union1d(logs.borders, starts), np.repeat(np.arange(count), pieces + 1)
+    long_enough = np.diff(np.c_[edges[:-1], cuts, edges[1:]]).min(axis=1) >= least_steps
+    starts = np.union1d(edges[:-1], cuts[long_enough])
+    borders, owners = np.union1d(logs.borders, starts), np.searchsorted(edges, starts, "right") - 1
     return dataclasses.replace(
         logs,
         borders=borders,
         episode_task=np.searchsorted(starts, borders[:-1], "right") - 1,
         tasks=[logs.tasks[x] for x in owners],
         parameters=logs.parameters[owners],
-        held_out=np.arange(len(starts)) % (pieces + 1) > 0,
+        held_out=~np.isin(starts, edges),
     )
 
 

@@ -34,8 +34,8 @@ _NO_ESTIMATE = (
     "Test the agent before use, with `beliefrl evaluate RUN --env ENV`."
 )
 _OWN_TASKS = (
-    "There are too few tasks to hold any out, so the last fifth of each is. The estimate then holds "
-    "for these tasks alone. On others, the agent may be worse than their controller."
+    "There are too few tasks to hold any out, so the last fifth of each is. The estimate then "
+    "holds for these tasks alone. On others, the agent may be worse than their controller."
 )
 _TOO_FEW = f"that takes {LEAST_HELD_OUT} held-out tasks, or longer logs"
 _NO_REPLAY = "that takes one controller, with a dither on its real actions"

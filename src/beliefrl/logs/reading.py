@@ -32,7 +32,9 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
     """Where the table has no rewards, they are all 0 and the logs are not `rewarded`."""
     path = resolve(data)
     sources, notes = open_tables(path, config)
-    tables = [(x, match_roles(x.header, config.columns, x.name)) for x in sources]
+    tables = [
+        (x, match_roles(x.header, config.columns, x.name, bool(config.continuing))) for x in sources
+    ]
     for source, roles in tables:
         notes += [*source.notes, *_about_unused(source, roles, alone=len(tables) == 1)]
     first, roles = tables[0]
@@ -51,6 +53,11 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
     pa.default_memory_pool().release_unused()
     notes += rows.finish()
     has_stretches = bare and (config.continuing or not ends.restarts(rows))
+    if bare and not has_stretches:
+        notes.append(
+            f"The column {first.header[roles['step'][0]].strip()} starts again and again, which is "
+            "taken to begin episodes. If those are repeated rows, give --data.continuing true."
+        )
     if has_stretches and config.continuing is False:
         raise UsageError(f"{first.name} marks no episodes, so data.continuing cannot be false.")
     borders = sort_rows(rows, by_step=has_stretches or "episode" in roles)

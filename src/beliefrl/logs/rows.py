@@ -140,7 +140,12 @@ class Rows:
                 final = np.isnan(self.arrays["action"][rows, 0])
                 self.arrays[role][rows] = cells.flags(column, where, may_be_empty=final)
             case "step":
-                seconds = self.times.read(column, rows)
+                dated, seconds = self.times.had_dates, self.times.read(column, rows)
+                if entry and dated and self.times.had_dates:
+                    raise UsageError(
+                        f"{where(0)} has a date, as another column does. "
+                        "Name one with --data.columns.time."
+                    )
                 values = numbers.parse(column, where) if seconds is None else seconds
                 cells.require_finite(values, column, where, _A_STEP)
                 # A date and a time of day may have a column each.

@@ -11,6 +11,8 @@ from beliefrl.logs.config import DataConfig
 from beliefrl.logs.rows import Rows
 
 _JITTER, _MOST_UNEVEN, _HOUR = 0.5, 0.2, 3600
+_MARKER = 30
+"""Usual ranges away from that range."""
 
 
 def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[str]]:
@@ -25,6 +27,7 @@ def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[
         del arrays["step"]
     if config.action_row == "next":
         arrays["action"][:-1] = arrays["action"][1:]
+    notes += _drop_markers(rows)
     seen = ~np.isnan(arrays["obs"]).any(axis=1)
     is_step = np.append(follows, False) & seen & np.roll(seen, -1)
     for role in arrays.keys() & {"action", "reward", "next_obs"}:
@@ -50,6 +53,27 @@ def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[
         notes,
         [f"rows come {rate}", f"an action answers the observation in the {acted}"],
     )
+
+
+def _drop_markers(rows: Rows) -> list[str]:
+    """Some historians write a number such as -9999 where they have none."""
+    notes = []
+    for role in ("obs", "action"):
+        for entry, column in enumerate(rows.arrays[role].T):
+            if np.isnan(some := column[:: 1 + len(column) // 100_000]).all():
+                continue
+            low, high = np.nanquantile(some, [0.02, 0.98])
+            far = _MARKER * max(high - low, abs(low) / 10, abs(high) / 10)
+            wild = (column < low - far) | (column > high + far)
+            # A real excursion passes through many values.
+            if high > low and 0 < len(np.unique(column[wild])) <= 2:
+                notes.append(
+                    f"{rows.place(row := int(wild.argmax()), role, entry)} is {column[row]:g}, far "
+                    f"from the usual {low:.3g} to {high:.3g}. {wild.sum():,} such cells are taken "
+                    "as gaps."
+                )
+                column[wild] = np.nan
+    return notes
 
 
 def _one_period_apart(rows: Rows, same_unit: Bool[np.ndarray, " pair"]) -> tuple[float, Any]:

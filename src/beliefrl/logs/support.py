@@ -17,6 +17,8 @@ LEAST_STEPS, MOST_SIGNALS, LEAST_DITHER = 2000, 256, 0.005
 _ROWS, _TASKS, _FEATURES, _OUTPUTS = 20_000, 32, 600, 4
 _LAGS = (8, 16, 32)
 _CLEARLY = 0.01
+_SURE = 5.0
+"""Standard errors."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,8 @@ class Support:
     """Whether one controller explains all tasks about as well as one for each."""
     told_task: bool = False
     """Whether an episode's first action depends on the task, beyond what the observation shows."""
+    felt: bool = True
+    """Whether the plant answers to that part. It does not to the noise of a valve's sensor."""
     late_actions: bool = False
     """Whether actions follow from earlier observations alone, and not from their own row's."""
     lags: int = 1
@@ -40,6 +44,10 @@ class Support:
     """Whether knowing the task helps to predict them."""
     pays_by_state: bool = False
     """Whether a reward follows from the task and a discrete next observation."""
+
+    @property
+    def is_dithered(self) -> bool:
+        return self.felt and min(self.variation) >= LEAST_DITHER
 
 
 class _Sample(NamedTuple):
@@ -137,7 +145,7 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
     )
     recent = np.hstack([recent, sample.actions[:, 1:3].reshape(len(x), -1)])
     variation: list[float] = []
-    alike, late = True, bool(lags)
+    alike, felt, late = True, True, bool(lags)
     for entry, count in enumerate(spec.action_categories):
         if count:
             wrong = np.abs(_beyond_trees(recent, taken[:, entry])) >= 0.5
@@ -147,7 +155,10 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
         free = (
             (both > low[entry] + 1e-3 * radius[entry]) & (both < high[entry] - 1e-3 * radius[entry])
         ).all(axis=1)
-        free |= free.sum() < 10 * x.shape[1]
+        if free.mean() < 0.02:
+            # It is constant, or only switches between its limits.
+            variation, late = [*variation, 0.0], False
+            continue
         y, task = taken[free, entry, None] / (2 * radius[entry]), sample.task[free]
         shared = _spread((left := _robust_residuals(x[free], y))[:, 0])
         if entry < _OUTPUTS and shared > 1e-3:
@@ -160,11 +171,31 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
         ]
         own = min(shared, float(np.median(each))) if each else shared
         variation.append(own)
+        felt &= _is_felt(logs, sample.rows[free], left[:, 0])
         alike &= shared < 1.5 * own + 2e-3
         late &= (
             _spread(_robust_residuals(x[free, size:], y)[:, 0]) < 1.002 * _spread(left[:, 0]) + 1e-5
         )
-    return Support(variation=tuple(variation), alike=bool(alike), late_actions=bool(late))
+    return Support(
+        variation=tuple(variation), alike=bool(alike), felt=felt, late_actions=bool(late)
+    )
+
+
+def _is_felt(logs: Logs, rows: Any, surprises: Float[np.ndarray, " row"]) -> bool:
+    """Whether any later change in a signal goes with them by more than chance could make it."""
+    steps, ends = logs.steps, logs.borders[logs.episodes_of(rows) + 1]
+    surprises = np.clip(surprises, *np.quantile(surprises, [0.02, 0.98]))
+    surprises, so_far = surprises - surprises.mean(), 0.0
+    for later in range(_LAGS[-1]):
+        at = np.minimum(rows + later, ends - 1)
+        change = (steps.next_observation[at] - steps.observation[at]) * (rows + later < ends)[
+            :, None
+        ]
+        so_far = so_far + change
+        products = surprises[:, None] * np.c_[change, so_far]
+        if (np.abs(products.sum(axis=0)) > _SURE * np.linalg.norm(products, axis=0)).any():
+            return True
+    return False
 
 
 def _about_signals(support: Support, sample: _Sample, most: int) -> Support:
@@ -188,7 +219,7 @@ def _about_signals(support: Support, sample: _Sample, most: int) -> Support:
             break
         replayed = replayed[stay]
     kept, derived = _sums(sample.change, replayed)
-    if min(support.variation) < LEAST_DITHER and (
+    if not support.is_dithered and (
         len(replayed) == size or _sums(sample.change, replayed, False)[1]
     ):
         # With no dither, a whole loop may follow from its own past, though its actions move it.

@@ -20,7 +20,11 @@ _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct",
 _DATE = r"\d{1,4}[-./ ](?:\d{1,2}|[A-Za-z]{3})[-./ ]\d{1,4}"
 _CLOCK = r"(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))?[\pZ]?(?P<half>[AaPp][Mm])?"
 _ZONE = r" ?(?:Z|UTC|GMT)?(?:(?P<zh>[+-]\d\d):?(?P<zm>\d\d)?)?"
-_TIME = rf"^(?P<date>{_DATE})?[T, ]*(?:{_CLOCK}{_ZONE})?$"
+_TIME = rf"^(?:(?P<days>\d+) days?)?(?P<date>{_DATE})?[T, ]*(?:{_CLOCK}{_ZONE})?$"
+_OTHER_FORMS = (
+    (r"^((?:19|20)\d\d)(\d\d)(\d\d)[T ]?(\d\d)(\d\d)(\d\d)$", r"\1-\2-\3 \4:\5:\6"),
+    (r"^([A-Za-z]{3})[a-z]*\.? (\d\d?),? (\d{4})", r"\2 \1 \3"),
+)
 _ORDERS = ("day_first", "month_first")
 
 
@@ -32,15 +36,20 @@ class Times:
         self._order = order
         self._dates: dict[str, int] = {"": 0}
         self._dated: list[tuple[slice, Any]] = []
+        self.had_dates = False
+        """Whether the last column did, and not only times of day."""
         self.found = False
         """Whether there were any times, and not only numbers."""
 
     def read(self, column: Any, rows: slice) -> Float[np.ndarray, " row"] | None:
         """None if it holds no times, and NaN for a cell that is none. `finish` adds the dates."""
-        column = decoded(column)
+        column, self.had_dates = decoded(column), False
         if is_text(column):
             column = pc.utf8_trim(column, ' \t"\N{NO-BREAK SPACE}')
             column = pc.if_else(pc.equal(column, ""), None, column)
+            for pattern, usual in _OTHER_FORMS:
+                if pc.any(pc.match_substring_regex(column[:16], pattern)).as_py():
+                    column = pc.replace_substring_regex(column, pattern, usual)
             if not pc.any(pc.match_substring_regex(column[:16], rf"^{_DATE}|\d:\d\d")).as_py():
                 return None
         elif not pa.types.is_temporal(column.type):
@@ -53,7 +62,9 @@ class Times:
             with suppress(pa.ArrowException):
                 # Arrow takes long to fail on a whole column.
                 pc.cast(column[:1], kind)
-                return _numbers(pc.cast(pc.cast(column, kind), pa.int64())) / 1e9
+                nanoseconds = pc.cast(pc.cast(column, kind), pa.int64())
+                self.had_dates = pa.types.is_timestamp(kind)
+                return _numbers(nanoseconds) / 1e9
         return self._parse(pc.cast(column, pa.string()), rows)
 
     def finish(self, seconds: Float[np.ndarray, " row"], about: str) -> None:
@@ -78,6 +89,7 @@ class Times:
         known = [self._dates.setdefault(x, len(self._dates)) for x in dates.dictionary.to_pylist()]
         codes = np.array(known, np.min_scalar_type(len(self._dates)))[dates.indices.to_numpy()]
         self._dated.append((rows, codes))
+        self.had_dates, seconds = bool(codes.any()), seconds + DAY * number("days")
         return np.where(np.asarray(parts.is_valid()), seconds, np.nan)
 
     def _days(self, about: str) -> Float[np.ndarray, " date"]:
@@ -97,6 +109,9 @@ class Times:
 def in_time_order(names: Iterable[str], order: str, about: str) -> list[str] | None:
     """None unless all of them are dates or times."""
     names, times = list(names), Times(order)
+    # 1-2-10 and 1.2.10 are more likely to be numbered runs.
+    if not all(re.search(r"\d{4}|[/:A-Za-z]", name) for name in names):
+        return None
     seconds = times.read(pa.array(names, pa.string()), slice(None))
     if seconds is None or np.isnan(seconds).any():
         return None

@@ -21,13 +21,15 @@ class LoggedWindows(LoggedTrials):
         super().__init__(logs, spec, tasks)
         self.length = windows * spec.trial_steps
         lengths = logs.lengths
-        starts = np.maximum(lengths - self.length + 1, 1)
+        self._starts = np.maximum(lengths - self.length + 1, 1)
         # So that each step is about equally likely, in a short stretch as in a long one.
         self._chances = np.pad(np.minimum(lengths, lengths**2 / self.length).cumsum(), (1, 0))
-        self._starts = starts
+        # A task with less than one trial's steps counts for less.
+        shares = np.minimum(self._chances[self._end] - self._chances[self._first], self.length)
+        self._shares = shares / shares.sum()
 
     def draw(self, rng: np.random.Generator, count: int, mixed: bool = True) -> Trials:
-        hosts = rng.integers(len(self._tasks), size=count)
+        hosts = rng.choice(len(self._tasks), count, p=self._shares)
         low, high = (self._chances[x[hosts]] for x in (self._first, self._end))
         stretches = np.searchsorted(self._chances, rng.uniform(low, high), "right") - 1
         stretches = np.minimum(stretches, self._end[hosts] - 1)

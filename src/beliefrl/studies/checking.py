@@ -149,12 +149,15 @@ class Checker:
         settings |= _frames(study) | env.settings | _frames(env) | entry.settings | _frames(entry)
         name = absolute_reference(env.env) if isinstance(env.env, str) else None
         newer = untuned_settings(method, entry.preset, name, spec).keys()
-        if newer - self._stored.get(cell_key(env.name, entry.name), newer):
+        stored = self._stored.get(cell_key(env.name, entry.name))
+        # One that is older than the judging of logs goes on without that.
+        unjudged = {"data.judge": False} if data and stored and "data.judge" not in stored else {}
+        if stored is not None and newer - stored:
             # A study that is older than these defaults goes on without them.
             of_preset = preset_settings(method, entry.preset, name)
             settings = {name: defaults[name] for name in newer} | of_preset | settings
         # Methods and seeds are compared at equal budgets.
-        setup = tried(settings := {"run.stop": "frames"} | settings)
+        setup = tried(settings := {"run.stop": "frames"} | unjudged | settings)
         if study.evaluate.split == "both" and not setup.record.spec.task_classes:
             raise UsageError("evaluate.split = both needs a family with classes. Use test.")
         if (
@@ -174,10 +177,11 @@ class Checker:
             facts |= {"search": candidates, "search.seeds": study.tuning_seeds}  # type: ignore[dict-item]
             facts["search.split"] = study.search.split
         arguments = {"method": absolute_reference(entry.method), "preset": entry.preset}
+        of_data = setup.record.logs.get("settings", section(settings, "data."))
         return self._cell(
             setup,
             env,
-            facts | setup.record.logs.get("settings", section(settings, "data.")),
+            facts | {name: x for name, x in of_data.items() if name not in unjudged},
             [entry.method, reward],
             [Path(data)] if data else [],
             kind="train",

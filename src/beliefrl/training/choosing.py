@@ -36,7 +36,7 @@ def choose(
 ) -> Choice:
     """`borel` hands the logs of one controller to `hindsight`, unless it was given settings that
     only it has."""
-    if method not in _JUDGED or preset not in ("default", "none"):
+    if method not in _JUDGED or preset not in ("default", "none") or not opened.config.judge:
         return Choice(method, {}, [], [])
     # Only now, so that online runs do not wait for scikit-learn.
     from beliefrl.logs.advice import advise
@@ -47,6 +47,8 @@ def choose(
         settings = dict(advice.for_hindsight)
         if settings.get("model.frames") == 0:
             settings["run.frames"] = find_method("hindsight").defaults(spec).run.frames // 2
+        if any(x.startswith(("model.", "imitation.", "improvement.")) for x in given):
+            settings = {name: x for name, x in settings.items() if not name.startswith("law.")}
         if "law.gains" in settings:
             settings |= {"run.frames": 1, "run.evaluations": 1}
         if (settings | dict(given)).get("improvement.dither"):
@@ -64,7 +66,9 @@ def choose(
         return Choice(method, settings, [], [warning])
     if has_function(opened, reward) and not is_formula(reward):
         settings.pop("mixing.rewards", None)
-    if advice.is_grid and preset == "default" and not is_tuned(find_method(method), env_name):
+    # Other settings of the user's may not fit the grid's.
+    is_plain = preset == "default" and all(x.startswith(("run.", "mixing.")) for x in given)
+    if advice.is_grid and is_plain and not is_tuned(find_method(method), env_name):
         settings = preset_settings(find_method(method), preset, "gridworld") | settings
     chosen = not any(given.get(name, x) != x for name, x in advice.for_borel.items())
     return Choice(method, settings, advice.reasons * chosen, [])

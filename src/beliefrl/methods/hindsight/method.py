@@ -201,19 +201,17 @@ class Hindsight(AgentLearner):
             member = jax.tree.map(lambda leaf: leaf[number], plant.members)
             policy = state.policy.with_params(params)
             own, excess = replay(plant, member, policy, logged, noise, config.mismatch)
-            lead = (own.reward - logged.steps.reward).mean(where=logged.valid)
-            stray = distance(policy, own.action + excess, logged.steps.action).mean(
-                where=logged.valid
-            )
+            lead = logged.mean(own.reward - logged.steps.reward)
+            stray = logged.mean(distance(policy, own.action + excess, logged.steps.action))
             cost = config.faithfulness * stray
             if config.dither:
                 dithers = (own.action - logged.steps.action) / jnp.array([[config.dither]]) / 2
                 # Beyond a limit, nothing else has a gradient.
                 costs = config.caution * dithers**2 + _OVERSHOOT * excess**2
-                cost = costs.mean(axis=-1).mean(where=logged.valid)
+                cost = logged.mean(costs.mean(axis=-1))
             returns = {
                 "replay/lead": lead,
-                "replay/logged": logged.steps.reward.mean(where=logged.valid),
+                "replay/logged": logged.mean(logged.steps.reward),
             }
             metrics = {name: x * self.spec.trial_steps for name, x in returns.items()}
             return cost - lead / scale, metrics | {"replay/stray": stray}
@@ -267,7 +265,7 @@ class Hindsight(AgentLearner):
     def _model_losses(self, state: HindsightState, members: Member, trials: Trials) -> Metrics:
         logged = self._stretches(state, trials)
         fits = jax.vmap(lambda member: state.plant.fits(member, *logged))(members)
-        dynamics, reward = (x.loss.mean(axis=0).sum() / logged.valid.sum() for x in fits)
+        dynamics, reward = (x.loss.mean(axis=0).sum() / logged.size for x in fits)
         return {"loss/dynamics": dynamics, "loss/reward": reward}
 
     def _imitation_error(self, policy: PPOPolicy, trials: Trials) -> Array:

@@ -32,6 +32,14 @@ class Stretches(NamedTuple):
         whole = Stretches(trials.steps, plant.pasts(trials.steps), trials.valid)
         return jax.tree.map(lambda x: x[:, plant.config.lags * continuing :], whole)
 
+    @property
+    def size(self) -> Array:
+        """At least 1, though short stretches may have no step left."""
+        return jnp.maximum(self.valid.sum(), 1)
+
+    def mean(self, values: Float[Array, "trial time"]) -> Array:
+        return values.sum(where=self.valid) / self.size
+
 
 class Replayed(NamedTuple):
     steps: Transition
