@@ -177,7 +177,7 @@ def render(results: Results) -> str:
         closed = each(
             [(x["return"] - fixed) / (learned - fixed) for x in dithered], "{:.0%}".format
         )
-        minutes = f"{max(x['seconds'] for x in dithered) / 60:.1f}"
+        minutes = f"{np.median([x['seconds'] for x in dithered]) / 60:.1f}"
         gains.append(
             [name, f"{fixed:.1f}", f"{learned:.1f}", shown(plain), shown(dithered), closed, minutes]
         )

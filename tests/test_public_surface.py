@@ -38,7 +38,8 @@ def choices(name, kind):
 def choices_among(config, prefix=""):
     for name, kind in typing.get_type_hints(type(config)).items():
         if dataclasses.is_dataclass(value := getattr(config, name, None)):
-            yield from choices_among(value, f"{prefix}{name}.")
+            is_setting = any(x.startswith(f"{name}.") for x in flatten(config))
+            yield from choices_among(value, f"{prefix}{name}.") if is_setting else ()
         else:
             yield from choices(prefix + name, kind)
 

@@ -52,7 +52,11 @@ def cases():
 def test_a_method_survives_a_kill_and_exports_what_it_learned(tmp_path, method, kind, form):
     env, settings = f"targets:{kind}_{form}", SHORT | MORE.get(method, {})
     named = {"method": method} if method == OUTSIDE else {}
-    data = targets.random_logs(form, tmp_path / "logs.csv") if method == "borel" else None
+    data = (
+        targets.random_logs(form, tmp_path / "logs.csv")
+        if method in ("borel", "hindsight")
+        else None
+    )
     whole = beliefrl.train(
         method, env, out=tmp_path / "whole", data=data, config=settings, progress=False
     )

@@ -34,7 +34,7 @@ from beliefrl.store.folder import Folder
 from beliefrl.training.setup import plan
 
 ARCHIVES = TESTS / "released"
-UNRELEASED = {"rl2-off-policy"} if version("beliefrl") == "0.1.0" else set()
+UNRELEASED = {"rl2-off-policy", "hindsight"} if version("beliefrl") == "0.1.0" else set()
 LOGS = ("logs.csv", "logs.parquet", "logs.npz")
 ENVS = dict.fromkeys(built_in(), "gridworld") | {"drqv2": "pixel-pendulum", "sdvt": "relay"}
 ENVS |= dict.fromkeys(("rl2", "ldm", "borel", "mql", "sac"), "semicircle")

@@ -131,7 +131,7 @@ def _anti_windups(law: LawConfig, scaling: tuple[Any, Any]) -> list[LawConfig]:
     # An integral may be held within the action's limits, or as far on both sides of zero.
     middles = (gains @ law.centre - x for x in (0, scaling[0] / scaling[1]))
     return [
-        *(replace(law, freeze=x) for x in ("saturated", "pushing", "never")),  # type: ignore[arg-type]
+        *(replace(law, freeze=x) for x in ("saturated", "pushing", "never")),
         *(replace(law, tracking=x) for x in _TRACKING),
         *(replace(law, clamp=tuple(x.tolist())) for x in middles),
     ]
