@@ -56,7 +56,7 @@ def plain(name: str) -> str:
 def header_likeness(row: Sequence[str], names: ColumnNames) -> tuple[int, int]:
     """(the roles that it would fill, its words). Titles may stand above a header."""
     words, count = [cell for cell in row if _LETTER.search(cell) or cell in ("e", "E")], 0
-    for role, stems in _SPELLINGS.items():
+    for role, stems in _SPELLINGS.items() if words else ():
         with suppress(UsageError):
             count += bool(_find(role, stems + _GUESSES.get(role, ()), words, names, ""))
     return count, len(words)

@@ -55,7 +55,8 @@ def open_csv(path: Path, config: DataConfig) -> Source:
     if most_rows * max(map(len, lines)) > 16 * _CHUNK:
         # Arrow holds 32 blocks at once, and each must have room for a row.
         block = max(_CHUNK // 8, 16 * max(map(len, lines)))
-    reader = _Rows(path, encoding, delimiter, header, above, block)
+    lined_up = delimiter == " " and any(re.search(r"^ |  | $", x) for x in lines[above:])
+    reader = _Rows(path, encoding, delimiter, header, above, block, lined_up)
     return Source(
         name=str(path),
         header=header,
@@ -129,7 +130,14 @@ def _find_header(lines: list[str], names: ColumnNames) -> tuple[list[str], int, 
     if all(_NUMBERS_ONLY.fullmatch(line) for line in lines if line):
         delimiter = next((x for x in ";\t|, " if x in lines[0].strip()), ",")
         return [f"column_{x + 1}" for x in range(len(cells(0, delimiter)))], 0, delimiter
-    line, delimiter = max(itertools.product(range(len(lines)), _DELIMITERS), key=likeness)
+    # A folder may have thousands of files, whose header is mostly their first line.
+    line, delimiter = max(itertools.product([0], _DELIMITERS), key=likeness)
+    if (
+        likeness((0, delimiter))[0] < 2
+        or len(cells(0, delimiter)) != len(cells(1, delimiter))
+        or (delimiter == " " and not _NUMBERS_ONLY.fullmatch(lines[1]))
+    ):
+        line, delimiter = max(itertools.product(range(len(lines)), _DELIMITERS), key=likeness)
     header, below = cells(line, delimiter), next(filter(str.strip, lines[line + 1 :]), "")
     # Its header is the user's own text, and may be divided otherwise than its rows.
     if delimiter not in below and _NUMBERS_ONLY.fullmatch(below):
@@ -169,10 +177,18 @@ class _SingleSpaces(io.RawIOBase):
 
 class _Rows:
     def __init__(
-        self, path: Path, encoding: str, delimiter: str, header: list[str], above: int, block: int
+        self,
+        path: Path,
+        encoding: str,
+        delimiter: str,
+        header: list[str],
+        above: int,
+        block: int,
+        lined_up: bool,
     ) -> None:
         self._path, self._encoding, self._delimiter = path, encoding, delimiter
         self._header, self._above, self._block = header, above, block
+        self._lined_up = lined_up
         self._skipped: list[int] = []
         self._ragged: Any = None
 
@@ -203,7 +219,7 @@ class _Rows:
     def _open(self) -> Any:
         columns = [str(position) for position in range(len(self._header))]
         encoding = re.sub("[-_]sig$", "", self._encoding)
-        lined_up = self._delimiter == " "
+        lined_up = self._lined_up
         return pyarrow.csv.open_csv(
             _SingleSpaces(_text(self._path, self._encoding)) if lined_up else _bytes(self._path),
             pyarrow.csv.ReadOptions(

@@ -167,14 +167,20 @@ def _from_hdf5(
     storage = import_extra("minari.dataset._storages.hdf5_storage", "minari")
     names = ("observations", "actions", "rewards", "terminations", "truncations")
     with h5py.File(folder / "data" / "main_data.hdf5", "r", locking=False) as file:
+        # Each episode is read once, and HDF5 would keep hundreds of megabytes about them.
+        cache = file.id.get_mdc_config()
+        cache.min_size = cache.initial_size = cache.max_size = 1 << 20
+        cache.set_initial_size = True
+        file.id.set_mdc_config(cache)
         for number in range(dataset.total_episodes):
             group = h5py.Group(own := h5py.h5g.open(file.id, f"episode_{number}".encode()))
+            stored = group.attrs
             attributes: list[bytes] = []
             h5py.h5a.iterate(own, attributes.append)
             wanted = (
                 x for x in map(bytes.decode, attributes) if x.split("/")[0] in (*keys, "options")
             )
-            about = storage.unflatten_dict({x: group.attrs[x] for x in wanted})
+            about = storage.unflatten_dict({x: stored[x] for x in wanted})
             infos = group["infos"] if own.links.exists(b"infos") else {}
             arrays = {name: read(own, name) for name in names}
             infos = {x: first(infos[x]) for x in keys if x in infos}
