@@ -154,7 +154,8 @@ def other_logs(scratch: Path) -> list[Results]:
 def going_on(offline: Path, name: str, seed: int, cores: list[int]) -> Results:
     """With a third of the frames of a run from scratch. `least` is its worst evaluation."""
     out, frames = offline.with_name(f"online{seed}"), peers()[name][seed]["frames"] // 3
-    plants.train(name, out, seed, cores, "--init", str(offline), "--frames", str(frames))
+    flags = ("--init", str(offline), "--frames", str(frames), "--run.default-agent", "last")
+    plants.train(name, out, seed, cores, *flags)
     curve = pd.read_csv(out / "metrics.csv")["eval/return"].dropna()
     found = {"first": curve.iloc[0], "least": curve.min(), "last": curve.iloc[-1]}
     return found | {"return": plants.score(plants.plant_of(name), plants.of_run(out))}

@@ -75,7 +75,7 @@ def infer_spec(logs: Logs, config: DataConfig) -> Spec:
 def _is_grid(steps: Any, counted: Any) -> bool:
     """Whether observations are whole numbers that fill most of a small range."""
     low, high = _range(steps.next_observation, counted)
-    if (states := np.prod(high - low + 1)) > MOST_STATES:
+    if (states := np.prod(high - low + 1)) > MOST_STATES or len(low) < 2:
         return False
     if any(
         np.any(x % 1, where=counted[:, None]) for x in (steps.observation, steps.next_observation)

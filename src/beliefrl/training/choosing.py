@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from beliefrl.envs.spec import Spec
 from beliefrl.logs.formulas import is_formula
 from beliefrl.logs.offline import Opened, Reward, has_function
 from beliefrl.methods.registry import find_method, is_tuned, preset_settings
@@ -64,7 +65,12 @@ def choose(
             "worse than the controller."
         )
         return Choice(method, settings, [], [warning])
-    if has_function(opened, reward) and not is_formula(reward):
+    # Phases whose lengths are given leave no room for one more.
+    is_planned = "belief.pretrain_frames" in given and "reward_model.frames" not in given
+    relabels = has_function(opened, reward) and not is_formula(reward)
+    if is_planned and not relabels and settings.pop("mixing.rewards", None):
+        return Choice(method, settings, [], [])
+    if relabels:
         settings.pop("mixing.rewards", None)
     # Other settings of the user's may not fit the grid's.
     is_plain = preset == "default" and all(x.startswith(("run.", "mixing.")) for x in given)
@@ -74,11 +80,12 @@ def choose(
     return Choice(method, settings, advice.reasons * chosen, [])
 
 
-def gentler(settings: Mapping[str, Any]) -> dict[str, Any]:
+def gentler(settings: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
     """For a start from a run: steps and noise that suit a blank agent would undo a good one."""
     changed = {
         name: factor * settings[name] for name, factor in _GENTLER.items() if name in settings
     }
     if "policy.initial_log_std" in settings:
         changed["policy.initial_log_std"] = settings["policy.initial_log_std"] - _QUIETER
-    return changed
+    # The start is among the agents, so the run cannot end below it. Test classes choose nothing.
+    return changed | ({} if spec.task_classes else {"run.default_agent": "best"})

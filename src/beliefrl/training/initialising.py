@@ -34,7 +34,7 @@ from beliefrl.training.checkpoints import Progress, Restored
 from beliefrl.training.choosing import SLOWER_BELIEF
 from beliefrl.training.setup import Setup
 
-_ROUNDS, _REMEMBERED, _STEPS, _BATCH_FRAMES = 32, 8, 64, 1600
+_ROUNDS, _REMEMBERED, _STEPS, _BATCH_FRAMES = 32, 8, 2048, 1600
 _RATE = 4e-3
 
 
@@ -110,7 +110,7 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
     assert collector is not None
     spec, count = setup.record.spec, setup.config.run.trials_per_iteration
     state = learner.lengthened(_with_weights(fresh.state, start.weights), spec.trial_steps)
-    adam, lessons = adam_state(state.policy.ppo_params), deque[Any](maxlen=_REMEMBERED)
+    adam, lessons = adam_state(_pupil(state.policy).ppo_params), deque[Any](maxlen=_REMEMBERED)
     # Their updates need trials that are played in ways of their own.
     is_plain = not (isinstance(learner, Branches | Imagines) or setup.limits)
     phases = (learner.phases[0], learner.phases[-is_plain])
@@ -118,13 +118,9 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
     imitate, frames = compile_program(_imitate), 0
     rounds = int(np.clip(setup.config.run.frames // (4 * count * spec.trial_steps), 1, _ROUNDS))
     own = state.policy.config
-    if own.belief is not None:
-        # For now imitation undoes any harm, so the belief can learn at its usual pace.
-        rate = min(own.belief.learning_rate / SLOWER_BELIEF, _RATE / 2)
-        faster = dataclasses.replace(
-            own, belief=dataclasses.replace(own.belief, learning_rate=rate)
-        )
-        state = state.replace(policy=state.policy.replace(config=faster))
+    # For now imitation undoes any harm, so the belief can learn at its usual pace.
+    pace = own.belief and min(own.belief.learning_rate / SLOWER_BELIEF, _RATE / 2)
+    state = state.replace(policy=_with_belief(state.policy, learning_rate=pace))
     for done in range(rounds):
         rng = generator(setup.record.seed, Stream.INIT, 1 + done)
         players = _Taught(state.policy, start.teacher, jnp.asarray(done < rounds // 4))
@@ -134,7 +130,7 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
         state = (update if done else measure)(state, trials, draw_key(rng))[0]
         lessons.extend([jax.device_get(played)] * (1 if done else _REMEMBERED))
         size = int(np.clip(_BATCH_FRAMES // spec.trial_steps, 4, 64))
-        rows = rng.integers(_REMEMBERED * count, size=(_STEPS, size))
+        rows = rng.integers(_REMEMBERED * count, size=(_STEPS // max(rounds, 4), size))
         rate = np.float32(_RATE * (1 - done / rounds) * min(1, (done + 1) / 2))
         policy, adam = imitate(state.policy, adam, joined(lessons), rows, rate)
         state, frames = state.replace(policy=policy), frames + int(np.sum(played.valid))
@@ -144,6 +140,18 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
         unevaluated={"iteration": 1, "frames": frames},
         padding=Padding(lengths=[spec.trial_steps], planned=spec.trial_steps),
     )
+
+
+def _with_belief(policy: Any, **settings: Any) -> Any:
+    if (belief := policy.config.belief) is None:
+        return policy
+    belief = dataclasses.replace(belief, **settings)
+    return policy.replace(config=dataclasses.replace(policy.config, belief=belief))
+
+
+def _pupil(policy: Any) -> Any:
+    """Imitation trains the memory too, even where PPO does not."""
+    return _with_belief(policy, policy_gradient=True)
 
 
 def _with_weights(state: Any, source: Policy | None) -> Any:
@@ -156,10 +164,12 @@ def _with_weights(state: Any, source: Policy | None) -> Any:
 
 
 def _imitate(policy: Any, adam: AdamState, lessons: Trials, rows: Array, rate: Array) -> Any:
+    pupil = _pupil(policy)
+
     def loss(params: Params, drawn: Array) -> tuple[Array, Any]:
         trials = jax.tree.map(lambda leaf: leaf[drawn], lessons)
         notes, shown = trials.extras
-        actions = policy.evaluate_sequences(params, trials._replace(extras=notes))[0]
+        actions = pupil.evaluate_sequences(params, trials._replace(extras=notes))[0]
         if any(policy.spec.action_categories):
             errors = -actions.log_prob(shown)
         else:
@@ -167,5 +177,5 @@ def _imitate(policy: Any, adam: AdamState, lessons: Trials, rows: Array, rate: A
         return (error := errors.mean(where=trials.valid)), {"error": error}
 
     options = Adam(rate, max_grad_norm=1.0, orthogonal=1.0)
-    params, adam, _ = descend(loss, policy.ppo_params, adam, rows, options)
+    params, adam, _ = descend(loss, pupil.ppo_params, adam, rows, options)
     return policy.with_params(params), adam

@@ -170,7 +170,9 @@ def plan(
         if choice.method != method:
             definition, method = find_method(choice.method), choice.method
     config: Any = override(preset_config(definition, preset, name, spec), choice.settings)
-    config = with_settings(override(config, gentler(flatten(config)) if from_run else {}), own)
+    config = with_settings(
+        override(config, gentler(flatten(config), spec) if from_run else {}), own
+    )
     if definition.from_logs and "run.trials_per_iteration" not in own:
         # So that even a short run gives each phase its iterations.
         most = max(1, config.run.frames // (_LEAST_ITERATIONS * spec.trial_steps))

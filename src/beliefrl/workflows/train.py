@@ -84,6 +84,8 @@ def train(
     if properties:
         # The return may well fall while the penalty rises.
         settings.setdefault("run.stop", "frames")
+        if init is not None:
+            settings.setdefault("run.default_agent", "last")
     folder.require_free()
     seed, origin = read_value("seed", seed, Natural), None
     if init is not None:
