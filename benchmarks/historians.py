@@ -55,7 +55,10 @@ def peers() -> Results:
 def online(name: str, scratch: Path) -> list[Results]:
     def job(seed: int, cores: list[int]) -> Results:
         trained = plants.train(name, out := scratch / str(seed), seed, cores)
-        return trained | {"return": plants.score(plants.plant_of(name), plants.of_run(out))}
+        return {
+            "frames": trained["frames"],
+            "return": plants.score(plants.plant_of(name), plants.of_run(out)),
+        }
 
     return side_by_side(job, SEEDS)
 
@@ -121,7 +124,7 @@ def learn(out: Path, name: str, seed: int, cores: list[int], *flags: str, **logs
     columns = write_table(file := out.with_suffix(".csv"), name, seed, **logs)
     asked = ("borel", "--data", file, *columns, "--out", out, "--seed", seed, *flags)
     done = execute(*BELIEFRL, "train", *asked, cores=cores)
-    found = {"seconds": done.seconds} | returns(name, plants.of_run(out))
+    found = returns(name, plants.of_run(out))
     if logs.get("bent"):
         found["controller"] = returns(name, logger(name, 0, seed, bent=True))["return"]
     if (estimate := beliefrl.Run(out).estimated_return) is not None:
@@ -178,9 +181,8 @@ def render(results: Results) -> str:
         closed = each(
             [(x["return"] - fixed) / (learned - fixed) for x in dithered], "{:.0%}".format
         )
-        minutes = f"{np.median([x['seconds'] for x in dithered]) / 60:.1f}"
         gains.append(
-            [name, f"{fixed:.1f}", f"{learned:.1f}", shown(plain), shown(dithered), closed, minutes]
+            [name, f"{fixed:.1f}", f"{learned:.1f}", shown(plain), shown(dithered), closed]
         )
         if rows := [x["init"] for x in dithered if "init" in x]:
             cells = (shown(rows, key) for key in ("first", "least", "last"))
@@ -210,7 +212,6 @@ def render(results: Results) -> str:
         "No dither, by seed",
         "A dither of 5%, by seed",
         "Gap closed",
-        "Minutes, one core",
     ]
     return "\n\n".join(
         [

@@ -143,7 +143,7 @@ class ReplaysLogs(Protocol):
 
     @property
     def replays_from(self) -> int | None:
-        """The frames after which the model can be asked; None if the logs cannot support one."""
+        """The frames after which that is worth asking; None if the logs cannot support one."""
 
     def replayed(self, state: PyTree, trials: Trials) -> tuple[Trials, Trials]:
         """(the steps that were replayed, what the policy made of them by each of several models)"""

@@ -160,6 +160,7 @@ def prepare(opened: Opened, config: Any, learner: Learner, reward: Reward) -> Of
         "settings": flatten(opened.config, "data."),
         "transitions": len(logs.steps.reward),
         "held_out": list(dict.fromkeys(logs.tasks[task] for task in held_out)),
+        "training_tasks": len(training),
         "rewards": source,
         "simulator": opened.env is not None,
         "warnings": warnings,

@@ -75,6 +75,22 @@ def metrics(run: RunData, title: str, caption: str, prefixes: tuple[str, ...]) -
     return Picture(title, caption, figure)
 
 
+def estimated_lead(run: RunData) -> Picture | None:
+    if "estimate/mean" not in run.metrics:
+        return None
+    rows = np.isfinite(run.metrics["estimate/mean"])
+    names = ("frames", "estimate/mean", "estimate/low", "estimate/high")
+    frames, mean, low, high = (run.metrics[name][rows] for name in names)
+    figure = Figure(figsize=(WIDTH, 2.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="Frames", ylabel="Lead on the logger")
+    axes.axhline(0, color="grey", linewidth=1)
+    axes.plot(frames, mean, "o-", ms=3, color=colour(0))
+    axes.fill_between(frames, low, high, color=colour(0), alpha=0.2, linewidth=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    caption = "In replays of held-out logs, with its 90% interval. The highest lower end is chosen."
+    return Picture("Estimated lead", caption, figure)
+
+
 def _references_of(run: RunData) -> References:
     """The stored ones are of the test tasks."""
     record = run.record

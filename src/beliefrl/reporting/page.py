@@ -125,10 +125,11 @@ def _scores(evaluation: Evaluation | None) -> tuple[str, str, str]:
 
 def _about_logs(run: RunData) -> str:
     logs = run.record.logs
+    trained_on = logs.get("training_tasks", run.record.spec.logged_tasks)
     facts = [
         f"{logs['transitions']:,} transitions from {logs['path']}, with "
-        f"{run.record.spec.logged_tasks} tasks to train on and {len(logs['held_out'])} held out.",
-        f"Source of rewards beside the logged ones: {logs['rewards']}.",
+        f"{trained_on} tasks to train on and {len(logs['held_out'])} held out.",
+        f"Source of rewards that were not logged: {logs['rewards']}.",
         *logs.get("choices", ()),
         *[str(run.estimate)] * (run.estimate is not None),
         *logs["warnings"],
@@ -156,10 +157,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         yield from _opening(run)
     if run.record.logs:
         yield _about_logs(run)
-        caption = (
-            "The agent's lead on the logger in replays of held-out logs, with its 90% interval."
-        )
-        yield html.picture(curves.metrics(run, "Estimated lead", caption, ("estimate/",)))
+        yield html.picture(curves.estimated_lead(run))
     if origin := run.record.init:
         yield html.note(f"Started from the agent of {origin['run']}.")
     if facts := run.record.adaptation:
@@ -202,7 +200,10 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     caption = "The policy's health, and the norms of each part's gradient and weights."
     yield html.picture(
         curves.metrics(
-            run, "Diagnostics", caption, ("policy/", "bonus/", "virtual/", "gradient/", "weights/")
+            run,
+            "Diagnostics",
+            caption,
+            ("policy/", "replay/", "bonus/", "virtual/", "gradient/", "weights/"),
         )
     )
     caption = "The same for the policy that is paid no bonus."

@@ -46,6 +46,7 @@ class _Logs(TypedDict):
     warnings: list[str]
     choices: NotRequired[list[str]]
     continuing: NotRequired[bool]
+    training_tasks: NotRequired[int]
 
 
 class _Init(TypedDict):

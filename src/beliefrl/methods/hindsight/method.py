@@ -232,7 +232,8 @@ class Hindsight(AgentLearner):
 
     @property
     def replays_from(self) -> int | None:
-        return (self.config.improvement.dither and self.config.model.frames) or None
+        config = self.config
+        return config.phase_ends[1] if config.improvement.dither and config.model.frames else None
 
     def replayed(self, state: HindsightState, trials: Trials) -> tuple[Trials, Trials]:
         logged = self._stretches(state, trials)
