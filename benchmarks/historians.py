@@ -15,6 +15,7 @@ from benchmarks.common import BELIEFRL, ROOT, Results, execute, main, side_by_si
 from benchmarks.families.loops import Loop, Motor
 
 PLANTS = (*plants.PLANTS, "exchanger")
+QUICK = tuple(x for x in PLANTS if x != "drive")
 GOING_ON = ("motor", "reactor", "tanks")
 SEEDS, UNITS, STEPS, DITHER, WARM = (0, 1, 2), 40, 2500, 0.05, 100
 OTHERS = {
@@ -151,7 +152,7 @@ def other_logs(scratch: Path) -> list[Results]:
             scratch / str(seed), name, seed, cores, **OTHERS[kind]
         )
 
-    return side_by_side(job, enumerate([(kind, x) for kind in OTHERS for x in PLANTS], len(SEEDS)))
+    return side_by_side(job, enumerate([(kind, x) for kind in OTHERS for x in QUICK], len(SEEDS)))
 
 
 def going_on(offline: Path, name: str, seed: int, cores: list[int]) -> Results:
@@ -216,7 +217,7 @@ def render(results: Results) -> str:
     return "\n\n".join(
         [
             table(heads, gains),
-            table(["Other logs: agent (controller)", *PLANTS], others),
+            table(["Other logs: agent (controller)", *QUICK], others),
             f"Of {len(runs)} trainings that gave an estimate, its 90% interval held the real "
             f"return in {held[0]} and the real lead in {held[1]}. {wrong} called a worse agent "
             f"clearly better, where {sum(x['real lead'] < 0 for x in runs)} were worse.",

@@ -67,6 +67,13 @@ def test_the_loss_is_the_marginal_likelihood_and_the_mean_is_the_posterior_s():
     assert np.diff(fit.loss) == pytest.approx(-np.diff(likelihoods), abs=1e-3)
 
 
+def test_a_fit_stays_finite_where_there_is_hardly_any_noise():
+    rng = np.random.default_rng(0)
+    model = Regression(rng, ModelConfig(), 1, 1, smooth=False).replace(log_noise=jnp.full(1, -15.0))
+    x = np.float32(rng.uniform(1, 1.01, (8, 200, 1)))
+    assert np.isfinite(model.fit(x, x, np.ones((8, 200), bool)).loss).all()
+
+
 def test_a_replay_is_what_the_plant_would_have_done_under_the_same_chance():
     logs = loop_logs(0.05)
     spec = infer_spec(logs, DataConfig(window=30, action_low=(-5,), action_high=(5,)))

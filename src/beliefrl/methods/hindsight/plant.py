@@ -20,7 +20,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import MLP, Module, parameter, relu
 from beliefrl.settings.values import Count, Frames, Natural, Positive, Range, Rare, Width
 
-_RIDGE = 1e-4
+_RIDGE, _ROUNDING = 1e-4, 4e-6
 _DEGREES = 4.0
 """Of the Student-t likelihood, with which an odd stretch cannot outweigh the others."""
 
@@ -150,7 +150,9 @@ class Regression(Module):
         weights = counts[..., None] * jnp.exp(-self.log_noise)[None, None]
         error = (weights * (y - terms[..., 0])).reshape(len(x), -1)
         basis = (weights[..., None] * terms[..., 1:]).reshape(*error.shape, -1)
-        precision = jnp.eye(basis.shape[-1])[None] + basis.mT @ basis
+        # Where there is hardly any noise, rounding would swamp the prior and break the factor.
+        prior = 1 + jax.lax.stop_gradient(_ROUNDING * (basis**2).sum(axis=(1, 2), keepdims=True))
+        precision = prior * jnp.eye(basis.shape[-1])[None] + basis.mT @ basis
         root = jnp.linalg.cholesky(precision)
         # The error is least at the mean, so no gradient needs to pass through that.
         mean = jax.lax.stop_gradient(
