@@ -1,7 +1,5 @@
-"""The logs that a run learns from: opened, checked against its family, and ready to draw from."""
+"""The logs that a run learns from: split, mixed as their remedy says, and ready to draw from."""
 
-import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,24 +9,17 @@ from beliefrl.core.method import Learner, ReplaysLogs, traits_of
 from beliefrl.envs.registry import Env
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
-from beliefrl.importing import absolute_reference, import_object
+from beliefrl.importing import absolute_reference
 from beliefrl.logs import rewards
-from beliefrl.logs.config import DataConfig
-from beliefrl.logs.fitting import as_continuing, check_fit, infer_spec
-from beliefrl.logs.formulas import from_formula, is_formula
-from beliefrl.logs.held_out import LEAST_HELD_OUT, held_out_by, with_a_fifth_held_out
+from beliefrl.logs.formulas import is_formula
+from beliefrl.logs.held_out import LEAST_HELD_OUT, with_a_fifth_held_out
 from beliefrl.logs.mixing import LoggedTrials, MixingConfig
+from beliefrl.logs.opening import Opened, Reward, open_logs, relabel_by, require_tasks
 from beliefrl.logs.overlap import ambiguity_warning, overlap
-from beliefrl.logs.table import Logs
 from beliefrl.logs.windows import LoggedWindows
-from beliefrl.settings.tree import flatten, override
+from beliefrl.settings.tree import flatten
 
-Reward = str | Callable[..., Any] | None
 _IN_PYTHON = "a function in Python"
-NO_REWARD = (
-    "Name one with --data.columns.reward, or give --reward: a formula of the columns, such as "
-    '"-abs(set_point - speed)", or file.py:name.'
-)
 _NO_ESTIMATE = (
     "With no environment, returns cannot be measured, and these logs support no estimate: {}. "
     "Test the agent before use, with `beliefrl evaluate RUN --env ENV`."
@@ -48,79 +39,6 @@ class Offline(NamedTuple):
     """What the run's record keeps of the logs."""
     pay: rewards.Relabel | None = None
     """The function that gave the logs their rewards, if they had none."""
-
-
-class Opened(NamedTuple):
-    logs: Logs
-    config: DataConfig
-    spec: Spec
-    env: Env | None
-    pay: rewards.Relabel | None
-
-
-def read_with_rewards(data: Any, config: DataConfig, reward: Reward) -> tuple[Logs, Any]:
-    """A table with no rewards gets them from `reward`, whose `Relabel` is then returned too."""
-    # Only now, so that online runs do not wait for Arrow.
-    from beliefrl.logs.reading import read_logs
-
-    if reward is not None and not is_formula(reward):
-        # A mistake in it shows before the logs are read.
-        _function(reward)
-    logs = read_logs(data, config)
-    if logs.rewarded or reward is None:
-        return logs, None
-    pay = _relabel(reward, logs)
-    return rewards.paid_by(pay, logs), pay
-
-
-def require_rewards(logs: Logs) -> None:
-    if not logs.rewarded:
-        raise UsageError(f"{logs.name} has no column reward. {NO_REWARD}")
-
-
-def open_logs(
-    data: Any, settings: dict[str, Any], env: Env | None, spec: Spec | None, reward: Reward = None
-) -> Opened:
-    """`settings` are the `data.*` ones; `spec` is that of `env`."""
-    config = override(DataConfig(), settings, "data.")
-    if env is not None and (given := config.about_spaces):
-        raise UsageError(f"The environment decides what data.{given[0]} would. Leave it out.")
-    logs, pay = read_with_rewards(data, config, reward)
-    require_rewards(logs)
-    if env is not None and spec is not None and spec.holds_out_tasks:
-        logs = _with_test_tasks_of(env, logs)
-    if logs.held_out.all():
-        require_tasks(logs)
-    family = "the environment" if spec is not None else "the space taken for these logs"
-    spec = spec or infer_spec(logs, config).check_size()
-    spec = as_continuing(spec) if logs.continuing else spec
-    # Inferred spaces come from the training tasks, which held-out ones need not fit.
-    check_fit(logs, spec, family, ~logs.held_out if env is None else None)
-    spec = dataclasses.replace(spec, logged_tasks=int((~logs.held_out).sum()))
-    return Opened(logs, config, spec, env, pay)
-
-
-def require_tasks(logs: Logs) -> None:
-    if (count := int((~logs.held_out).sum())) < 2:
-        only = f"only one task, {logs.tasks[logs.held_out.argmin()]!r}," if count else "no task"
-        raise UsageError(
-            f"{logs.name} has {only} to train on. Learning to tell tasks apart needs at least 2."
-        )
-
-
-def column_names(opened: Opened | None) -> dict[str, list[str]]:
-    """For a run to store, where they are the user's own."""
-    if opened is None:
-        return {}
-    given, names = opened.config.columns, opened.logs.names
-    kinds = {"observations": "obs", "actions": "action"}
-    return {kind: names[role] for kind, role in kinds.items() if getattr(given, role)}
-
-
-def has_function(opened: Opened, reward: Reward) -> bool:
-    """Whether anything can say what a step would have paid in another task."""
-    own = rewards.from_environment(opened.env, opened.logs, opened.spec.task_size)
-    return reward is not None or own is not None
 
 
 def prepare(opened: Opened, config: Any, learner: Learner, reward: Reward) -> Offline:
@@ -169,7 +87,7 @@ def prepare(opened: Opened, config: Any, learner: Learner, reward: Reward) -> Of
     }
     tests = trials(held_out) if len(held_out) else None
     # Pieces that were held out have numbers of their own.
-    pay = opened.pay and _relabel(reward, logs)
+    pay = opened.pay and relabel_by(reward, logs)
     return Offline(trials(training, mixing, relabel), tests, facts, pay)
 
 
@@ -228,16 +146,6 @@ def prepare_again(
     return offline._replace(facts=offline.facts | {"choices": facts.get("choices", [])})
 
 
-def _with_test_tasks_of(env: Env, logs: Logs) -> Logs:
-    if (held_out := held_out_by(env, logs)) is not None:
-        return dataclasses.replace(logs, held_out=logs.held_out | held_out)
-    note = (
-        "The environment holds tasks out, but the logged tasks cannot be matched with them. If any "
-        "is a test task, name it with --data.test-tasks."
-    )
-    return logs if logs.held_out.any() else dataclasses.replace(logs, notes=[*logs.notes, note])
-
-
 def _reward_function(opened: Opened, reward: Reward, warnings: list[str]) -> rewards.Relabel | None:
     logs = opened.logs
     if reward is None:
@@ -252,20 +160,7 @@ def _reward_function(opened: Opened, reward: Reward, warnings: list[str]) -> rew
         return relabel
     if opened.pay is not None:
         return opened.pay
-    relabel = _relabel(reward, logs)
+    relabel = relabel_by(reward, logs)
     if difference := rewards.disagreement(relabel, logs):
         warnings.append(f"The reward function {difference}. Unless rewards are noisy, fix it.")
     return relabel
-
-
-def _function(reward: Reward) -> Any:
-    function = import_object(reward) if isinstance(reward, str) else reward
-    if not callable(function):
-        raise UsageError(f"The reward must be a function or file.py:name, not {reward!r}.")
-    return function
-
-
-def _relabel(reward: Any, logs: Logs) -> rewards.Relabel:
-    if is_formula(reward):
-        return from_formula(reward, logs.names)
-    return rewards.from_function(_function(reward), logs.tasks)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from beliefrl.envs.spec import Spec
 from beliefrl.logs.formulas import is_formula
-from beliefrl.logs.offline import Opened, Reward, has_function
+from beliefrl.logs.opening import Opened, Reward, has_function
 from beliefrl.methods.registry import find_method, is_tuned, preset_settings
 from beliefrl.settings.tree import flatten
 

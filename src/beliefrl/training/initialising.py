@@ -113,7 +113,7 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
     adam, lessons = adam_state(_pupil(state.policy).ppo_params), deque[Any](maxlen=_REMEMBERED)
     # Their updates need trials that are played in ways of their own.
     is_plain = not (isinstance(learner, Branches | Imagines) or setup.limits)
-    phases = (learner.phases[0], learner.phases[-is_plain])
+    phases = (learner.phases[0], learner.phases[-1 if is_plain else 0])
     measure, update = (compile_program(with_key_data(x.update, 2)) for x in phases)
     imitate, frames = compile_program(_imitate), 0
     rounds = int(np.clip(setup.config.run.frames // (4 * count * spec.trial_steps), 1, _ROUNDS))

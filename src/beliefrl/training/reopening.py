@@ -19,7 +19,8 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference
 from beliefrl.logs.fitting import as_continuing
 from beliefrl.logs.formulas import is_formula
-from beliefrl.logs.offline import Reward, prepare_again
+from beliefrl.logs.offline import prepare_again
+from beliefrl.logs.opening import Reward
 from beliefrl.settings.tree import flatten, override
 from beliefrl.store.agents import rebuild_learner
 from beliefrl.store.folder import Folder

@@ -37,7 +37,8 @@ from beliefrl.importing import absolute_reference, import_extra, import_object
 from beliefrl.jax_options import with_our_options
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.formulas import is_formula
-from beliefrl.logs.offline import Offline, Reward, column_names, open_logs, prepare
+from beliefrl.logs.offline import Offline, prepare
+from beliefrl.logs.opening import Reward, column_names, open_logs
 from beliefrl.methods.registry import find_method, preset_config, preset_settings
 from beliefrl.settings.tree import Setting, described, flatten, override, section
 from beliefrl.store.record import Record

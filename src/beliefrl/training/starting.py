@@ -9,7 +9,7 @@ from typing import Any
 from beliefrl.core.needs import reads_reward
 from beliefrl.errors import UsageError, warn
 from beliefrl.jax_options import with_our_options
-from beliefrl.logs.offline import Reward
+from beliefrl.logs.opening import Reward
 from beliefrl.store.estimates import remember
 from beliefrl.store.folder import Folder, PathLike
 from beliefrl.training.checkpoints import Restored, Saver, discard_after, restore

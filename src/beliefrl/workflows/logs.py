@@ -13,8 +13,9 @@ from beliefrl.errors import warn
 from beliefrl.logs.advice import advise
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.fitting import infer_spec
-from beliefrl.logs.offline import NO_REWARD, Reward, read_with_rewards, require_rewards
+from beliefrl.logs.opening import NO_REWARD, Reward, read_with_rewards, require_rewards
 from beliefrl.logs.overlap import ambiguity_warning, overlap
+from beliefrl.logs.table import Logs
 from beliefrl.logs.writing import Destination, Format, write_logs
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import override, section
@@ -102,7 +103,7 @@ def data_info(
         config: The `data.*` settings, such as `{"data.columns.reward": "profit"}`.
     """
     settings = _data_config(config)
-    logs = read_with_rewards(data, settings, reward)[0]
+    logs = _read(data, settings, reward)
     spec = infer_spec(logs, settings)
     returns = np.add.reduceat(logs.steps.reward, logs.borders[:-1], dtype=float)
     # A stretch counts by the windows in it.
@@ -176,11 +177,18 @@ def data_convert(
     """
     to = Destination.choose(out, read_value("format", format, Format | None))
     settings = _data_config(config)
-    require_rewards(logs := read_with_rewards(data, settings, reward)[0])
+    require_rewards(logs := _read(data, settings, reward))
     for note in logs.notes:
         warn(note)
     write_logs(logs, to, settings)
     return to.path
+
+
+def _read(data: PathLike, settings: DataConfig, reward: Reward) -> Logs:
+    logs, pay = read_with_rewards(data, settings, reward)
+    if reward is not None and pay is None:
+        logs.notes.append("The table has rewards of its own, so --reward is not used here.")
+    return logs
 
 
 def _data_config(config: Mapping[str, Any] | PathLike | None) -> DataConfig:

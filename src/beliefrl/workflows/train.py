@@ -10,7 +10,7 @@ from beliefrl.core.method import GivenMethod
 from beliefrl.distillation.teaching import with_teacher
 from beliefrl.errors import UsageError
 from beliefrl.jax_options import with_our_options
-from beliefrl.logs.offline import Reward
+from beliefrl.logs.opening import Reward
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.values import Count, Natural, read_value
 from beliefrl.store.estimates import remember
