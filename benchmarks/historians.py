@@ -11,7 +11,7 @@ import pandas as pd
 
 import beliefrl
 from benchmarks import plants, tuned_pi
-from benchmarks.common import BELIEFRL, ROOT, Results, execute, main, side_by_side
+from benchmarks.common import BELIEFRL, ROOT, Results, execute, main, side_by_side, table
 from benchmarks.families.loops import Loop, Motor
 
 PLANTS = (*plants.PLANTS, "exchanger")

@@ -12,7 +12,7 @@ from beliefrl.training.setup import plan
 _BATCH = 512
 
 if __name__ == "__main__":
-    setup = plan("borel", "semicircle", "default", 0, {}, data=sys.argv[1])
+    setup = plan("borel", "semicircle", "default", 0, {"data.judge": False}, data=sys.argv[1])
     source, policy = setup.offline.training, setup.learner.init(np.random.default_rng(0)).policy
     believe = compile_program(lambda policy, trials: policy.belief(memories(policy, trials)[1]))
     steps = 0

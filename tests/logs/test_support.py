@@ -53,6 +53,12 @@ def test_the_noise_of_an_action_s_sensor_is_no_dither():
     assert not advice.improves and "no signal answers to that" in advice.reasons[0]
 
 
+def test_limits_that_are_only_the_logged_extremes_are_named():
+    logs = loop_logs(0)
+    assert "--data.action-low" in str(judged(logs, advise, DataConfig()).reasons)
+    assert "--data.action-low" not in str(judged(logs, advise).reasons)
+
+
 def test_actions_that_were_logged_a_row_late_are_noticed():
     logs = loop_logs(0.01)
     logs.steps.action[1:] = logs.steps.action[:-1]

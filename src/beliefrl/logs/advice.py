@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from beliefrl.envs.spaces import action_scaling
 from beliefrl.envs.spec import Spec
 from beliefrl.logs.control_law import recover
 from beliefrl.logs.fitting import MOST_STATES
@@ -97,6 +98,11 @@ def _for_hindsight(
             "know what to do if it does."
         )
     is_real = not any((*spec.action_categories, *spec.observation_categories))
+    if is_real and _limits_are_guessed(logs, spec):
+        reasons.append(
+            "The agent keeps within the logged actions, which seem never to have met their limits. "
+            "A unit that needs more will do badly. Give --data.action-low and --data.action-high."
+        )
     settings: dict[str, Any] = {
         f"model.{x}": getattr(support, x) for x in ("lags", "replayed", "derived")
     }
@@ -143,6 +149,12 @@ def _for_hindsight(
         reason += f" No action moves {', '.join(names[x] for x in support.replayed)}."
     dither = tuple(min(1.0, float(f"{x:.2g}")) for x in support.variation)
     return True, [reason, *reasons], settings | {"improvement.dither": dither}
+
+
+def _limits_are_guessed(logs: Logs, spec: Spec) -> bool:
+    """Whether a limit is a value that was logged only once or twice."""
+    limits = np.array(action_scaling(spec.action_space)[2:], np.float32)
+    return bool(np.isin([(logs.steps.action == x).sum(axis=0) for x in limits], (1, 2)).any())
 
 
 def _variation(support: Support, spec: Spec) -> str:
