@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool, Float
 
 from beliefrl.agents.policy import Memory
 from beliefrl.agents.ppo_policy import PPOPolicy
-from beliefrl.core.policy import Percept
-from beliefrl.core.trials import Trials
-from beliefrl.envs.spaces import action_scaling
+from beliefrl.core.policy import Percept, no_noise
+from beliefrl.core.trials import Trials, swapped
+from beliefrl.envs.spaces import scaled_limits
 
 _FINE = 0.01
 """In half ranges. A larger error counts by its size and not its square, so small ones matter."""
@@ -20,8 +20,7 @@ def without_noise(
     policy: PPOPolicy, memory: Memory, observation: Float[Array, "trial observation"]
 ) -> tuple[Float[Array, "trial action"], Float[Array, "trial action"]]:
     """Each trial's likeliest action, and that before its limits."""
-    noise = jax.eval_shape(lambda key: policy.noise(key, ()), jax.random.key(0))
-    act = jax.vmap(lambda own, percept: policy.act(own, percept, jnp.zeros(noise.shape)))
+    act = jax.vmap(lambda own, percept: policy.act(own, percept, no_noise(policy)))
     action, notes = act(memory, Percept(observation))
     return action, notes.sampled_action
 
@@ -43,9 +42,9 @@ def imitation_error(
         taken = logged._replace(action=jnp.where(is_guided[:, None], logged.action, own))
         return jax.vmap(policy.observe)(memory, taken), (memory, wanted)
 
-    along = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (trials.steps, guided))
+    along = swapped((trials.steps, guided))
     played = jax.lax.scan(step, jax.vmap(lambda _: policy.start())(guided), along)[1]
-    memory, wanted = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), played)
+    memory, wanted = swapped(played)
     if any(policy.spec.action_categories):
         inputs = policy.inputs(memory, policy.percept(trials), jnp.zeros((*guided.shape, 0)))
         return -policy.decide(policy.scaled(inputs))[0].log_prob(trials.steps.action)
@@ -56,8 +55,8 @@ def distance(
     policy: PPOPolicy, wanted: Float[Array, "*batch action"], taken: Float[Array, "*batch action"]
 ) -> Float[Array, "*batch"]:
     """In half ranges. Where an action was at a limit, wanting more is no error."""
-    centre, radius, *limits = action_scaling(policy.spec.action_space)
-    low, high = (jnp.broadcast_to((x - centre) / radius, taken.shape) for x in limits)
+    limits = scaled_limits(policy.spec.action_space)
+    low, high = (jnp.broadcast_to(x, taken.shape) for x in limits)
     beyond = ((taken >= high - 1e-4) & (wanted > high)) | ((taken <= low + 1e-4) & (wanted < low))
     error = jnp.where(beyond, 0, wanted - taken)
     return (jnp.sqrt(error**2 + _FINE**2) - _FINE).mean(axis=-1)

@@ -12,7 +12,7 @@ from beliefrl.agents.policy import ContextPolicy, Memory
 from beliefrl.belief.encoder import Resumed
 from beliefrl.core.policy import Percept
 from beliefrl.core.trials import Transition, Trials
-from beliefrl.envs.spaces import action_scaling
+from beliefrl.envs.spaces import action_scaling, scaled_limits
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.actor_critic import ActorCritic
 from beliefrl.nets.distributions import Distribution
@@ -101,12 +101,12 @@ class PPOPolicy(ContextPolicy):
 
     def limited(self, wanted: Array, memory: Memory) -> Float[Array, " action"]:
         """Within the bounds, and within `policy.max_change` of the episode's last action."""
-        centre, radius, low, high = action_scaling(self.spec.action_space)
+        radius = action_scaling(self.spec.action_space)[1]
         if memory.action is not None:
             most = np.float32(np.array(self.config.policy.max_change) / radius)
             near = jnp.clip(wanted, memory.action - most, memory.action + most)
             wanted = jnp.where(memory.clock[0] > 0, near, wanted)
-        return jnp.clip(wanted, (low - centre) / radius, (high - centre) / radius)
+        return jnp.clip(wanted, *scaled_limits(self.spec.action_space))
 
     def without_history(self, memory: Memory) -> Memory | None:
         blank = super().without_history(memory)

@@ -15,7 +15,7 @@ from beliefrl.compiling import compile_program
 from beliefrl.core.collector import Request
 from beliefrl.core.policy import Percept, Policy, imagine, observe_batch, privileged
 from beliefrl.core.randomness import key_variant
-from beliefrl.core.trials import Transition
+from beliefrl.core.trials import Transition, swapped
 from beliefrl.envs.host.choosing import Arrays, PolicyActor, Programs
 from beliefrl.envs.host.pool import Noise
 from beliefrl.envs.spec import Spec
@@ -110,7 +110,7 @@ def _drawn(players: Any, key_data: Array, deterministic: Array, count: int, step
     key = jax.random.split(jax.random.wrap_key_data(key_data), 1)[0]
     noise = jnp.where(deterministic, 0, policy.noise(key, (count, steps)))
     held, by_time = imagine(imagination, policy, key_data, count, steps)
-    return noise, held, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_time)
+    return noise, held, swapped(by_time)
 
 
 def _act(players: Any, memory: PyTree, percept: Percept, noise: Array) -> Any:

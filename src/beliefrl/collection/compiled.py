@@ -13,7 +13,7 @@ from beliefrl.compiling import compile_for_seeds
 from beliefrl.core.collector import Drawn, Request
 from beliefrl.core.policy import Imagination, Percept, Policy, imagine, observe_batch, privileged
 from beliefrl.core.randomness import key_variant
-from beliefrl.core.trials import Transition, Trials, with_length, zero_padding
+from beliefrl.core.trials import Transition, Trials, swapped, with_length, zero_padding
 from beliefrl.envs.compiled import describe
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.episodes import advance, start_trial
@@ -168,7 +168,7 @@ class CompiledCollector:
 
         along = (keys[:, 1:].swapaxes(0, 1), noise.swapaxes(0, 1), imagined_noise)
         carry, by_time = jax.lax.scan(step, carry, along)
-        valid, played = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_time)
+        valid, played = swapped(by_time)
         steps, info, extras = zero_padding(valid, played)
         goes_on = (carry[0][0].episode < self.spec.episodes_per_trial).any()
         return (tasks, carry), Trials(steps, valid, vectors, asked.task_ids, info, extras), goes_on

@@ -92,6 +92,11 @@ class Branched(Protocol):
     def acting_by(self, branch: Branch) -> Policy: ...
 
 
+def no_noise(policy: Policy) -> Float[Array, " noise"]:
+    """What makes one `act` deterministic."""
+    return jnp.zeros(jax.eval_shape(lambda: policy.noise(jax.random.key(0), ())).shape)
+
+
 def privileged(policy: Policy, task: Any, task_id: Any) -> dict[str, Any]:
     """What the policy has asked to be told of its task, as fields of `Percept`."""
     known = {"task": task, "task_id": task_id}

@@ -133,5 +133,10 @@ def twin_rows(count: int) -> Int[np.ndarray, " row"]:
     return np.minimum(np.arange(count) ^ 1, count - 1)
 
 
+def swapped(tree: PyTree) -> PyTree:
+    """From axes (trial, time) to (time, trial), or back."""
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
+
+
 def tree_where(condition: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)

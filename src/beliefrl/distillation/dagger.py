@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.controllers.calling import collect_calling
 from beliefrl.core.collector import Collector, Request
-from beliefrl.core.policy import Percept, Policy
+from beliefrl.core.policy import Percept, Policy, no_noise
 from beliefrl.core.trials import Transition, Trials
 from beliefrl.training.trial_sources import EnvironmentSource
 
@@ -33,7 +33,7 @@ class DAggerPolicy(Policy):
         return jnp.concatenate([turn, self.student.noise(own_key, shape)], axis=-1)
 
     def act(self, memory: Any, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        quiet = jnp.zeros(jax.eval_shape(lambda: self.teacher.noise(jax.random.key(0), ())).shape)
+        quiet = no_noise(self.teacher)
         advice, _ = self.teacher.act(memory[1], percept, quiet)
         own, _ = self.student.act(memory[0], percept, noise[1:])
         return jnp.where(noise[0] < self.own_share, own, advice), advice

@@ -154,6 +154,12 @@ def action_scaling(space: Space) -> tuple[Any, Any, Any, Any]:
     return np.where(whole, low, centre), np.where(whole, 1, radius), low, high
 
 
+def scaled_limits(space: Space) -> tuple[Any, Any]:
+    """The least and the greatest action, in their vector form."""
+    centre, radius, low, high = action_scaling(space)
+    return (low - centre) / radius, (high - centre) / radius
+
+
 def vector_to_action(space: Space, vector: Any, xp: Any = np, scaling: Any = None) -> Any:
     """A legal action as one array of the space's shape and type. Leading axes are kept."""
     centre, radius, low, high = scaling or action_scaling(space)

@@ -35,7 +35,8 @@ class Advice(NamedTuple):
     is_judged: bool = True
 
 
-def advise(logs: Logs, spec: Spec) -> Advice:
+def advise(logs: Logs, spec: Spec, shared: float | None = None) -> Advice:
+    """`shared` is the tasks' overlap, if that is known already."""
     support, continuing = measure(logs, spec), logs.continuing or spec.continuing
     if support is None:
         reason = (
@@ -47,7 +48,7 @@ def advise(logs: Logs, spec: Spec) -> Advice:
         return Advice(continuing, False, [reason], {"model.frames": 0}, {}, is_judged=False)
     limits = [_FEW_SURPRISES if x else _MOST_DITHER for x in spec.action_categories]
     narrow = all(x < limit for x, limit in zip(support.variation, limits, strict=True))
-    apart = not continuing and ambiguity_warning(overlap(logs)) is not None
+    apart = not continuing and ambiguity_warning(shared or overlap(logs)) is not None
     own_goals = support.rewards_differ or (support.told_task and apart)
     improves, reasons, settings = _for_hindsight(support, logs, spec)
     is_shared = support.alike and not (support.told_task or support.rewards_differ)

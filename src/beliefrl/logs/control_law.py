@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from threadpoolctl import threadpool_limits
 
-from beliefrl.envs.spaces import action_scaling
+from beliefrl.envs.spaces import action_scaling, scaled_limits
 from beliefrl.envs.spec import Spec
 from beliefrl.logs.regression import robust_weights
 from beliefrl.logs.table import Logs
@@ -69,15 +69,10 @@ def law_step(
     return action, integral
 
 
-def scaled_limits(spec: Spec) -> tuple[Any, Any]:
-    centre, radius, low, high = action_scaling(spec.action_space)
-    return (low - centre) / radius, (high - centre) / radius
-
-
 @threadpool_limits.wrap(1)
 def recover(logs: Logs, spec: Spec) -> LawConfig | None:
     """None unless such a law, left to itself, repeats the logged actions on most stretches."""
-    rng, limits = np.random.default_rng(0), scaled_limits(spec)
+    rng, limits = np.random.default_rng(0), scaled_limits(spec.action_space)
     episodes = np.flatnonzero(~logs.held_out[logs.episode_task])
     length = min(_LENGTH, int(np.median(logs.lengths[episodes])))
     episodes = episodes[logs.lengths[episodes] >= length]

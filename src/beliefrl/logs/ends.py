@@ -104,9 +104,10 @@ def complete_flags(rows: Rows, borders: Borders, config: DataConfig) -> list[str
     terminated, truncated = (arrays.setdefault(x, np.zeros(rows.count, bool)) for x in FLAGS)
     at_limit = (lengths == lengths.max()) & ((lengths == lengths.max()).sum() > 1)
     unsure: Any = terminated[last] if has_terminated else ~truncated[last]
-    ended = unsure & {"auto": has_terminated & ~at_limit}.get(
-        config.ends, config.ends == "terminated"
-    )
+    if config.ends == "auto":
+        ended = unsure & has_terminated & ~at_limit
+    else:
+        ended = unsure & (config.ends == "terminated")
     terminated[last], truncated[last] = ended, ~ended
     if config.ends != "auto" or not unsure.any():
         return []

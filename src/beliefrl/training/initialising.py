@@ -22,7 +22,7 @@ from beliefrl.compiling import compile_program
 from beliefrl.core.collector import Request
 from beliefrl.core.method import Branches, GivenMethod, Imagines
 from beliefrl.core.needs import require_its_inputs
-from beliefrl.core.policy import Percept, Policy
+from beliefrl.core.policy import Percept, Policy, no_noise
 from beliefrl.core.randomness import Stream, draw_key, generator, with_key_data
 from beliefrl.core.trials import Transition, Trials, joined
 from beliefrl.errors import UsageError
@@ -57,10 +57,7 @@ class _Taught(Policy):
 
     def act(self, memory: PyTree, percept: Percept, noise: Array) -> tuple[Array, PyTree]:
         own, notes = self.student.act(memory[0], percept, noise)
-        none = jnp.zeros(
-            jax.eval_shape(lambda x: self.teacher.noise(x, ()), jax.random.key(0)).shape
-        )
-        shown = self.teacher.act(memory[1], percept, none)[0]
+        shown = self.teacher.act(memory[1], percept, no_noise(self.teacher))[0]
         return jnp.where(self.teacher_acts, shown, own), (notes, shown)
 
     def observe(self, memory: PyTree, transition: Transition) -> PyTree:

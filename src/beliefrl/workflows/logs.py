@@ -108,8 +108,8 @@ def data_info(
     returns = np.add.reduceat(logs.steps.reward, logs.borders[:-1], dtype=float)
     # A stretch counts by the windows in it.
     weights = logs.lengths / spec.trial_steps if logs.continuing else np.ones(len(returns))
-    returns, advice = returns / weights, advise(logs, spec)
     first, shared = logs.first_episodes, None if logs.continuing else overlap(logs)
+    returns, advice = returns / weights, advise(logs, spec, shared)
     by_task = {}
     for name, start, stop, held_out in zip(
         logs.tasks, first, first[1:], logs.held_out, strict=False

@@ -10,9 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from beliefrl.core.method import Metrics, Phase, Traits
 from beliefrl.core.policy import Percept, Policy
 from beliefrl.core.trials import Transition, Trials, tree_where
+from beliefrl.envs.spaces import scaled_limits
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
-from beliefrl.logs.control_law import LawConfig, law_step, scaled_limits
+from beliefrl.logs.control_law import LawConfig, law_step
 from beliefrl.nets.layers import parameter
 
 
@@ -54,7 +55,7 @@ class LawPolicy(Policy):
         now = (observation - self.centre)[None]
         # Before its first step it takes the plant to have been at rest.
         past = jnp.where(memory.started[0] > 0, jnp.concatenate([now, memory.past])[:-1], now)
-        limits = scaled_limits(self.spec)
+        limits = scaled_limits(self.spec.action_space)
         action, integral = law_step(self.law, limits, memory.integral[None], past[None], jnp)
         return action[0], LawMemory(integral[0], past, jnp.ones(1))
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from beliefrl.agents.imitation import without_noise
 from beliefrl.agents.ppo_policy import PPOPolicy
-from beliefrl.core.trials import Transition, Trials
+from beliefrl.core.trials import Transition, Trials, swapped
 from beliefrl.methods.hindsight.plant import Member, Plant
 
 _FARTHEST = 8.0
@@ -100,7 +100,7 @@ def replay(
     along = (steps, change(steps, pasts), steps.reward - pay(steps))
     memory = jax.vmap(lambda _: policy.start())(valid)
     start = memory, jnp.zeros_like(steps.observation[:, 0]), pasts[:, 0]
-    return _swapped(jax.lax.scan(step, start, _swapped(along))[1])
+    return swapped(jax.lax.scan(step, start, swapped(along))[1])
 
 
 @jax.custom_vjp
@@ -110,7 +110,3 @@ def _tamed(x: Array) -> Array:
 
 
 _tamed.defvjp(lambda x: (x, None), lambda _, slope: (jnp.clip(slope, -_STEEPEST, _STEEPEST),))
-
-
-def _swapped(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
