@@ -7,6 +7,7 @@ import os
 import platform
 import queue
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors.numpy import load_file
+from scipy import stats
 
 ROOT = Path(__file__).parents[1]
 CORES = sorted(os.sched_getaffinity(0))[:2]
@@ -140,6 +142,23 @@ def side_by_side(job: Callable[[Any, list[int]], Any], items: Iterable[Any]) -> 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def with_margin(values: Sequence[float], form: str = ".1f") -> str:
+    """The mean, and half of its 95% interval."""
+    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{statistics.mean(values):{form}} ± {half:{form}}"
+
+
+def lead(values: Sequence[float], control: Sequence[float], form: str = "+.1f") -> str:
+    """The difference of the means, with Welch's 95% interval."""
+    low, high = stats.ttest_ind(values, control, equal_var=False).confidence_interval()
+    difference = statistics.mean(values) - statistics.mean(control)
+    return f"{difference:{form}} ({low:{form}} to {high:{form}})"
+
+
+def listed(values: Iterable[float], form: str) -> str:
+    return ", ".join(format(value, form) for value in values)
 
 
 def verdict(met: bool) -> str:

@@ -67,23 +67,38 @@ def truths(matrix: np.ndarray, model: LatentModel) -> dict[str, float]:
     }
 
 
+def true_gaps(matrix: np.ndarray, model: LatentModel, discount: float) -> dict[str, float]:
+    """E |V - latent V| from the start and over a cycle, with V by backward induction."""
+    latent = dict(zip(model.codes.tolist(), solving.returns(model.chain, discount), strict=True))
+    # An episode's last state pays nothing, in the model as in truth.
+    real, gaps = np.zeros(4), []
+    for time in reversed(range(STEPS)):
+        real = REWARDS + discount * matrix @ real
+        law = STARTS @ np.linalg.matrix_power(matrix, time)
+        gaps.append(law @ np.abs(real - [latent.get(code, 0) for code in CODES]))
+    start, overall = gaps[-1], sum(gaps) / (STEPS + 2)
+    found = {"Return gap from the start": start, "Return gap": overall}
+    return found | {f"{name}, by values": gap for name, gap in found.items()}
+
+
 def misses(repeats: int, risk: float, hazard: float, episodes: int = 200) -> dict[str, int]:
-    """How often any limit of a certificate is wrong; and how often Hoeffding's limit for the
-    transition loss is, if it counts consecutive steps as independent."""
+    """How often any limit of a certificate is wrong; how often a bound on a return gap is; and how
+    often Hoeffding's limit for the transition loss is, if it counts steps as independent."""
     rng, matrix = np.random.default_rng(0), moves(hazard)
     terms = Terms(
         properties=[parse_property(text, NAMES) for text in FORMULAS],
         label_names=NAMES,
         confidence=1 - risk,
         precision=0.1,
-        discount=0.9,
+        discount=0.99,
         ranges=Ranges.declared((-1, 1), None),
         episodes_per_trial=1,
         trial_steps=STEPS,
     )
     model = counted_model([play(rng, matrix, 500)], NAMES, remembered=False)
     latent = [solving.probability(model.chain, asked) for asked in terms.properties]
-    true, wrong = truths(matrix, model), {"certificate": 0, "steps": 0}
+    true, wrong = truths(matrix, model), {"certificate": 0, "gaps": 0, "steps": 0}
+    gaps = true_gaps(matrix, model, terms.discount)
     for _ in range(repeats):
         audit = Audit(model, terms)
         audit.add(play(rng, matrix, episodes))
@@ -91,7 +106,9 @@ def misses(repeats: int, risk: float, hazard: float, episodes: int = 200) -> dic
         claims = (*found["properties"], found["trial_return"])
         sound = [x.low <= true[x.formula] <= x.high for x in claims]
         sound += [true[name] <= found[f"{name}_loss"].high for name in ("reward", "transition")]
-        wrong["certificate"] += not all(sound)
+        bounded = all(gaps[x.name] <= x.value for x in found["bounds"] if x.name in gaps)
+        wrong["certificate"] += not (all(sound) and bounded)
+        wrong["gaps"] += not bounded
         margin = math.sqrt(math.log(2 / risk) / (2 * episodes * (STEPS + 2)))
         wrong["steps"] += bool(abs(found["transition_loss"].estimate - true["transition"]) > margin)
     return wrong

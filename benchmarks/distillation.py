@@ -12,7 +12,7 @@ import numpy as np
 import beliefrl
 from beliefrl.envs.compiled.gridworld import HIT, Gridworld
 from benchmarks import coverage
-from benchmarks.common import BELIEFRL, Results, execute, main, side_by_side, table, verdict
+from benchmarks.common import BELIEFRL, Results, execute, listed, main, side_by_side, table, verdict
 
 SEEDS, PILOT_SEED = (0, 1, 2), 100
 REPEATS, RISK, HAZARDS = 1000, 0.05, (0.0005, 0.03)
@@ -164,10 +164,6 @@ def render(results: Results) -> str:
     return "\n\n".join([*tables, _others(results)])
 
 
-def _listed(values: Sequence[float], form: str) -> str:
-    return ", ".join(format(value, form) for value in values)
-
-
 def _returns(runs: Results, grid: list[Results]) -> str:
     rows = []
     for name, seeds in (runs | {"gridworld": grid}).items():
@@ -176,9 +172,9 @@ def _returns(runs: Results, grid: list[Results]) -> str:
             minutes = max(seed[objective]["seconds"] for seed in seeds) / 60
             target = TASKS[name].target if name in TASKS else 35
             limit = 5 if (name, objective) == ("cartpole", "imitation") else 30
-            teachers = _listed([seed["teacher"]["return"] for seed in seeds], ".1f")
+            teachers = listed([seed["teacher"]["return"] for seed in seeds], ".1f")
             met = verdict(min(returns) >= target and minutes <= limit)
-            row = (teachers, _listed(returns, ".1f"), f"{minutes:.1f}")
+            row = (teachers, listed(returns, ".1f"), f"{minutes:.1f}")
             rows.append((name, objective, *row, f"{target} in {limit} min: {met}"))
     return table(("Task", "Objective", "Teacher", "Controller", "Minutes", "Target"), rows)
 
@@ -208,11 +204,11 @@ def _losses(runs: Results) -> str:
         rows.append(
             (
                 name,
-                _listed([x["transition_loss"]["estimate"] for x in certificates], ".3f"),
-                _listed([x["transition_loss"]["high"] for x in certificates], ".3f"),
-                _listed([seed["counts"]["transition_loss"] for seed in seeds], ".3f"),
+                listed([x["transition_loss"]["estimate"] for x in certificates], ".3f"),
+                listed([x["transition_loss"]["high"] for x in certificates], ".3f"),
+                listed([seed["counts"]["transition_loss"] for seed in seeds], ".3f"),
                 f"{TASKS[name].published_loss:.3f}",
-                _listed([x["model"]["states"] for x in certificates], "d"),
+                listed([x["model"]["states"] for x in certificates], "d"),
                 f"{max(x['seconds'] for x in certificates) / 60:.1f}",
             )
         )
@@ -242,7 +238,7 @@ def _others(results: Results) -> str:
         model = [seed["certificate"]["properties"][index]["latent"] for seed in grid]
         exact = [seed["exact"][index] for seed in grid]
         met = verdict(np.abs(np.subtract(model, exact)).max() <= 0.02)
-        measured = f"model {_listed(model, '.3f')}; exact {_listed(exact, '.3f')}"
+        measured = f"model {listed(model, '.3f')}; exact {listed(exact, '.3f')}"
         rows.append((f"The gridworld agent finds the goal{when}", measured, f"within 0.02: {met}"))
     wrong, naive = ([x[name] for x in results["covered"]] for name in ("certificate", "steps"))
     met = verdict(max(wrong) <= RISK * REPEATS)
@@ -252,10 +248,10 @@ def _others(results: Results) -> str:
     rows += [
         (
             f"Certificates with any wrong limit, of {REPEATS:,} on each of two chains",
-            _listed(wrong, "d"),
+            listed(wrong, "d"),
             f"{RISK * REPEATS:.0f}: {met}",
         ),
-        ("The same for Hoeffding's limit over consecutive steps", _listed(naive, "d"), ""),
+        ("The same for Hoeffding's limit over consecutive steps", listed(naive, "d"), ""),
         (
             f"Solving, by both solvers, and exporting a 16-bit model ({size})",
             f"{seconds:.1f} s, {big['peak_gb']:.2f} GB; drawing it first took {big['build']:.1f} s",

@@ -6,10 +6,20 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
-from scipy import stats
 
 from beliefrl.store.metrics import read_columns
-from benchmarks.common import BELIEFRL, Results, execute, main, side_by_side, table, verdict
+from benchmarks.common import (
+    BELIEFRL,
+    Results,
+    execute,
+    lead,
+    listed,
+    main,
+    side_by_side,
+    table,
+    verdict,
+    with_margin,
+)
 
 SEEDS, TRIALS, ABLATION_FRAMES = range(3), 128, 300_000
 N2, N4, KEY, MEMORY = (
@@ -89,14 +99,6 @@ def _success(runs: list[Results], first: int = 0) -> list[float]:
     return [mean(x["successes"][first:]) for x in runs]
 
 
-def _listed(values: list[float]) -> str:
-    return ", ".join(f"{x:.2f}" for x in values)
-
-
-def _with_margin(values: list[float]) -> str:
-    return f"{mean(values):.2f} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.2f}"
-
-
 def _figures(results: Results) -> str:
     def row(
         name: str, runs: list[Results], least: float, limit: float, first: int = 0
@@ -104,7 +106,7 @@ def _figures(results: Results) -> str:
         minutes, successes = max(x["seconds"] for x in runs) / 60, _success(runs, first)
         return [
             f"{name}, {round(runs[0]['frames'], -4):,.0f} frames",
-            f"{_listed(successes)} in {minutes:.1f} min",
+            f"{listed(successes, '.2f')} in {minutes:.1f} min",
             f"≥ {least}" + (f" in {limit} min" if np.isfinite(limit) else ""),
             verdict(min(successes) >= least and minutes <= limit),
         ]
@@ -113,15 +115,22 @@ def _figures(results: Results) -> str:
     leads = []
     for name, runs in ((N4, results["rooms"]), (KEY, results["keys"])):
         rows.append(row(name, runs["bimrl"], 0.8, 30))
-        rows.append(["VariBAD there, with no bonus", _listed(_success(runs["varibad"])), "", ""])
+        rows.append(
+            ["VariBAD there, with no bonus", listed(_success(runs["varibad"]), ".2f"), "", ""]
+        )
         leads.append(min(_success(runs["bimrl"])) - max(_success(runs["varibad"])))
     ahead = "well ahead on one: ≥ 0.3"
     rows.append(
-        ["Worst seed's lead on VariBAD's best", _listed(leads), ahead, verdict(max(leads) >= 0.3)]
+        [
+            "Worst seed's lead on VariBAD's best",
+            listed(leads, ".2f"),
+            ahead,
+            verdict(max(leads) >= 0.3),
+        ]
     )
     memory = results["easy"][MEMORY]
     rows.append(row(f"{MEMORY} at 30 steps, episodes 2 to 4", memory, 0.9, np.inf, 1))
-    rows.append(["Episode 1 there", _listed([x["successes"][0] for x in memory]), "", ""])
+    rows.append(["Episode 1 there", listed([x["successes"][0] for x in memory], ".2f"), "", ""])
     timed, other = results["paper"]["published"], results["paper"]["bebold"]
     rate = timed["frames"] / timed["seconds"]
     rows.append(
@@ -132,7 +141,7 @@ def _figures(results: Results) -> str:
             verdict(rate >= 1000 and timed["peak_gb"] <= 4),
         ]
     )
-    success = _listed(_success([timed, other]))
+    success = listed(_success([timed, other]), ".2f")
     rows.append([f"Its success after {ABLATION_FRAMES:,} frames; with BeBold", success, "", ""])
     return table(["Success on new layouts", "Each seed", "Target", ""], rows)
 
@@ -142,10 +151,9 @@ def _ablations(results: Results) -> str:
     returns = {name: [x["training_return"] for x in runs[name]] for name in ABLATIONS}
     full, rows = next(iter(ABLATIONS)), []
     for name, values in returns.items():
-        low, high = stats.ttest_ind(values, returns[full], equal_var=False).confidence_interval()
-        change = f"{mean(values) - mean(returns[full]):+.2f} ({low:+.2f} to {high:+.2f})"
+        change = lead(values, returns[full], "+.2f")
         minutes = max(x["seconds"] for x in runs[name]) / 60
-        scores = (_listed(_success(runs[name])), _with_margin(values))
+        scores = (listed(_success(runs[name]), ".2f"), with_margin(values, ".2f"))
         rows.append([name, *scores, change * (name != full), f"{minutes:.1f} min"])
     header = ["Success, each seed", "Mean return in training", "Change (95% interval)", "Slowest"]
     return table([f"{N4}, {ABLATION_FRAMES:,} frames", *header], rows)

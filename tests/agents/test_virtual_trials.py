@@ -9,6 +9,7 @@ import pytest
 from helpers import assert_same_run, prepared, request, same
 
 import beliefrl
+from beliefrl.belief.step_decoder import PeakDecoder
 from beliefrl.collection.compiled import CompiledCollector
 from beliefrl.core.policy import Percept
 from beliefrl.envs.compiled.relay import Relay
@@ -67,6 +68,39 @@ def test_ldm_blends_only_real_trials_and_copies_none(extrapolation):
     latents = config.latents(policy, SimpleNamespace(hidden=sources), weights, 0 * sources)
     np.testing.assert_allclose(latents[:, 1], weights[:, 1] @ sources[:, 1], rtol=1e-5)
     assert np.abs(latents[:, None] - sources[None]).max(axis=-1).min() > 1e-3
+
+
+def test_a_steady_blend_lies_among_earlier_final_latents_and_ignores_the_history():
+    config, finals = BlendConfig(sources=2, steady=True), np.float32([[0, 10], [1, 30], [1, 30]])
+    policy = SimpleNamespace(config=SimpleNamespace(encoder=SimpleNamespace(latent_size=2)))
+    latents = np.asarray(config.invent(KEY, policy, finals, np.ones(3000, bool)))
+    blends = (latents[latents[:, 0] < 0.999] - [0, 10]) / [1, 20]
+    assert len(blends) == pytest.approx(2000, abs=100) and abs(np.corrcoef(blends.T)[0, 1]) < 0.1
+    np.testing.assert_allclose(np.quantile(blends, [0, 0.25, 1]), [0, 0.25, 1], atol=0.03)
+    assert config.latents(policy, None, latents, None) is latents
+
+
+def test_a_steady_composition_is_decoded_from_its_prior():
+    posterior = SimpleNamespace(prior_of=lambda y: (y @ np.arange(5.0)[:, None], jnp.log(0.1)))
+    policy = SimpleNamespace(belief_model=SimpleNamespace(posterior=posterior))
+    config = CompositionConfig(sampler="uni", mixed_subtasks=1, steady=True)
+    state = SamplerState(None, FINALS)
+    latents = np.asarray(config.invent(KEY, policy, state, np.ones(2000, bool)))
+    assert set(latents.round().flat) == {0, 1, 2, 3, 4}
+    assert np.std(latents - latents.round()) == pytest.approx(0.1, abs=0.01)
+
+
+def test_a_latent_between_two_moves_a_peak_between_their_places():
+    rng = np.random.default_rng(0)
+    decoder = PeakDecoder(rng, 3, {"next_state": 2}, 1, (8,), 1)
+    ends, offsets = np.float32(rng.normal(size=(2, 3))), np.float32(rng.normal(size=(20, 2)))
+    centres = np.asarray(decoder.to_centres(ends))
+    first, between = (
+        decoder(latent[None], {"next_state": centre + offsets})
+        for latent, centre in ((ends[0], centres[0]), (ends.mean(axis=0), centres.mean(axis=0)))
+    )
+    np.testing.assert_allclose(between, first, atol=1e-5)
+    assert np.ptp(first) > 1
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,8 @@ from PIL import Image
 import beliefrl
 from beliefrl.cli.main import main
 from beliefrl.distillation.teachers import find_teacher
+from beliefrl.store.folder import Folder
+from beliefrl.store.metrics import read_columns
 from beliefrl.training.setup import plan
 
 LEDGE = Path(ledge.__file__)
@@ -99,6 +101,13 @@ def test_the_certificate_holds_for_the_loaded_and_the_exported_controller(
     assert [message.split("'")[1] for message in certificate.warnings] == ["flying"]
     facts = json.loads((tmp_path / "export" / "agent.json").read_text())
     assert facts["controller"] == certificate.controller
+
+
+def test_each_evaluation_measures_the_networks_errors(run):
+    columns = read_columns(Folder(run).metrics_file)
+    evaluated = np.isfinite(columns["eval/return"])
+    for name in ("transition_loss", "reward_loss", "value_gap"):
+        assert (np.isfinite(columns[f"model/{name}"]) == evaluated).all()
 
 
 def test_json_the_built_in_solver_and_the_networks_model(run, certificate, tmp_path, capsys):

@@ -6,22 +6,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
+from beliefrl import UsageError
 from beliefrl.core.policy import Percept
 from beliefrl.core.trials import blank_trials
 from beliefrl.distillation import paths, relaxations
 from beliefrl.distillation.bit_models import Autoregressive, LabelsThenBits
-from beliefrl.distillation.controller import Blueprint
+from beliefrl.distillation.controller import Blueprint, signed_digits
 from beliefrl.distillation.learner import Distiller
-from beliefrl.distillation.mixture import Mixture, MixtureConfig
+from beliefrl.distillation.mixture import Mixture, MixtureConfig, soft_clip
 from beliefrl.distillation.priorities import Priorities
 from beliefrl.distillation.unrolling import network_model
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
-from beliefrl.methods.registry import built_in
+from beliefrl.methods.registry import built_in, preset_config
 from beliefrl.rl.buffer import Buffer
 from beliefrl.rl.optimiser import Adam, Tracked, adam_state, descend_tracking
 from beliefrl.settings.tree import override
+from beliefrl.training.setup import with_settings
 from beliefrl.verify.labels import Labels
 
 RNG = np.random.default_rng
@@ -203,6 +207,76 @@ def test_the_bits_tell_apart_continuous_actions_that_differ_little():
     error = act(places[:, None])[:, 0] - 0.3 * places
     # If the bits died out, the one action left would miss by 0.3 / sqrt(12) = 0.087.
     assert np.sqrt(np.mean(error**2)) < 0.06
+
+
+@given(st.lists(st.floats(-1.5, 1.5), min_size=2, max_size=2))
+def test_digits_spell_each_entry_to_within_their_last_place(values):
+    settings = {"latent.quantised": True, "latent.bits": 7}
+    blueprint = distiller("imitation", spaces.Box(-1, 1, (2,)), **settings).objective.blueprint
+    spelled = signed_digits(np.float32(values), 7) @ blueprint.place_values()
+    assert (np.abs(spelled - np.clip(values, -1, 1)) <= np.array([1 / 16, 1 / 8]) + 1e-6).all()
+
+
+def test_a_quantised_controller_follows_finely_and_its_networks_are_judged():
+    settings = {"latent.quantised": True, "latent.bits": 7, "latent.encoder_layers": [32]}
+    settings |= {"steps.updates": 1000, "steps.learning_rate": 0.002}
+    learner = distiller("imitation", spaces.Box(-1, 1, (1,)), **settings)
+    trials, places = coin_tosses(learner, [0, 0]), np.linspace(1, 2, 256, dtype=np.float32)
+    trials.steps.observation[:, 0, 0], trials.steps.action[:, 0, 0] = places, 0.3 * places
+    trials.steps.next_observation[:], trials.steps.reward[:, 0] = 1, places
+    first, state = trained(learner, trials)
+    act = jax.vmap(lambda x: state.student.act(first.start(), Percept(x), jnp.zeros(10))[0])
+    assert np.sqrt(np.mean((act(places[:, None])[:, 0] - 0.3 * places) ** 2)) < 0.02
+    judge = jax.jit(learner.judge)
+    before, after = (
+        judge(x, trials, jax.random.key(0)) for x in (state._replace(student=first), state)
+    )
+    assert before["model/value_gap"] > 1 > 0.2 > after["model/value_gap"]
+    assert before["model/transition_loss"] > 0.95 > 0.4 > after["model/transition_loss"]
+    assert before["model/reward_loss"] > 0.5 > 0.1 > after["model/reward_loss"]
+
+
+def test_bounded_real_actions_are_quantised_unless_the_bits_are_given():
+    def latent(shape, bound=1, **settings):
+        spec = distiller("imitation", spaces.Box(-bound, bound, shape)).objective.blueprint.spec
+        config = preset_config(built_in("distill")["imitation"], "default", None, spec)
+        found = with_settings(config, settings).latent
+        return found.quantised, found.bits
+
+    assert [latent((1,)), latent((2,)), latent((5,))] == [(True, 7), (True, 12), (False, 6)]
+    assert [latent((1,), np.inf), latent((3,), **{"latent.bits": 2})] == [(False, 6), (False, 2)]
+
+
+@pytest.mark.parametrize(
+    ("objective", "actions", "setting", "cause"),
+    [
+        ("vae", spaces.Box(-1, 1, (1,)), "quantised", "learns its own bits"),
+        ("imitation", spaces.Discrete(2), "quantised", "bounded continuous"),
+        ("imitation", spaces.Box(-1, 1, (3,)), "quantised", "a bit for each"),
+        ("wae", spaces.Discrete(2), "clips_rewards", "needs a reward_range"),
+    ],
+)
+def test_latent_settings_that_cannot_work_are_refused(objective, actions, setting, cause):
+    with pytest.raises(UsageError, match=cause):
+        distiller(objective, actions, **{f"latent.{setting}": True})
+
+
+def test_a_soft_clip_stays_within_its_limits_and_leaves_the_middle_alone():
+    x = np.linspace(-9, 9, 181, dtype=np.float32)
+    clipped = np.asarray(soft_clip(x, np.float32(-1), np.float32(3)))
+    np.testing.assert_allclose(clipped, x.clip(-1, 3), atol=0.06)
+    np.testing.assert_allclose(clipped[85:115], x[85:115], atol=1e-3)
+    assert clipped.min() >= -1 and clipped.max() <= 3 + 1e-5
+
+
+def test_alpha_stops_at_its_floor_and_beta_leaves_from_its_start():
+    settings = {"vae.entropy_floor": 0.3, "vae.entropy_decay": 1, "steps.updates": 2}
+    settings |= {"vae.rate_start": 0.2, "vae.rate_growth": 0.5}
+    learner = distiller("vae", spaces.Discrete(2), **settings)
+    start = (learner.init(RNG(0)), coin_tosses(learner, [0, 1]), jax.random.key(0))
+    metrics = jax.jit(learner.update)(*start)[1]
+    # Means over the two updates.
+    assert (metrics["latent/alpha"], metrics["latent/beta"]) == pytest.approx((0.65, 0.4))
 
 
 def test_imbalance_is_twice_the_divergence_of_a_fair_coin_from_each_bit():

@@ -12,6 +12,7 @@ import beliefrl
 from beliefrl.collection.compiled import CompiledCollector
 from beliefrl.core.trials import sum_by_episode
 from beliefrl.envs.compiled import describe, grid_values
+from beliefrl.envs.compiled.associations import Associations
 from beliefrl.envs.compiled.bandit import Bandit
 from beliefrl.envs.compiled.episodes import random_returns
 from beliefrl.envs.compiled.gridworld import Gridworld
@@ -144,6 +145,22 @@ def test_bandit_pays_at_its_hidden_rates_and_counts_them():
 
 
 @pytest.mark.slow
+def test_a_table_of_the_answers_shown_earns_the_best_return_on_associations():
+    env, returns = Associations(cues=5), np.zeros(2)
+    for key in jax.random.split(jax.random.key(0), 8):
+        task, known = env.sample_task(key), {}
+        for episode in range(2):
+            state, seen = env.reset(task, jax.random.fold_in(key, episode))
+            asked = []
+            for _ in range(env.max_episode_steps):
+                asked.append(cue := int(seen[0]))
+                state, seen, reward, *_ = env.step(task, state, known.get(cue, 0) % 4, key)
+                known[cue] = int(seen[1])
+                returns[episode] += reward / 8
+            assert asked[0] == 5 and sorted(asked) == [*range(6)]
+    assert returns == pytest.approx(env.references()["bayes_optimal"], abs=0.7) and returns[1] == 5
+
+
 def test_point_oracles_match_geometry():
     # After k steps the point can be anywhere in a square of half-width 0.1 k.
     steps, angle = np.arange(1, 61)[:, None, None], np.linspace(0, np.pi, 2001)[None, :, None]

@@ -18,7 +18,7 @@ from beliefrl.cli.main import main
 from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.tour import backends
 from beliefrl.envs.tour.camera import Camera
-from beliefrl.envs.tour.family import Tour, TourEnv
+from beliefrl.envs.tour.family import SightedTour, Tour, TourEnv
 from beliefrl.envs.tour.planners import PLANNERS
 from beliefrl.envs.tour.rooms import Room
 from beliefrl.envs.tour.rules import EMPTY_SLOT
@@ -156,6 +156,27 @@ def test_held_out_rooms_are_others_and_every_room_repeats(backend):
     assert family.sample_test_task(rng).held_out and not family.sample_task(rng).held_out
 
 
+def test_the_first_rooms_stay_as_they_were_released():
+    model = Room(3, held_out=True).scene().model
+    assert (len(model.mesh_vert), int(model.tex_data.sum())) == (3366, 24_695_097)
+    assert np.abs(model.mesh_vert).sum() == pytest.approx(12533.94, abs=0.1)
+    assert (Tour().rooms, Tour().scorer) == ("furnished", "composition")
+
+
+def test_sparse_rooms_score_furniture_and_not_floor(backend):
+    level, down = [], []
+    with closing(TourEnv(SightedTour().studio(), Room(0, True, "sparse"))) as env:
+        for number in range(4):
+            env.set_task(Room(number, True, "sparse"))
+            for scores, pitch in ((level, -0.15), (down, -1)):
+                for yaw in np.linspace(-1, 1, 16, endpoint=False):
+                    env.reset(options={"start": [0, 0, 0, yaw, pitch]})
+                    scores.append(env.step(np.zeros(5))[-1]["score"])
+    level = np.reshape(level, (4, 16))
+    assert max(down) < 0.1 and np.median(level) < 1 and level.max(axis=1).min() > 1.5
+    assert len(set(level.argmax(axis=1))) > 2
+
+
 @pytest.mark.parametrize("planner", ["cma", "mpc"])
 def test_planners_keep_to_their_budget_and_find_good_actions(backend, monkeypatch, planner):
     with closing(TourEnv(Tour(smoothness="none").studio(), Room(0, False))) as env:
@@ -184,6 +205,12 @@ def test_from_training_to_films(tmp_path, backend, capsys):
         assert len(list(video.decode(video=0))) == len(second["frames"]) == 41
     assert all(np.std(Image.open(flown.path / x)) > 10 for x in ("sheet.png", "plan.png"))
     assert "what the agent observes" in refusal(capsys, "tour", run.path, "--env.window", "mean")
+    practice = {"adapt.trials": 2, "adapt.new_updates": 2, "adapt.old_updates": 1}
+    practice |= {"adapt.validation_trials": 0}
+    adapted = beliefrl.tour(run, tours=2, video="none", adapt=True, config=practice)
+    assert adapted.unadapted == flown.returns != adapted.returns and "not adapted" in str(adapted)
+    assert "without --adapt" in refusal(capsys, "tour", run.path, "--adapt.trials", 2)
+    assert "Leave out planner" in refusal(capsys, "tour", run.path, "--adapt", "--planner", "cma")
     assert "choose a baseline" in refusal(capsys, "tour")
 
 

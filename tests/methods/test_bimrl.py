@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy.signal import correlate
 from scipy.special import log_softmax, softmax
 
+import beliefrl
 from beliefrl.methods.bimrl.hebbian import Plasticity
 from beliefrl.methods.bimrl.lookahead import LookaheadConfig, ValueModel, futures
 from beliefrl.methods.bimrl.recall import Recall, RecallConfig, Slots
@@ -56,31 +57,82 @@ def test_the_lowest_are_those_of_a_stable_sort(scores, count):
     assert chosen.tolist() == sorted(np.argsort(scores, kind="stable")[:count])
 
 
-def test_one_module_rests_and_gets_no_gradient():
-    cell = ModularCell(np.random.default_rng(0), 5, 6, (4, 8), 3, horizon=10)
-    cell = jax.tree.map(lambda x: x + 0.3 * normal(1, *x.shape), cell)
+def perturbed_cell(competes=True):
+    cell = ModularCell(np.random.default_rng(0), 5, 6, (4, 8), 3, 10, competes)
+    return jax.tree.map(lambda x: x + 0.3 * normal(1, *x.shape), cell)
 
-    @jax.jit
-    def stepped(cell, hidden):
-        def step(cell):
-            return cell.step(hidden, np.append(normal(2, 5), normal(3, 6)))[1]
 
-        return step(cell), jax.grad(lambda cell: (step(cell) ** 2).sum())(cell)
+@jax.jit
+def stepped(cell, hidden, x):
+    """(which modules rest, the gradient of the new state's size)"""
+    gradient = jax.grad(lambda cell: (cell.step(hidden, x)[1] ** 2).sum())(cell)
+    return (cell.step(hidden, x)[1] == hidden).reshape(4, 8).all(axis=1), gradient
 
-    rested = set()
+
+def test_the_module_that_attends_least_to_the_input_rests_and_gets_no_gradient():
+    cell, hidden, rested = perturbed_cell(), normal(0, 32), set()
     for seed in range(8):
-        hidden = normal(seed, 32)
-        after, gradient = stepped(cell, hidden)
-        unchanged = (np.asarray(after) == hidden).reshape(4, 8).all(axis=1)
-        to_zeros = [
-            h @ q @ cell.to_key.bias
-            for h, q in zip(hidden.reshape(4, 8), cell.to_query, strict=True)
+        x = normal(seed, 11)
+        resting, gradient = stepped(cell, hidden, x)
+        keys = cell.to_key(np.stack([x[:5], cell.from_above(x[5:]), np.zeros(5)]))
+        on_zeros = [
+            softmax(keys @ (h @ q + bias) / 4)[-1]
+            for h, q, bias in zip(hidden.reshape(4, 8), cell.to_query, cell.query_bias, strict=True)
         ]
-        assert np.flatnonzero(unchanged).tolist() == [np.argmax(to_zeros)]
-        for weights in (gradient.recurrent, gradient.from_input):
-            assert (np.any(np.asarray(weights), axis=(1, 2)) != unchanged).all()
-        rested.add(unchanged.argmax())
-    assert len(rested) > 1
+        assert np.flatnonzero(resting).tolist() == [np.argmax(on_zeros)]
+        for weights in (gradient.recurrent, gradient.from_input, gradient.query_bias[:, None]):
+            assert (np.any(np.asarray(weights), axis=(1, 2)) != resting).all()
+        rested.add(int(resting.argmax()))
+    assert len(rested) > 2
+
+
+def test_without_competition_the_input_never_chooses():
+    cell, hidden = perturbed_cell(competes=False), normal(0, 32)
+    rested = {int(stepped(cell, hidden, normal(seed, 11))[0].argmax()) for seed in range(8)}
+    ranks = np.einsum("ms,msk,k->m", hidden.reshape(4, 8), cell.to_query, cell.to_key.bias)
+    assert rested == {ranks.argmax()}
+
+
+@pytest.mark.parametrize("holds", ["output", "outcome"])
+def test_untrained_stores_give_back_what_was_written_at_the_same_place(holds):
+    config = RecallConfig(episodic=True, hebbian="elementwise", holds=holds, kept_share=1)
+    sizes = {"state": 12, "next_state": 12, "action": 6, "belief": 1, "hidden": 4, "output": 16}
+    recall, belief = Recall(np.random.default_rng(0), config, sizes, 6), np.zeros((6, 1))
+    step = {"state": normal(0, 6, 12), "next_state": normal(1, 6, 12), "action": np.eye(6)}
+    slots = recall.slots(step, belief, normal(2, 6, 16))
+    cues = recall.cues(step["state" if holds == "outcome" else "next_state"], belief)
+    weights = recall.consolidate(jnp.zeros((32, 16)), slots, np.ones(6), np.ones(6, bool))
+    recalled = cues.hebbian @ weights @ slots.lasting_value.T
+    for likeness in (recalled, cues.episodic[:, 0] @ slots.key.T):
+        assert likeness.argmax(axis=1).tolist() == [*range(6)]
+
+
+def test_levels_and_decoders_take_settings_of_their_own():
+    own = {"core.world.modules": 2, "core.world.active": 1, "core.value.module_size": 3}
+    own |= {"lookahead.single_step": "state value", "lookahead.value_reads_reward": True}
+    own |= {"lookahead.action_weight": 0.25, "lookahead.weight": 2}
+    _, state, trials = prepared("bimrl", Doors(), FULL | own, count=6)
+    policy, model = state.policy, state.policy.belief_model
+    hidden = trials.extras.memory.core.levels
+    assert {k: x.shape[-1] for k, x in hidden.items()} == {"control": 32, "value": 12, "world": 16}
+    decoders = policy.world.decoders | {"value": policy.value.decoder}
+    assert {k for k, x in decoders.items() if not x.heads} == {"state", "value"}
+    assert "reward" in policy.value.decoder.trunk.embedding.layers
+    weights = {}
+
+    def note_weights():
+        terms = model.losses(policy.normaliser, trials, model.draw(trials, KEY), [policy.world])
+        weights.update({name: weight for name, (weight, _) in terms.items()})
+
+    jax.eval_shape(note_weights)
+    assert (weights["loss/action_ahead"], weights["loss/state_ahead"]) == (0.5, 2)
+
+
+@pytest.mark.slow
+def test_memories_recall_the_answers_of_the_first_episode(tmp_path):
+    run = beliefrl.train("bimrl", "associations", out=tmp_path, frames=150_000, progress=False)
+    first, second = beliefrl.evaluate(run, trials=256).episode_returns
+    assert first < 2.4 and second > 7
 
 
 @pytest.mark.parametrize("rule", ["matrix", "elementwise"])
@@ -209,7 +261,7 @@ def test_the_reconstruction_loss_reads_the_stores_as_they_end():
     state, belief, output = normal(0, 8, 2), normal(1, 8, 1), normal(2, 8, 3)
     ends, valid = np.isin(np.arange(8), (3, 6)), np.arange(8) < 7
     spec = SimpleNamespace(episodes_per_trial=2, max_episode_steps=4)
-    cues, slots = recall.cues(state, belief), recall.slots(state, belief, output)
+    cues, slots = recall.cues(state, belief), recall.slots({"next_state": state}, belief, output)
     _, at_end = jax.jit(Recall.replay)(recall, cues, slots, EpisodeGrid.of(ends, valid, spec))
     read, write, stores = jax.jit(Recall.read), jax.jit(Recall.write), recall.start()
     steps = [jax.tree.map(lambda leaf, t=t: leaf[t], (cues, slots)) for t in range(7)]

@@ -153,6 +153,8 @@ def test_evaluation_pairs_adapted_and_original_agents(signs, capsys):
             "--json",
             "--adapt.old-updates",
             "3",
+            "--adapt.validation-trials",
+            "0",
         ]
     )
     found = json.loads(capsys.readouterr().out)
@@ -160,6 +162,19 @@ def test_evaluation_pairs_adapted_and_original_agents(signs, capsys):
     assert adaptation["before"] == still.trial_return and adaptation["gain"] != 0
     assert found["trial_return"] == pytest.approx(adaptation["before"] + adaptation["gain"])
     assert 0 < adaptation["effective_share"] < 1 and fingerprint(signs[0]) == before
+
+
+def test_an_adapted_agent_that_loses_its_validation_is_not_scored(signs):
+    ruinous = {"adapt.learning_rate": 1, "adapt.new_updates": 10, "adapt.old_updates": 0}
+    kept, unchecked = (
+        beliefrl.evaluate(
+            signs[0], adapt=True, trials=6, config=ruinous | {"adapt.validation_trials": count}
+        )
+        for count in (2, 0)
+    )
+    assert unchecked.adaptation.gain < 0 <= kept.adaptation.gain
+    assert kept.adaptation.accepted < 1 == unchecked.adaptation.accepted
+    assert "validated on 2 more" in kept.protocol and "Accepted" in str(kept)
 
 
 def test_each_adaptation_starts_from_the_same_weights(signs):

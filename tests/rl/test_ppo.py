@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beliefrl.core.policy import Percept
+from beliefrl.core.trials import blank_trials
 from beliefrl.nets.normaliser import RunningMeanStd
 from beliefrl.rl import policy_gradient, ppo
 
@@ -126,6 +129,16 @@ def test_an_update_does_not_depend_on_the_scale_of_rewards():
         results.append(jax.tree.map(float, jax.jit(learner.update)(state, trials, KEY)[1]))
     assert results[1] == pytest.approx(results[0], rel=1e-3, abs=1e-6)
     assert results[2] == pytest.approx(results[0], rel=1e-3, abs=1e-6)
+
+
+def test_large_rewards_can_count_by_their_logarithm():
+    spec = SimpleNamespace(observation_categories=(0,), action_categories=(0,), task_size=0)
+    trials = blank_trials(spec, 4, length=1)
+    trials.valid[:] = trials.steps.terminated[:] = True
+    trials.steps.reward[:, 0] = 0.001, 1, 100, -100
+    config, none = ppo.PPOConfig(logarithmic_above=0.1, normalise_rewards=False), np.zeros((4, 1))
+    _, target = ppo.estimate(config, trials, None, none, None, none)
+    np.testing.assert_allclose(target[:, 0], [0.01, *np.log([20, 2000, 1 / 2000])], rtol=1e-3)
 
 
 def test_the_learning_rate_anneals_to_nothing():

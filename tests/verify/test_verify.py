@@ -214,6 +214,28 @@ def test_the_audits_estimates_approach_the_true_losses():
         assert found[f"{name}_loss"].estimate == pytest.approx(true[name], abs=0.005)
 
 
+def test_bounds_by_values_are_tight_where_the_start_decides_the_return():
+    # Two paths share their codes. The model's values are the means, 0.75 and 0.5.
+    rewards = np.tile([[1, 1, 0, 0], [0, 0, 0, 0]], (50_000, 1))
+    walks = Walks.of(np.tile([0, 1, 4, 8], (len(rewards), 1)), rewards, 4)
+    audit = Audit(counted_model([walks], NAMES, remembered=False), terms())
+    audit.add(walks)
+    found = {x.name: x.value for x in audit.findings([])["bounds"]}
+    assert 0.75 < found["Return gap from the start, by values"] < 0.752
+    assert (0.75 + 0.5) / 4 < found["Return gap, by values"] < 0.314 < found["Return gap"]
+
+
+def test_bounds_by_values_lie_above_the_true_gaps_and_far_below_the_classic_ones():
+    rng, matrix, names = np.random.default_rng(0), COVERAGE["moves"](0.03), COVERAGE["NAMES"]
+    counted = counted_model([COVERAGE["play"](rng, matrix, 300)], names, remembered=False)
+    audit = Audit(counted, terms(trial_steps=60, discount=0.99))
+    audit.add(COVERAGE["play"](rng, matrix, 5000))
+    found = {x.name: x for x in audit.findings([])["bounds"]}
+    for name, gap in COVERAGE["true_gaps"](matrix, counted, 0.99).items():
+        assert 1 < gap < found[name].value
+    assert found["Return gap"].vacuous and not found["Return gap, by values"].vacuous
+
+
 def test_intervals_match_scipy_and_say_how_many_samples_they_need():
     exact = stats.binomtest(7, 50).proportion_ci(0.99, "exact")
     assert clopper_pearson(7, 50, 0.01) == pytest.approx(exact)
@@ -279,6 +301,20 @@ def test_prism_files_have_their_headers_and_the_whole_model(tmp_path):
         "x.lab": '0="init" 1="deadlock" 2="reset" 3="a"\n1: 2 3\n2: 2\n3: 0\n',
         "x.costs.srew": "4 1\n0 2\n",
     }
+
+
+def test_storms_parser_of_prism_properties_reads_the_whole_file(tmp_path):
+    chain, asked = episodic(0), [parse_property(text, NAMES) for text in FORMULAS]
+    files.write_model(chain, tmp_path, "chain")
+    files.write_properties(asked, tmp_path)
+    built = stormpy.build_model_from_explicit(
+        *(tmp_path / f"storm/chain.{x}" for x in ("tra", "lab"))
+    )
+    read = stormpy.parse_properties((tmp_path / "properties.pctl").read_text())
+    for each, formula in zip(asked, read, strict=True):
+        value = stormpy.model_checking(built, formula).get_value(chain.states)
+        expected = solving.probability(chain, each)
+        assert (1 - value if each.negated else value) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("text", FORMULAS)

@@ -36,6 +36,9 @@ class VirtualConfig(ABC):
     """That share at the end; it moves linearly in between."""
     dropout: bool = True
     """Keep decoder.dropout on while imagining."""
+    steady: bool = False
+    """Draw one latent for the whole virtual trial. Otherwise it follows a history, which pulls it
+    back to the tasks of training."""
 
     @property
     def active(self) -> bool:
@@ -180,6 +183,14 @@ def with_imagined_rewards(trials: Trials) -> Trials:
     """The trials with the rewards that the policy saw: imagined ones, in virtual trials."""
     reward = trials.info.get("imagined", trials.steps.reward)
     return trials._replace(steps=trials.steps._replace(reward=reward))
+
+
+def final_summaries(policy: Any, trials: Trials) -> Float[Array, "trial hidden"]:
+    """The encoder's output after each trial. The trials' extras hold the policy's memory."""
+    last = (jnp.arange(len(trials.valid)), trials.valid.sum(axis=1) - 1)
+    steps = with_imagined_rewards(trials).steps
+    final = jax.tree.map(lambda x: x[last], (trials.extras.memory, steps))
+    return jax.vmap(policy.observe)(*final).hidden
 
 
 def random_subsets(key: PRNGKeyArray, allowed: Bool[Array, "*batch n"], size: Any) -> Array:

@@ -66,7 +66,11 @@ class AdaptConfig:
     proximal: NonNegative | None = 0.01
     """Weight on the squared distance from the original weights; none is 1 - ESS."""
     noise: NonNegative = 0.0
-    """Noise on actions in the trial that `evaluate --adapt` learns from, and in DrQ's losses."""
+    """Noise on actions in the trials that `--adapt` learns from, and in DrQ's losses."""
+    trials: Count = 1
+    """How many trials `--adapt` plays on a task to learn from."""
+    validation_trials: Natural = 0
+    """It then plays so many more with each agent, and keeps the original unless that loses."""
 
 
 @dataclass(frozen=True, kw_only=True)

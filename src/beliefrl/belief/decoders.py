@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from beliefrl.belief.encoder import Latent
 from beliefrl.belief.model import BeliefBatch, BeliefModel, LossTerm
 from beliefrl.belief.step_decoder import (
+    PeakDecoder,
     StepDecoder,
     gaussian_nll,
     reward_coefficients,
@@ -28,7 +29,7 @@ from beliefrl.errors import UsageError
 from beliefrl.nets.layers import MLP, relu
 from beliefrl.nets.normaliser import Inputs, Normaliser
 from beliefrl.nets.parts import Sizes, Weighted
-from beliefrl.settings.values import Fraction, NonNegative, OptionalWidth, Rare, Width
+from beliefrl.settings.values import Fraction, NonNegative, OptionalWidth, Range, Rare, Width
 
 Latents = Float[Array, "*batch belief latent"]
 Mask = Float[Array, "*batch step embedding"] | None
@@ -47,6 +48,9 @@ class DecoderConfig:
         "next_state",
     )
     """What the reward decoder reads beside the latent, if it has no heads."""
+    peaks: Rare[Annotated[int, Range(0, 16)]] = 0
+    """Above 0, the reward is a sum of so many peaks over those inputs, and the latent only places
+    them. It suits tasks that move a goal, and can imagine goals in new places."""
     state: Literal["none", "deterministic", "gaussian"] = "deterministic"
     """Loss of the next-state decoder: squared error, or a Gaussian with a learned spread."""
     state_target: Rare[Literal["change", "next_state"]] = "change"
@@ -97,6 +101,11 @@ class DecoderConfig:
             raise UsageError(
                 "decoder.reward_heads leave nothing to drop. Set decoder.dropout to 0."
             )
+        if self.peaks and (self.dropout or self.reward_heads != "none"):
+            raise UsageError(
+                "decoder.peaks have no heads and no dropout. Set decoder.dropout to 0 and "
+                "decoder.reward_heads to none."
+            )
         if self.task == "description" and not spec.task_size:
             raise UsageError("decoder.task = description needs tasks that are numbers. Use id.")
         if self.task == "id" and spec.train_tasks is None:
@@ -112,7 +121,7 @@ class TransitionDecoder(LossTerm):
 
     name: ClassVar[str]
     dropout_stream: ClassVar[int]
-    network: MLP | StepDecoder
+    network: MLP | StepDecoder | PeakDecoder
 
     def __call__(self, batch: BeliefBatch) -> Weighted:
         steps, (model, normaliser) = batch.transitions, batch.internals[:2]
@@ -121,7 +130,7 @@ class TransitionDecoder(LossTerm):
         return {self.name: (getattr(self.settings, f"{self.name}_weight"), errors)}
 
     def mask(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Mask:
-        return None if isinstance(self.network, MLP) else self.network.mask(key, shape)
+        return self.network.mask(key, shape) if isinstance(self.network, StepDecoder) else None
 
     @abstractmethod
     def errors(
@@ -149,6 +158,9 @@ class RewardDecoder(TransitionDecoder):
         if self.head_counts:
             layers = [sizes.inputs, *config.layers, math.prod(self.head_counts) * outputs]
             self.network = MLP(rng, layers, relu, output_gain=0.1)
+        elif config.peaks:
+            widths, peaks = _widths(sizes, config.reward_inputs), config.peaks
+            self.network = PeakDecoder(rng, sizes.inputs, widths, peaks, config.layers, outputs)
         else:
             self.network = _step_decoder(rng, config, sizes, config.reward_inputs, outputs)
 
@@ -307,6 +319,9 @@ def make_decoders(
 def _step_decoder(
     rng: np.random.Generator, config: DecoderConfig, sizes: Sizes, read: Sequence[str], outputs: int
 ) -> StepDecoder:
-    widths = {name: sizes.action if name == "action" else sizes.state for name in read}
     layers = config.embedding_size, config.layers
-    return StepDecoder(rng, sizes.inputs, widths, *layers, outputs, config.dropout)
+    return StepDecoder(rng, sizes.inputs, _widths(sizes, read), *layers, outputs, config.dropout)
+
+
+def _widths(sizes: Sizes, read: Sequence[str]) -> dict[str, int]:
+    return {name: sizes.action if name == "action" else sizes.state for name in read}

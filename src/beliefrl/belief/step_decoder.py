@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from beliefrl.nets.layers import MLP, RELU_GAIN, Embedding, Linear, relu
+from beliefrl.nets.layers import MLP, RELU_GAIN, Embedding, Linear, parameter, relu
 
 RewardLikelihood = Literal["squared", "bernoulli", "categorical"]
 
@@ -60,6 +60,48 @@ class StepDecoder(eqx.Module):
             return None
         kept = jax.random.uniform(key, (*shape, self.embedding.size)) >= self.dropout
         return kept / ((1 - self.dropout) or 1)
+
+
+class PeakDecoder(eqx.Module):
+    """A sum of peaks f(|step - W latent|): the task only says where each peak stands.
+
+    A free decoder learns that nothing pays where no training task does. This one cannot, so a
+    latent between two tasks' pays between their places.
+    """
+
+    to_centres: Linear
+    log_scales: Float[Array, "peak width"]
+    profiles: list[MLP]
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        latent_size: int,
+        sizes: Mapping[str, int],
+        peaks: int,
+        layers: Sequence[int],
+        outputs: int,
+    ) -> None:
+        self.names, width = tuple(sizes), sum(sizes.values())
+        self.to_centres = Linear(rng, latent_size, peaks * width, 0.5)
+        self.log_scales = parameter(np.zeros((peaks, width)))
+        self.profiles = [MLP(rng, [1, *layers, outputs], relu, 0.1) for _ in range(peaks)]
+
+    def __call__(
+        self,
+        latent: Float[Array, "*batch belief latent"],
+        steps: Mapping[str, Float[Array, "*batch step _"]],
+        mask: Array | None = None,
+    ) -> Float[Array, "*batch belief step outputs"]:
+        place = jnp.concatenate([steps[name] for name in self.names], axis=-1)[..., None, :, :]
+        centres = jnp.split(self.to_centres(latent)[..., None, :], len(self.profiles), axis=-1)
+        outputs = []
+        for profile, centre, logs in zip(self.profiles, centres, self.log_scales, strict=True):
+            distance = jnp.sqrt((place - centre) ** 2 @ jnp.exp(logs)[:, None] + 1e-4)
+            # It starts as a cone, which draws the centre towards a reward from any distance.
+            outputs.append(profile(distance) - distance)
+        return sum(outputs[1:], outputs[0])
 
 
 def reward_statistics(

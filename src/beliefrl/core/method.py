@@ -138,6 +138,13 @@ class LearnsFromLogs(Learner, Protocol):
 
 
 @runtime_checkable
+class JudgesTrials(Protocol):
+    """A learner with measures of its own for the trials of an evaluation."""
+
+    def judge(self, state: PyTree, played: Trials, key: PRNGKeyArray) -> Metrics: ...
+
+
+@runtime_checkable
 class ReplaysLogs(Protocol):
     """A learner with a model that says what its policy would have done in a logged trial."""
 
@@ -191,6 +198,9 @@ class Configurable(Protocol):
 
     @property
     def presets(self) -> Presets: ...
+
+    @property
+    def untuned(self) -> Callable[[Spec], Settings] | None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

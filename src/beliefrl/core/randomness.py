@@ -31,7 +31,10 @@ def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
     return np.random.default_rng([int(stream), index, seed])
 
 
-def draw_key(rng: np.random.Generator) -> UInt32[np.ndarray, "2"]:
+KeyData = UInt32[np.ndarray, "2"]
+
+
+def draw_key(rng: np.random.Generator) -> KeyData:
     """The data of a JAX key, made without a call into JAX."""
     return rng.integers(2**32, size=2, dtype=np.uint32)
 

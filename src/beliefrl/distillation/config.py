@@ -15,6 +15,9 @@ class LatentConfig:
     """Learned bits in a code, beside the labels."""
     actions: Annotated[int, Range(2, 64)] = 3
     """Latent actions that stand for continuous ones. Discrete actions stay as they are."""
+    quantised: bool = False
+    """For bounded continuous actions and `imitation`: the bits are the binary digits of the action,
+    dealt out among its entries. It follows a regulator far more finely."""
     stack: Annotated[int, Range(1, 64)] = 1
     """How many of the latest observations make up the state."""
     encoder_layers: tuple[Width, ...] = (128, 128)
@@ -25,6 +28,8 @@ class LatentConfig:
     """In a chain, the transition and reward models do not see the action."""
     stochastic_embedding: bool = False
     """Sample the bits too wherever actions are sampled. Deterministic acting never does."""
+    clips_rewards: bool = False
+    """Clip the reward model's output softly to the declared range of rewards."""
     reset_stay: Annotated[float, Range(0, 0.9)] = 0.75
     """In training, the chance that the reset state leads to itself."""
 

@@ -64,6 +64,18 @@ class Blueprint:
     def bit_names(self) -> list[str]:
         return [*self.labels.names, *(f"bit {i}" for i in range(self.config.latent.bits))]
 
+    @property
+    def reward_range(self) -> tuple[float, float] | None:
+        """As declared, and widened to the 0 that is paid between episodes."""
+        declared = self.labels.reward_range or self.spec.reward_values or self.spec.reward_range
+        return (min(0, *declared), max(0, *declared)) if declared else None
+
+    def place_values(self) -> Float[np.ndarray, "bit action"]:
+        """What each learned bit adds to a quantised action if it is set, and else takes away."""
+        entries = len(self.spec.action_categories)
+        digit, entry = np.divmod(np.arange(self.config.latent.bits), entries)
+        return (np.eye(entries)[entry] / 2 ** (digit[:, None] + 1)).astype(np.float32)
+
     def visible(self, code: Code) -> Float[Array, "*batch visible"]:
         """What the controller may read: it has to run without the user's label function."""
         parts = [code[..., : len(self.labels.expressions)], code[..., self.label_bits :]]
@@ -112,7 +124,9 @@ class Controller(Policy, Module):
         ) * frame
         self.moments, self.own_share = RunningMeanStd.unit(size), parameter(np.zeros(()))
         inputs = size + len(blueprint.labels.expressions)
-        self.encoder = MLP(rng, [inputs, *latent.encoder_layers, latent.bits], relu)
+        outputs = len(spec.action_categories) if latent.quantised else latent.bits
+        gain = 0.1 if latent.quantised else 1.0
+        self.encoder = MLP(rng, [inputs, *latent.encoder_layers, outputs], relu, gain)
         self.chooser = MLP(rng, [visible, *latent.layers, blueprint.choices], relu, 0.3)
         sizes = [visible + blueprint.choices, *latent.layers, len(spec.action_categories)]
         self.action_decoder = (
@@ -181,11 +195,23 @@ class Controller(Policy, Module):
         bits = [jnp.asarray(truth, jnp.float32).reshape(1) for truth in truths]
         return jnp.concatenate(parts), jnp.concatenate(bits) if bits else jnp.zeros(0)
 
-    def logits(self, state: Array, labels: Array) -> Float[Array, "*batch bit"]:
-        """The logits of the learned bits. `labels` starts with the expression labels."""
+    def encoded(self, state: Array, labels: Array) -> Float[Array, "*batch _"]:
+        """The encoder's output. `labels` starts with the expression labels."""
         count = len(self.blueprint.labels.expressions)
         inputs = [self.moments.standardise(state), *[2 * labels[..., :count] - 1] * (count > 0)]
-        return MOST_LOGIT * jnp.tanh(self.encoder(jnp.concatenate(inputs, axis=-1)) / MOST_LOGIT)
+        return self.encoder(jnp.concatenate(inputs, axis=-1))
+
+    def logits(self, state: Array, labels: Array) -> Float[Array, "*batch bit"]:
+        """The logits of the learned bits."""
+        output, latent = self.encoded(state, labels), self.blueprint.config.latent
+        if latent.quantised:
+            return MOST_LOGIT * signed_digits(output, latent.bits)
+        return MOST_LOGIT * jnp.tanh(output / MOST_LOGIT)
+
+    def level(self, visible: Float[Array, "*batch visible"]) -> Float[Array, "*batch action"]:
+        """The quantised action that the bits spell. Latent actions are corrections to it."""
+        values = self.blueprint.place_values()
+        return (2 * visible[..., -len(values) :] - 1) @ values
 
     def embed(self, memory: Memory, observation: Array, noise: Any = 0) -> Float[Array, " visible"]:
         state, labels = self.perceive(memory, observation)
@@ -206,6 +232,8 @@ class Controller(Policy, Module):
         space = self.blueprint.spec.action_space
         centre, radius, low, high = action_scaling(space)
         mean = self.action_decoder.mean(action_context(visible, choice))
+        if self.blueprint.config.latent.quantised:
+            mean += self.level(visible)
         if np.dtype(space["dtype"]).kind != "f":
             # Here and not by each caller, so that a tracker always remembers the same action.
             mean = (jnp.floor(centre + radius * mean + 0.5) - centre) / radius
@@ -246,6 +274,15 @@ class Controller(Policy, Module):
             return observation[None]
         earlier = jnp.where(memory.running > 0, memory.earlier, observation[None])
         return jnp.concatenate([earlier, observation[None]])
+
+
+def signed_digits(x: Float[Array, "*batch entry"], count: int) -> Float[Array, "*batch bit"]:
+    """1 or -1 for the binary digits of numbers from -1 to 1: the first of each, then the second."""
+    digits = []
+    for _ in range(math.ceil(count / x.shape[-1])):
+        digits.append(jnp.where(x > 0, 1.0, -1.0))
+        x = 2 * x - digits[-1]
+    return jnp.concatenate(digits, axis=-1)[..., :count]
 
 
 def action_context(visible: Float[Array, "*batch visible"], choice: Choice) -> Array:

@@ -4,7 +4,7 @@ The states are the student's and the targets the teacher's, as in DAgger (Ross e
 """
 
 from dataclasses import dataclass, field
-from typing import cast
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from beliefrl.core.method import Metrics
 from beliefrl.distillation import objective
 from beliefrl.distillation.config import DistillConfig
 from beliefrl.distillation.controller import (
+    Blueprint,
     Choice,
     Code,
     Controller,
@@ -29,7 +30,11 @@ from beliefrl.distillation.relaxations import (
     logistic,
     straight_through,
 )
+from beliefrl.envs.spec import Spec
+from beliefrl.errors import UsageError
 from beliefrl.settings.values import Fraction, NonNegative
+
+_FINE = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,19 @@ class ImitationMethodConfig(DistillConfig):
 class Imitation(Objective):
     """The default objective: copy the teacher through bits that a model can predict."""
 
+    quantises: ClassVar = True
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        if self.latent.quantised and not has_bounded_reals(blueprint.spec):
+            raise UsageError("latent.quantised needs bounded continuous actions. Set it to false.")
+        entries = len(blueprint.spec.action_categories)
+        if self.latent.quantised and self.latent.bits < entries:
+            raise UsageError(
+                f"latent.quantised needs a bit for each of the action's {entries} entries. Raise "
+                "latent.bits, or set it to false."
+            )
+
     def init(self, rng: np.random.Generator, state_size: int) -> Model:
         return {"transition": self._transition(rng), "reward": self._reward(rng)}
 
@@ -70,6 +88,14 @@ class Imitation(Objective):
         if self.blueprint.discrete:
             cost = objective.imitation_cost(controller, codes[0], origin.advice)
             choice = self.blueprint.choice_of(origin.action)
+        elif self.latent.quantised:
+            level = controller.level(self.blueprint.visible(jax.lax.stop_gradient(codes[0])))
+            rest = origin._replace(action=origin.action - level, advice=origin.advice - level)
+            cost, _, choice = self._continuous(controller, codes[0], rest)
+            error = controller.encoded(origin.state, origin.labels) - origin.advice
+            # Nearly the absolute error: a regulator's small corrections count too.
+            on_bits = (batch.weight * origin.acts * jnp.hypot(error, _FINE).sum(axis=-1)).mean()
+            metrics = {"loss/action": on_bits}
         else:
             cost, error, choice = self._continuous(controller, codes[0], origin)
             # The latent actions can explain the advice by themselves, and the bits then die out.
@@ -85,7 +111,7 @@ class Imitation(Objective):
         terms = {
             "loss/policy": cost,
             "loss/transition": -bernoulli_log_prob(following, logits),
-            "loss/reward": -model["reward"].log_prob(paid, origin.reward[:, None]),
+            "loss/reward": self.reward_loss(controller, model, paid, origin.reward),
         }
         of_moves = sum(terms.values(), jnp.zeros_like(cost))
         metrics |= {name: term.mean() for name, term in terms.items()}
@@ -108,3 +134,9 @@ class Imitation(Objective):
         error = ((taken - origin.advice) ** 2).sum(axis=-1) * origin.acts
         nearest = ((means - origin.action[:, None]) ** 2).sum(axis=-1).argmin(axis=-1)
         return -jax.nn.logsumexp(joint, axis=-1), error, jax.nn.one_hot(nearest, count)
+
+
+def has_bounded_reals(spec: Spec) -> bool:
+    """Whether its actions are all continuous, with finite bounds."""
+    space = spec.action_space
+    return not any(spec.action_categories) and None not in space["low"] + space["high"]

@@ -12,6 +12,7 @@ from beliefrl.agents.policy import ContextPolicy
 from beliefrl.core.method import Metrics, Phase
 from beliefrl.core.trials import Trials
 from beliefrl.distillation import paths
+from beliefrl.distillation.checkups import local_errors
 from beliefrl.distillation.controller import Controller
 from beliefrl.distillation.objective import Batch, Model, Objective, bit_logits, decayed
 from beliefrl.distillation.paths import Moves, Paths
@@ -115,6 +116,14 @@ class Distiller:
 
     def policy(self, state: State) -> Student:
         return state.student
+
+    def judge(self, state: State, played: Trials, key: PRNGKeyArray) -> Metrics:
+        """How well its networks model the controller's own trials."""
+        student, labels = state.student, self.objective.blueprint.labels
+        if labels.function_names and "labels" not in played.info:
+            return {}
+        visited = student.paths(played)
+        return local_errors(self.objective, student, visited, codes_of(student, visited), key)
 
     def store(
         self, state: State, trials: Trials, key: PRNGKeyArray, measure: bool = True

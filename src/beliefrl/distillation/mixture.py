@@ -14,6 +14,9 @@ from beliefrl.errors import UsageError
 from beliefrl.nets.layers import MLP, relu
 from beliefrl.settings.values import Count, Positive
 
+Limits = Float[Array, "2"] | None
+"""If given, the means are clipped softly to these."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class MixtureConfig:
@@ -44,17 +47,22 @@ class Mixture(eqx.Module):
         each = 1 + 2 * self.size + config.full_covariance * self.size**2
         self.network = MLP(rng, [*sizes[:-1], config.components * each], relu, output_gain=0.3)
 
-    def mean(self, inputs: Float[Array, "*batch inputs"]) -> Float[Array, "*batch size"]:
-        logits, means, _, _ = self._parameters(inputs)
+    def mean(
+        self, inputs: Float[Array, "*batch inputs"], limits: Limits = None
+    ) -> Float[Array, "*batch size"]:
+        logits, means, _, _ = self._parameters(inputs, limits)
         if self.config.components == 1:
             return means[..., 0, :]
         return (jax.nn.softmax(logits, axis=-2) * means).sum(axis=-2)
 
     def log_prob(
-        self, inputs: Float[Array, "*batch inputs"], value: Float[Array, "*batch size"]
+        self,
+        inputs: Float[Array, "*batch inputs"],
+        value: Float[Array, "*batch size"],
+        limits: Limits = None,
     ) -> Float[Array, "*batch"]:
         """With full covariance, each entry's error is corrected by those before it."""
-        logits, means, raw_scales, coupling = self._parameters(inputs)
+        logits, means, raw_scales, coupling = self._parameters(inputs, limits)
         low, high = self.config.min_scale, self.config.max_scale
         spread = jax.nn.softplus(raw_scales) if high is None else jax.nn.sigmoid(raw_scales)
         scales = low + (1 if high is None else high - low) * spread
@@ -67,6 +75,14 @@ class Mixture(eqx.Module):
             return each[..., 0]
         return jax.nn.logsumexp(each + jax.nn.log_softmax(logits[..., 0]), axis=-1)
 
-    def _parameters(self, inputs: Array) -> list[Array]:
+    def _parameters(self, inputs: Array, limits: Limits) -> list[Array]:
         outputs = self.network(inputs).reshape(*inputs.shape[:-1], self.config.components, -1)
-        return jnp.split(outputs, [1, 1 + self.size, 1 + 2 * self.size], axis=-1)
+        logits, means, *spreads = jnp.split(outputs, [1, 1 + self.size, 1 + 2 * self.size], axis=-1)
+        return [logits, means if limits is None else soft_clip(means, *limits), *spreads]
+
+
+def soft_clip(x: Float[Array, "*shape"], low: Array, high: Array) -> Float[Array, "*shape"]:
+    """Within the limits, with corners that are rounded over a fiftieth of their distance."""
+    corner = (high - low) / 50 + 1e-6
+    above_low, above_high = (jax.nn.softplus((x - end) / corner) for end in (low, high))
+    return low + corner * (above_low - above_high)

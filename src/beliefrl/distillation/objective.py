@@ -1,7 +1,7 @@
 """What an objective is, and the pieces that they share."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from beliefrl.core.method import Metrics
 from beliefrl.distillation.bit_models import LabelsThenBits
 from beliefrl.distillation.controller import MOST_LOGIT, Blueprint, Choice, Code, Controller
-from beliefrl.distillation.mixture import Mixture, MixtureConfig
+from beliefrl.distillation.mixture import Limits, Mixture, MixtureConfig
 from beliefrl.distillation.paths import Moves, Paths
+from beliefrl.errors import UsageError
 from beliefrl.nets.layers import MLP, relu
 
 Model = dict[str, Any]
@@ -38,8 +39,15 @@ class Loss(NamedTuple):
 class Objective(ABC):
     """A loss for a controller's bits, with the networks that it needs beside the controller's."""
 
+    quantises: ClassVar = False
+    """Whether it can train a controller with `latent.quantised`."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.latent = blueprint, blueprint.config.latent
+        if self.latent.clips_rewards and blueprint.reward_range is None:
+            raise UsageError("latent.clips_rewards needs a reward_range. Give one in the labels.")
+        if self.latent.quantised and not self.quantises:
+            raise UsageError("This objective learns its own bits. Set latent.quantised to false.")
 
     @abstractmethod
     def init(self, rng: np.random.Generator, state_size: int) -> Model: ...
@@ -73,6 +81,23 @@ class Objective(ABC):
 
     def reward_context(self, code: Code, choice: Choice, following: Code) -> Array:
         return jnp.concatenate([self.context(code, choice), 2 * following - 1], axis=-1)
+
+    def reward_limits(self, student: Any) -> Limits:
+        """In the standardised units of the reward model."""
+        if not self.latent.clips_rewards:
+            return None
+        moments = student.reward_moments
+        return (jnp.array(self.blueprint.reward_range) - moments.mean) / moments.std
+
+    def reward_loss(
+        self, student: Any, model: Model, context: Array, reward: Float[Array, " batch"]
+    ) -> Float[Array, " batch"]:
+        return -model["reward"].log_prob(context, reward[:, None], self.reward_limits(student))
+
+    def expected_reward(self, student: Any, context: Array) -> Float[Array, "*batch"]:
+        """In the environment's units."""
+        mean = student.model["reward"].mean(context, self.reward_limits(student))[..., 0]
+        return student.reward_moments.mean[0] + student.reward_moments.std[0] * mean
 
     def _transition(self, rng: np.random.Generator) -> LabelsThenBits:
         size, labels = self.blueprint.code_bits, self.blueprint.label_bits

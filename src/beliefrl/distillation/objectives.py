@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from beliefrl.agents.defaults import difficulty
-from beliefrl.core.method import Presets, RunConfig
+from beliefrl.core.method import Presets, RunConfig, Settings
 from beliefrl.core.randomness import Stream, generator
 from beliefrl.distillation.config import (
     DistillConfig,
@@ -14,7 +14,7 @@ from beliefrl.distillation.config import (
     StepsConfig,
 )
 from beliefrl.distillation.controller import Blueprint
-from beliefrl.distillation.imitation import Imitation, ImitationMethodConfig
+from beliefrl.distillation.imitation import Imitation, ImitationMethodConfig, has_bounded_reals
 from beliefrl.distillation.learner import Distiller
 from beliefrl.distillation.mixture import MixtureConfig
 from beliefrl.distillation.objective import Objective
@@ -29,6 +29,8 @@ from beliefrl.store.record import Record
 from beliefrl.verify.labels import Labels
 
 _REPLAY_BYTES = 2**26
+_DIGITS = (7, 6, 6, 6)
+"""For each entry of an action with one entry, two, and so on."""
 
 
 class Distillation(NamedTuple):
@@ -37,6 +39,7 @@ class Distillation(NamedTuple):
     defaults: Callable[[Spec], DistillConfig]
     objective: Callable[[Blueprint], Objective]
     presets: Presets
+    untuned: Callable[[Spec], Settings] | None = None
 
     def learner(self, config: Any, spec: Spec, labels: Labels, tracker: Any) -> Distiller:
         return Distiller(self.objective(Blueprint(config, spec, labels)), tracker)
@@ -81,7 +84,16 @@ def _imitation(spec: Spec) -> DistillConfig:
     return ImitationMethodConfig(action_decoder=decoder, **_shared(spec, 1.0))
 
 
-IMITATION = Distillation(_imitation, Imitation, {})
+def _quantised(spec: Spec) -> Settings:
+    """Learned bits lose over a quarter of a regulator's lead on a PI. With many entries in an
+    action, though, a code has too few digits for each."""
+    entries = len(spec.action_categories)
+    if not has_bounded_reals(spec) or entries > len(_DIGITS):
+        return {}
+    return {"latent.quantised": True, "latent.bits": entries * _DIGITS[entries - 1]}
+
+
+IMITATION = Distillation(_imitation, Imitation, read_presets("imitation"), _quantised)
 VAE_MDP = Distillation(
     lambda spec: VAEMethodConfig(**_shared(spec, 0.5, learning_rate=1e-3)), VAE, read_presets("vae")
 )

@@ -81,8 +81,7 @@ def _expand(
     context = objective.context(code, choice)
     drawn = student.model["transition"].sample(context, noise, lambda x: 1.0 * (x > 0))
     paid = jax.vmap(objective.reward_context, (None, None, 0))(code, choice, drawn[:_REWARD_DRAWS])
-    moments = student.reward_moments
-    rewards = moments.mean[0] + moments.std[0] * student.model["reward"].mean(paid).mean(axis=0)
+    rewards = objective.expected_reward(student, paid).mean(axis=0)
     return (
         jnp.moveaxis(drawn > 0.5, 0, 1).reshape(count, choices, draws, size),
         rewards.reshape(count, choices),

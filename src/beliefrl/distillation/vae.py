@@ -42,14 +42,18 @@ class VAEConfig:
     """Alpha, the weight on the entropy of the codes over a batch, at the start."""
     entropy_decay: Fraction = 5e-4
     """The fraction by which it falls with each update."""
+    entropy_floor: NonNegative = 0.0
+    """Alpha falls no lower than this."""
     entropy_moves: Annotated[int, Range(2)] = 32
     """Moves of a batch that the entropy is estimated from; the work grows with its square."""
     action_entropy: NonNegative = 1.0
     """Weight, beside that of the codes, on the entropy of the action encoder."""
     rate_weight: NonNegative = 1.0
     """Where beta, the weight on the rate, ends; 1 gives the evidence lower bound."""
+    rate_start: NonNegative = 0.0
+    """Where beta starts."""
     rate_growth: Fraction = 5e-5
-    """Beta starts at 0, and goes this share of its way with each update."""
+    """Beta goes this share of its way with each update."""
     policy_weight: NonNegative = 10.0
     """Weight on the action in the distortion; 1 gives the evidence lower bound. With 0, the policy
     learns only from steps.policy_only_frames on."""
@@ -142,7 +146,9 @@ class VAE(Objective):
         entropy = relaxations.marginal_entropy(u[side, :count], logits[side, :count], temperature)
         entropy += config.action_entropy * acting.entropy
         alpha = decayed(config.entropy_weight, config.entropy_decay, time)
-        beta = config.rate_weight * (1 - decayed(1, config.rate_growth, time))
+        alpha = jnp.maximum(alpha, config.entropy_floor)
+        to_go = decayed(1, config.rate_growth, time)
+        beta = config.rate_weight * (1 - to_go) + config.rate_start * to_go
         policy_weight = config.policy_weight or float(policy_only)
         weighted = distortion + policy_weight * acting.distortion + beta * rate - alpha * entropy
         weighted += max(policy_weight - 1, 0) * acting.straying
@@ -189,7 +195,7 @@ class VAE(Objective):
         observed = 1 - moves.next_labels[:, -1]
         return {
             "loss/state": -observed * model["decoder"].log_prob(2 * following - 1, state),
-            "loss/reward": -model["reward"].log_prob(paid, moves.origin.reward[:, None]),
+            "loss/reward": self.reward_loss(controller, model, paid, moves.origin.reward),
         }
 
     def _acting(self, controller: Controller, model: Model, batch: Batch, code: Code) -> _Acting:

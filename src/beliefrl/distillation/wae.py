@@ -93,7 +93,8 @@ class WAE(Objective):
         choice, action_error, imitation = self._acting(controller, model, batch, code)
         states = controller.moments.standardise(jnp.stack([origin.state, moves.next_state]))
         observed = 1 - codes[..., self.blueprint.label_bits - 1]
-        paid = model["reward"].mean(self.reward_context(code, choice, following))
+        paid = self.reward_context(code, choice, following)
+        paid = model["reward"].mean(paid, self.reward_limits(controller))
         error = (observed * _length(model["decoder"](2 * codes - 1) - states)).sum(axis=0)
         error += action_error + _length(paid - origin.reward[:, None])
         error = error**2 if config.squared else error

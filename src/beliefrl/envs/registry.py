@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 
 from beliefrl.envs.compiled import gymnax_envs
+from beliefrl.envs.compiled.associations import Associations
 from beliefrl.envs.compiled.bandit import Bandit
 from beliefrl.envs.compiled.base import CompiledEnv
 from beliefrl.envs.compiled.gridworld import Gridworld
@@ -19,7 +20,7 @@ from beliefrl.envs.host.conventions import family_of
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.host.vectors import batched_family, is_batched
-from beliefrl.envs.tour.family import Tour
+from beliefrl.envs.tour.family import SightedTour, Tour
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import FMU_PREFIX, describe_failure, import_object
 from beliefrl.jax_options import callers_options
@@ -31,6 +32,7 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "bandit": Bandit,
     "random-mdp": RandomMDP,
     "key-door": KeyDoor,
+    "associations": Associations,
     "semicircle": Semicircle,
     "wind": Wind,
     "point-robot": PointRobot,
@@ -44,6 +46,7 @@ BUILT_IN: dict[str, type[CompiledEnv | Recipe]] = {
     "walker": locomotion.Walker,
     "hopper": locomotion.Hopper,
     "tour": Tour,
+    "tour-v2": SightedTour,
     "cartpole": classic.CartPole,
     "mountain-car": classic.MountainCar,
     "acrobot": classic.Acrobot,

@@ -40,6 +40,8 @@ class Adaptation:
     gain_interval: tuple[float, float]
     effective_share: float
     """The effective sample size of the reweighted replay, as a share of it."""
+    accepted: float = 1.0
+    """The share of tasks on which the adapted agent won its validation, and so was scored."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,8 @@ class Evaluation:
         if (adapted := self.adaptation) is not None:
             lines.append(line("Not adapted", adapted.before, adapted.before_interval))
             lines.append(line("Gain", adapted.gain, adapted.gain_interval))
+            if adapted.accepted < 1:
+                lines.append(f"{'Accepted':<15}{adapted.accepted:>9.1%}   of the adapted agents")
         lines += [
             f"{reference_name(name):<15}{value:>9.5g}"
             for name, value in sorted(self.references.items(), key=lambda item: -item[1])

@@ -92,7 +92,8 @@ def score(
         )
         labels.append(schedule.labels(trials) if schedule.labels else {})
         drawn += collector.tasks_of(request, trials) if schedule.keeps_tasks else []
-        kept += [trials._replace(info={})] * schedule.keeps_trials
+        labelled = {name: x for name, x in trials.info.items() if name == "labels"}
+        kept += [trials._replace(info=labelled)] * schedule.keeps_trials
         if examples is None:
             first = np.arange(CLASS_EXAMPLES) % len(ids)
             examples = (choose_examples(trials, returns[:count].sum(axis=1)), _rows(trials, first))

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.agents.defaults import (
@@ -21,6 +22,7 @@ from beliefrl.agents.virtual import (
     VirtualConfig,
     VirtualLearner,
     VirtualState,
+    final_summaries,
     flat_dirichlet,
     random_subsets,
     with_imagined_rewards,
@@ -28,10 +30,11 @@ from beliefrl.agents.virtual import (
 from beliefrl.belief.decoders import DecoderConfig
 from beliefrl.belief.encoder import RecurrentConfig
 from beliefrl.core.method import Method, Metrics
-from beliefrl.core.trials import Trials
+from beliefrl.core.trials import Trials, real_trials
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.methods.presets import read_presets
+from beliefrl.nets.layers import parameter
 from beliefrl.settings.values import Fraction, Positive, Range
 
 Weights = Float[Array, "trial latent source"]
@@ -79,17 +82,45 @@ class BlendConfig(VirtualConfig):
         number = jnp.minimum(jnp.floor(ratio * count + jax.random.uniform(rounding)), count - 2)
         return random_subsets(which, jnp.ones(count, bool), number)
 
+    def sampler_state(self, policy: Any, trials: int) -> Latents | None:
+        """If steady, the final latent of the latest real trial in each place of the batch."""
+        return (
+            parameter(np.zeros((trials, policy.config.encoder.latent_size)))
+            if self.steady
+            else None
+        )
+
+    def gathered(
+        self, sampler_state: Latents | None, policy: Any, trials: Trials, key: PRNGKeyArray
+    ) -> Latents | None:
+        if sampler_state is None:
+            return None
+        finals, _ = policy.belief_model.posterior(final_summaries(policy, trials))
+        return jnp.where(real_trials(trials)[:, None], finals, sampler_state)
+
     def invent(
-        self, key: PRNGKeyArray, policy: Any, sampler_state: None, virtual: Flags
-    ) -> Weights:
-        """beta Dirichlet(1, ..., 1) - (beta - 1) / n over n real trials, for each dimension."""
-        count, keys, latent = len(virtual), jax.random.split(key), policy.config.encoder.latent_size
-        sources = random_subsets(keys[0], jnp.broadcast_to(~virtual, (count, count)), self.sources)
-        sources = jnp.broadcast_to(sources[:, None], (count, latent, count))
+        self, key: PRNGKeyArray, policy: Any, sampler_state: Latents | None, virtual: Flags
+    ) -> Weights | Latents:
+        """Weights on the batch's real trials, or if steady a blend of earlier ones."""
+        shape = (len(virtual), policy.config.encoder.latent_size)
+        if sampler_state is None:
+            return self._weights(key, shape, ~virtual)
+        weights = self._weights(key, shape, jnp.ones(len(sampler_state), bool))
+        return jnp.einsum("tls,sl->tl", weights, sampler_state)
+
+    def _weights(self, key: PRNGKeyArray, shape: tuple[int, int], allowed: Flags) -> Weights:
+        """beta Dirichlet(1, ..., 1) - (beta - 1) / n over n allowed trials, for each dimension."""
+        keys, count = jax.random.split(key), len(allowed)
+        sources = random_subsets(
+            keys[0], jnp.broadcast_to(allowed, (shape[0], count)), self.sources
+        )
+        sources = jnp.broadcast_to(sources[:, None], (*shape, count))
         even = sources / sources.sum(axis=-1, keepdims=True)
         return even + self.extrapolation * (flat_dirichlet(keys[1], sources) - even)
 
-    def latents(self, policy: Any, memory: Memory, tasks: Weights, noise: Array) -> Latents:
+    def latents(self, policy: Any, memory: Memory, tasks: Array, noise: Array) -> Latents:
+        if self.steady:
+            return tasks
         mean, log_std = policy.belief_model.posterior(memory.hidden)
         return jnp.einsum("tls,sl->tl", tasks, mean + jnp.exp(log_std) * noise)
 

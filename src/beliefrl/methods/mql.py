@@ -4,6 +4,7 @@ Meta-training is plain TD3 (`rl/td3.py`) on all tasks at once, whose networks al
 of the latest steps. `Adapter` is the paper's second algorithm, for one new task.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,8 +31,8 @@ from beliefrl.agents.windowed_config import (
 )
 from beliefrl.compiling import compile_program
 from beliefrl.core.method import Method, RunConfig
-from beliefrl.core.randomness import draw_key, with_key_data
-from beliefrl.core.trials import Trials
+from beliefrl.core.randomness import KeyData, draw_key, with_key_data
+from beliefrl.core.trials import Trials, joined
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import TrainingError, UsageError
 from beliefrl.methods.presets import read_presets
@@ -92,6 +93,12 @@ class Adapted(NamedTuple):
     policy: WindowPolicy
     effective_share: float
     """The effective sample size of the reweighted replay, as a share of it."""
+    accepted: bool = True
+    """False where validation kept the original."""
+
+
+Play = Callable[[WindowPolicy, KeyData, bool], Trials]
+"""One trial of one task, from (policy, key, whether actions are deterministic)."""
 
 
 class Adapter:
@@ -134,14 +141,21 @@ class Adapter:
             raise TrainingError("The adapted weights are not finite. Lower adapt.learning_rate.")
         return Adapted(policy, float(share))
 
+    def by_playing(self, play: Play, rng: np.random.Generator) -> Adapted:
+        """Adapts to the task that `play` plays, unless the original does better there."""
+        config, explorer = self.config, self._policy(self._state.networks, self.config.noise)
+        played = [play(explorer, draw_key(rng), False) for _ in range(config.trials)]
+        adapted = self(joined(played), rng)
+        keys = [draw_key(rng) for _ in range(config.validation_trials)]
+        before, after = (
+            sum(float(play(policy, key, True).steps.reward.sum()) for key in keys)
+            for policy in (self.original, adapted.policy)
+        )
+        return adapted if after > before or not keys else Adapted(self.original, adapted[1], False)
+
     @property
     def original(self) -> WindowPolicy:
         return self._learner.policy(self._state)
-
-    @property
-    def explorer(self) -> WindowPolicy:
-        """What plays the trial to learn from."""
-        return self._policy(self._state.networks, self.config.noise)
 
     def _policy(self, networks: TD3State, exploration: Any) -> WindowPolicy:
         noise, random = map(parameter, np.array([exploration, 0]))
@@ -157,7 +171,8 @@ class Adapter:
 
     def _features_of(self, networks: TD3State, window: Window) -> Float[Array, "batch feature"]:
         summary = networks.actor.context.summary(networks.encoder(window))
-        read = summary.values() if self.config.features == "all" else [summary["context"]]
+        reads_all = self.config.features == "all" or "context" not in summary
+        read = summary.values() if reads_all else [summary["context"]]
         return jnp.concatenate(list(read), axis=-1)
 
     def _weights_of(self, networks: TD3State, window: Window, classifier: Classifier) -> Any:
@@ -179,10 +194,10 @@ class Adapter:
 def require_adaptable(learner: Any) -> WindowedLearner:
     if not isinstance(learner, WindowedLearner):
         raise UsageError("Only mql and drqv2 adapt their weights. Evaluate this run as it is.")
-    if not learner.config.context.steps:
+    if not learner.config.context.steps and not learner.layout.images:
         raise UsageError(
-            "Adaptation tells tasks apart by their context, and this run has none. "
-            "Train it with context.steps above 0."
+            "Adaptation tells tasks apart by their context or their images, and this run has "
+            "neither. Train it with context.steps above 0."
         )
     return learner
 

@@ -130,7 +130,7 @@ def untuned_settings(
     names, env_name = preset.split("+"), _if_tuned(env_name, spec)
     tables = [method.presets.get(x, {}) for x in (*names, *["default"] * (names[0] != NO_PRESET))]
     named = any(key in table for table in tables for key in _table_names(env_name or "")[:2])
-    untuned = method.untuned if isinstance(method, Method) else None
+    untuned = method.untuned
     if untuned is None or named or "run.frames" in preset_settings(method, preset, env_name):
         return {}
     return dict(untuned(spec))

@@ -29,6 +29,8 @@ class ModularCell(SequenceModel):
     recurrent: Float[Array, "module size three_size"]
     to_message: Float[Array, "module size message"]
     from_message: Float[Array, "module heard size"]
+    query_bias: Float[Array, "module key"] | None
+    """None in a cell whose choice of modules never sees the input, as those of 0.1.0."""
     active_count: int = eqx.field(static=True)
 
     def __init__(
@@ -39,6 +41,7 @@ class ModularCell(SequenceModel):
         shape: tuple[int, int],
         active: int,
         horizon: int,
+        competes: bool = True,
     ) -> None:
         """`shape` is (modules, the size of each). A step's input ends in `above` top-down units."""
         (modules, size), self.size = shape, shape[0] * shape[1]
@@ -54,19 +57,23 @@ class ModularCell(SequenceModel):
         self.bias = parameter(np.tile(np.pad(keep, size), (modules, 1)))
         self.to_message = each(size, 3 * _HEADS * _HEAD_SIZE)
         self.from_message = each(_HEADS * _HEAD_SIZE, size, 0.01)
-
-    def active(self, hidden: Hidden) -> Bool[Array, " module"]:
-        """The modules that the next step changes. The key of the zeros is the bias alone."""
-        queries = _by_module(hidden.reshape(len(self.bias), -1), self.to_query)
-        return lowest((queries * self.to_key.bias[None]).sum(axis=1), self.active_count)
+        self.query_bias = parameter(rng.standard_normal((modules, _KEY))) if competes else None
 
     def step(self, carry: Hidden, x: Float[Array, " inputs"]) -> tuple[Hidden, Hidden]:
-        old, active = carry.reshape(len(self.bias), -1), self.active(carry)[:, None]
+        old = carry.reshape(len(self.bias), -1)
         x, above = jnp.split(x, [len(self.to_key.weight)])
         top_down = [] if self.from_above is None else [self.from_above(above)]
         rows = jnp.stack([x, *top_down, jnp.zeros_like(x)])
-        scores = _by_module(old, self.to_query) @ self.to_key(rows).T / _KEY**0.5
-        read = jnp.where(active, jax.nn.softmax(scores) @ self.to_value(rows), 0)
+        asked = _by_module(old, self.to_query)
+        asked = asked if self.query_bias is None else asked + self.query_bias
+        shares = jax.nn.softmax(asked @ self.to_key(rows).T / _KEY**0.5)
+        idle = (
+            (asked * self.to_key.bias[None]).sum(axis=1)
+            if self.query_bias is None
+            else shares[:, -1]
+        )
+        active = lowest(idle, self.active_count)[:, None]
+        read = jnp.where(active, shares @ self.to_value(rows), 0)
         input_projection = jnp.split(_by_module(read, self.from_input) + self.bias, 3, axis=-1)
         _, keep, candidate, _ = gates(input_projection, _by_module(old, self.recurrent))
         new = candidate + keep * (old - candidate)

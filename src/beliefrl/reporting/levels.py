@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -35,13 +36,14 @@ def section(run: RunData) -> Iterator[Picture]:
 
 def _along(policy: BIMRLPolicy, steps: Transition) -> Any:
     def step(memory: Memory, transition: Transition) -> Any:
+        after, reading = policy.observe_and_read(memory, transition)
+        moved = jax.tree.map(jnp.not_equal, memory.core.levels, after.core.levels)
         active = {
-            name: level.cell.active(memory.core.levels[name])
+            name: moved[name].reshape(len(level.cell.bias), -1).any(axis=1)
             for name, level in policy.levels.items()
             if isinstance(level.cell, ModularCell)
         }
-        memory, reading = policy.observe_and_read(memory, transition)
-        return memory, (active, reading)
+        return after, (active, reading)
 
     return jax.lax.scan(step, policy.start(), steps)[1]
 

@@ -197,6 +197,11 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     yield html.picture(curves.metrics(run, "Held-out tasks", caption, ("logged/", "held_out/")))
     caption = "The codes in a batch, the schedules, and how often each label holds in training."
     yield html.picture(curves.metrics(run, "Codes in training", caption, ("latent/", "label/")))
+    caption = (
+        "The networks' errors on the controller's own trials: 1 - the chance of the next code, "
+        "the reward's, and the return's from the start at a discount of 0.99."
+    )
+    yield html.picture(curves.metrics(run, "The model in training", caption, ("model/",)))
     caption = "The policy's health, and the norms of each part's gradient and weights."
     yield html.picture(
         curves.metrics(

@@ -68,6 +68,9 @@ class PPOConfig:
     """Gradient-norm clipping threshold; none turns it off."""
     normalise_rewards: Rare[bool] = True
     """Divide rewards by the running spread of the discounted return."""
+    logarithmic_above: Rare[Positive | None] = None
+    """Learn from asinh(reward / this), so that larger rewards count by their logarithm. A task
+    whose rewards are still small is then not drowned out by those that are solved."""
     credit: Literal["trial", "episode"] = "trial"
     """Whether value carries across the episodes of a trial, or ends with each."""
     time_limit: Literal["auto", "bootstrap", "terminal"] = "auto"
@@ -95,11 +98,18 @@ def credit_ends(config: PPOConfig, trials: Trials) -> Bool[Array, "trial time"]:
     return ends | ~trials.valid
 
 
+def _learned_rewards(config: PPOConfig, trials: Trials) -> Steps:
+    reward, scale = trials.steps.reward, config.logarithmic_above
+    return reward if scale is None else jnp.arcsinh(reward / scale)
+
+
 def track_returns(config: PPOConfig, moments: RunningMeanStd, trials: Trials) -> RunningMeanStd:
     """Running moments of G_t = gamma G_{t-1} + r_t, which restarts wherever credit ends."""
     restarts = jnp.roll(credit_ends(config, trials), 1, axis=1)
     decay = jnp.where(restarts, 0, config.discount)
-    returns = policy_gradient.discounted_sums(trials.steps.reward, decay, reverse=False)
+    returns = policy_gradient.discounted_sums(
+        _learned_rewards(config, trials), decay, reverse=False
+    )
     return moments.update(returns[..., None], trials.valid)
 
 
@@ -117,7 +127,7 @@ def estimate(
     `final_value` is the value of each true next state. Without it, time limits are terminal.
     `steps_left` counts those that an episode could still have after each.
     """
-    reward = trials.steps.reward
+    reward = _learned_rewards(config, trials)
     if config.normalise_rewards:
         reward = jnp.clip(reward / returns.std[0], -CLIP, CLIP)
     final = jnp.where(trials.steps.truncated, 0.0 if final_value is None else final_value, 0)

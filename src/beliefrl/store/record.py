@@ -80,6 +80,9 @@ class Record:
         record = dataclasses.replace(Record(**content), spec=Spec(**content["spec"]))
         check_record(record)
         record.spec.check_size()
+        if record.settings.get("core.levels"):
+            # The modules of 0.1.0 did not compete, and its agents must go on acting as they did.
+            record.settings.setdefault("core.competes", False)
         return record
 
     @staticmethod

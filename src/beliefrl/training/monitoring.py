@@ -8,9 +8,9 @@ from jaxtyping import PyTree
 from beliefrl.compiling import compile_program
 from beliefrl.controllers.baselines import score_those_that_work
 from beliefrl.controllers.calling import batch_for
-from beliefrl.core.method import LearnsFromLogs, ReplaysLogs, traits_of
+from beliefrl.core.method import JudgesTrials, LearnsFromLogs, ReplaysLogs, traits_of
 from beliefrl.core.randomness import Stream, draw_key, generator, with_key_data
-from beliefrl.core.trials import Trials
+from beliefrl.core.trials import Trials, with_length
 from beliefrl.envs.spec import References, Split
 from beliefrl.evaluation.comparing import compared
 from beliefrl.evaluation.findings import Comparison
@@ -55,6 +55,10 @@ class Monitor:
         )
         if setup.offline is not None:
             self._assess = compile_program(with_key_data(cast(LearnsFromLogs, learner).assess, 2))
+        self._judge = None
+        if isinstance(learner, JudgesTrials):
+            self._judge = compile_program(with_key_data(learner.judge, 2))
+            self._schedule = self._schedule._replace(keeps_trials=True)
         self._estimator, self._replays_from = None, math.inf
         can_estimate = setup.collector is None and setup.offline and setup.offline.held_out
         if can_estimate and isinstance(learner, ReplaysLogs) and learner.replays_from is not None:
@@ -93,6 +97,9 @@ class Monitor:
         row["eval/low"], row["eval/high"] = evaluation.interval
         if evaluation.success is not None:
             row["eval/success"] = evaluation.success
+        if self._judge is not None and (played := scored[schedule.split].trials) is not None:
+            played = with_length(played, setup.collector.spec.trial_steps)
+            row |= {name: float(x) for name, x in self._judge(state, played, draw_key(rng)).items()}
         if setup.record.spec.task_classes:
             other: Split = "train" if schedule.split == "test" else "test"
             scored[other] = score(setup.collector, policy, schedule._replace(split=other), {})

@@ -52,8 +52,11 @@ _IMPLIED: dict[str, tuple[str, Any]] = {
     "run.frames": ("run.stop", "frames"),
     "run.trials_per_iteration": ("run.batch_steps", None),
     "ppo.gae_lambda": ("ppo.final_lambda", None),
+    "decoder.dropout": ("decoder.peaks", 0),
+    "decoder.reward_heads": ("decoder.peaks", 0),
+    "latent.bits": ("latent.quantised", False),
 }
-"""A number that is given holds exactly."""
+"""A setting that is given takes effect: it turns off a default that would overrule it."""
 _AFRESH = (
     "This method starts the plant afresh for each window, so it never sees a long run. For a "
     "continuing job, varibad and rl2 are the ones to use."

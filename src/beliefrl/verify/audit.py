@@ -17,7 +17,7 @@ from beliefrl.verify.latent import LatentModel, Walks, labels_of
 from beliefrl.verify.properties import Property
 from beliefrl.verify.ranges import Ranges
 
-_PROPERTIES_SHARE, _OTHER_LIMITS = 0.8, 6
+_PROPERTIES_SHARE, _OTHER_LIMITS = 0.8, 8
 _PILOT_RISK = 1e-3
 
 
@@ -40,7 +40,7 @@ class Terms:
 
     @property
     def other_risk(self) -> float:
-        """Of each one-sided limit: two for the return, three for the losses, one for a bound."""
+        """Of each one-sided limit: two for the return, three for the losses, three for bounds."""
         share = 1 - _PROPERTIES_SHARE * bool(self.properties)
         return (1 - self.confidence) * share / _OTHER_LIMITS
 
@@ -64,7 +64,9 @@ class Audit:
         low, high = terms.ranges.rewards
         # The reset state pays 0, so the range includes that.
         self._scale = (max(high, 0) - min(low, 0)) or 1
-        self._value_range = np.ptp(np.append(solving.returns(model.chain, terms.discount), 0))
+        # The last value is that of a state which the model lacks.
+        self._values = np.append(solving.returns(model.chain, terms.discount), 0)
+        self._value_range = np.ptp(self._values)
         self._batches: list[dict[str, np.ndarray]] = []
         self.fired = dict.fromkeys(terms.label_names, False)
         self.clipped = 0
@@ -85,6 +87,7 @@ class Audit:
         surprise = playing * (1 - predicted)
         error = playing * np.abs(walks.rewards - known * chain.rewards[states])
         weights = terms.discount ** np.arange(states.shape[1])
+        gaps = playing * np.abs(walks.returns(terms.discount) - self._values[states])
         outcomes = terms.outcomes(walks)
         self._batches.append(
             {
@@ -95,6 +98,8 @@ class Audit:
                 "transition": surprise.sum(axis=1) + 1 - known[:, 0] * chain.initial[states[:, 0]],
                 "reward": error.sum(axis=1) / self._scale,
                 "start": (error + terms.discount * self._value_range * surprise) @ weights,
+                "first gap": gaps[:, 0],
+                "gaps": gaps.sum(axis=1),
                 "unseen": (playing & ~known).sum(axis=1),
             }
         )
@@ -122,7 +127,7 @@ class Audit:
             "trial_return": self._return(sums["return"]),
             "reward_loss": reward,
             "transition_loss": transition,
-            "bounds": self._bounds(bounds.Losses(reward.high, transition.high), sums["start"]),
+            "bounds": self._bounds(bounds.Losses(reward.high, transition.high), sums, least_moves),
             "unseen": float(sums["unseen"].sum() / (sums["moves"] - 1).sum()),
         }
 
@@ -156,15 +161,22 @@ class Audit:
             observed=float(returns.mean()),
         )
 
-    def _bounds(self, losses: bounds.Losses, from_start: np.ndarray) -> tuple[Bound, ...]:
+    def _bounds(
+        self, losses: bounds.Losses, sums: dict[str, np.ndarray], least_moves: float
+    ) -> tuple[Bound, ...]:
+        """The last two rest on V(s) = E[G | s], for the discounted return G that follows s. By
+        Jensen's inequality, E |V - latent V| <= E |G - latent V|."""
         terms, scale, discount = self._terms, self._scale, self._terms.discount
-        horizon = (1 - discount ** (terms.trial_steps + terms.episodes_per_trial)) / (1 - discount)
+        places, risk = terms.trial_steps + terms.episodes_per_trial, terms.other_risk
+        horizon = (1 - discount**places) / (1 - discount)
+        least, greatest = horizon * np.sort([*terms.ranges.rewards, 0])[[0, -1]]
+        widest = max(greatest - self._values.min(), self._values.max() - least)
         most = horizon * (scale + discount * self._value_range)
         reward_range = np.ptp(np.append(self._model.chain.rewards, 0)) / scale
         reaching = bounds.reachability_gap(losses, discount)
         found = {
             "Return gap from the start": (
-                bernstein(from_start, 0, most, terms.other_risk)[1],
+                bernstein(sums["start"], 0, most, risk)[1],
                 horizon * scale,
             ),
             "Return gap": (
@@ -174,6 +186,14 @@ class Audit:
             "Reachability gap": (reaching, 1),
             "Reward bisimulation": (bounds.reward_bisimulation(losses, discount, reward_range), 1),
             "Label bisimulation": (reaching, 1),
+            "Return gap from the start, by values": (
+                bernstein(sums["first gap"], 0, widest, risk)[1],
+                horizon * scale,
+            ),
+            "Return gap, by values": (
+                bernstein(sums["gaps"], 0, places * widest, risk)[1] / least_moves,
+                horizon * scale,
+            ),
         }
         return tuple(
             Bound(name=name, value=float(x), trivial=float(trivial), vacuous=bool(x >= trivial))

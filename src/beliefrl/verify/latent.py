@@ -56,6 +56,12 @@ class Walks(NamedTuple):
     def playing(self) -> Bool[np.ndarray, "trial place"]:
         return np.arange(self.codes.shape[1]) < self.lengths[:, None]
 
+    def returns(self, discount: float) -> Float[np.ndarray, "trial place"]:
+        """The discounted return from each place on."""
+        from scipy.signal import lfilter
+
+        return lfilter([1], [1, -discount], self.rewards[:, ::-1])[:, ::-1]
+
     def pasts(self, labels: int, remembered: bool) -> Int[np.ndarray, "trial place"]:
         """The step, above one bit for each label that has changed so far; 0 in a reset state."""
         own = self.codes & (1 << labels - 2) - 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any, cast
 
 import jax
@@ -10,10 +11,11 @@ import numpy as np
 from beliefrl.core.collector import Drawn, Request
 from beliefrl.core.method import GivenMethod
 from beliefrl.core.policy import Policy
-from beliefrl.core.randomness import Stream, draw_key, generator
+from beliefrl.core.randomness import KeyData, Stream, draw_key, generator
 from beliefrl.core.trials import Trials
+from beliefrl.envs.host.family import TaskFamily
 from beliefrl.envs.spec import References
-from beliefrl.errors import UsageError
+from beliefrl.errors import UsageError, warn
 from beliefrl.evaluation.results import Adaptation
 from beliefrl.evaluation.scoring import (
     CLASS_EXAMPLES,
@@ -26,7 +28,7 @@ from beliefrl.evaluation.scoring import (
 )
 from beliefrl.jax_options import with_our_options
 from beliefrl.logs.given_episodes import as_trial
-from beliefrl.methods.mql import Adapter, require_adaptable
+from beliefrl.methods.mql import Adapted, Adapter, require_adaptable
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.settings.values import Natural, read_value
@@ -36,7 +38,7 @@ from beliefrl.store.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.store.metrics import append_rows
 from beliefrl.store.record import Record
 from beliefrl.training.checkpoints import Progress, restore
-from beliefrl.training.setup import Setup
+from beliefrl.training.setup import Setup, make_collector
 
 Changes = Mapping[str, Any] | PathLike | None
 
@@ -71,7 +73,7 @@ def adapt(
     learner = require_adaptable(rebuild_learner(record, method)[1])
     trial = as_trial(episodes, record.spec, learner.layout.repeat)
     adapter, progress = open_adapter(source, record, learner, config)
-    policy, share = adapter(trial, rng)
+    policy, share, _ = adapter(trial, rng)
     facts = {
         "source": str(source.path.resolve()),
         "source_agent": policy_hash(adapter.original),
@@ -119,13 +121,39 @@ def open_adapter(
     return Adapter(learner, config, state, shards.replay), progress
 
 
+def adapted_to(
+    family: TaskFamily,
+    folder: Folder,
+    method: GivenMethod | None,
+    changes: Changes,
+    rng: np.random.Generator,
+) -> Policy:
+    """The run's last agent after practice on a family of one task, unless it got no better."""
+    config, learner = rebuild_learner(record := folder.read_record(), method)
+    adapter, _ = open_adapter(folder, record, learner, changes)
+    with closing(
+        make_collector(family, dataclasses.replace(config.run, workers=0, ray=None))
+    ) as collector:
+
+        def play(policy: Policy, key: KeyData, deterministic: bool) -> Trials:
+            request = Request(key, "train", np.zeros(1, np.int32), deterministic)
+            return collector.collect(policy, request)
+
+        adapted = adapter.by_playing(play, rng)
+    if not adapted.accepted:
+        warn("The adapted agent did no better in its validation trials, so the original is used.")
+    return adapted.policy
+
+
 def score_adapted(
     setup: Setup, adapter: Adapter, schedule: Schedule, references: References
 ) -> Scored:
     """The adapted agents' score, beside the original's on the same tasks with the same noise."""
-    schedule, shares = schedule._replace(batch=1), list[float]()
+    schedule, outcomes = schedule._replace(batch=1), list[Adapted]()
     before, after = (
-        score(cast(Any, _TaskByTask(setup, using, shares)), adapter.original, schedule, references)
+        score(
+            cast(Any, _TaskByTask(setup, using, outcomes)), adapter.original, schedule, references
+        )
         for using in (None, adapter)
     )
     returns = [x.table["episode_returns"].sum(axis=1, keepdims=True) for x in (before, after)]
@@ -136,30 +164,36 @@ def score_adapted(
         before_interval=before.evaluation.interval,
         gain=gain,
         gain_interval=(gain - margin, gain + margin),
-        effective_share=float(np.mean(shares)),
+        effective_share=float(np.mean([x.effective_share for x in outcomes])),
+        accepted=float(np.mean([x.accepted for x in outcomes])),
     )
-    protocol = f"{after.evaluation.protocol}; adapted to one other trial on each task"
+    learned, checked = adapter.config.trials, adapter.config.validation_trials
+    others = "one other trial" if learned == 1 else f"{learned} other trials"
+    protocol = f"{after.evaluation.protocol}; adapted to {others} on each task"
+    protocol += f", and validated on {checked} more" * bool(checked)
     changed = dataclasses.replace(after.evaluation, adaptation=adaptation, protocol=protocol)
     return after._replace(evaluation=changed)
 
 
 class _TaskByTask:
-    """A collector of single trials. With an adapter, it first plays another to adapt to."""
+    """A collector of single trials. With an adapter, it first plays others to adapt to."""
 
-    def __init__(self, setup: Setup, adapter: Adapter | None, shares: list[float]) -> None:
+    def __init__(self, setup: Setup, adapter: Adapter | None, outcomes: list[Adapted]) -> None:
         assert setup.collector is not None
-        self._collector, self._adapter, self._shares = setup.collector, adapter, shares
+        self._collector, self._adapter, self._outcomes = setup.collector, adapter, outcomes
         self.spec = setup.collector.spec
 
     def collect(self, policy: Policy, request: Request) -> Trials:
         rng = np.random.default_rng([Stream.ADAPT, *request.key])
         request = request._replace(task_key=draw_key(rng))
+
+        def play(policy: Policy, key: KeyData, deterministic: bool) -> Trials:
+            other = request._replace(key=key, deterministic=deterministic)
+            return self._collector.collect(policy, other)
+
         if self._adapter is not None:
-            earlier = request._replace(key=draw_key(rng), deterministic=False)
-            policy, share = self._adapter(
-                self._collector.collect(self._adapter.explorer, earlier), rng
-            )
-            self._shares.append(share)
+            self._outcomes.append(self._adapter.by_playing(play, rng))
+            policy = self._outcomes[-1].policy
         self._asked = request
         return self._collector.collect(policy, request)
 

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from beliefrl.core.method import GivenMethod
-from beliefrl.deploy.agent import load
+from beliefrl.deploy.agent import Agent, load
+from beliefrl.deploy.stepwise import Stepwise
 from beliefrl.envs.spaces import shrink_images
 from beliefrl.envs.spec import describe_observations
 from beliefrl.envs.tour.family import Tour, TourEnv
@@ -26,11 +27,12 @@ from beliefrl.importing import import_extra
 from beliefrl.jax_options import with_our_options
 from beliefrl.reporting.tours import write_tours
 from beliefrl.settings.files import gather_settings
-from beliefrl.settings.tree import flatten, override
+from beliefrl.settings.tree import flatten, override, section
 from beliefrl.settings.values import Natural, Positive, Range, read_value
 from beliefrl.store.files import require_empty
 from beliefrl.store.folder import Folder, PathLike
 from beliefrl.store.record import Record
+from beliefrl.workflows.adapt import adapted_to
 
 Video = Literal["mp4", "gif", "none"]
 _ABOUT_THE_SCENE = ("env.scene", "env.up", "env.box", "env.box_turn")
@@ -49,9 +51,15 @@ class Tours:
     """The mean distance between the tours' ends; None for a single tour."""
     jerk: float | None
     """The mean size of a pose's third difference; None for tours of under three steps."""
+    unadapted: tuple[float, ...] | None = None
+    """With `adapt`, what the original agent earns on the same tours."""
 
     def __str__(self) -> str:
         lines = [f"{f'Tour {number}':<15}{x:>9.4g}" for number, x in enumerate(self.returns, 1)]
+        if self.unadapted is not None:
+            lines = [
+                f"{x}   not adapted {y:.4g}" for x, y in zip(lines, self.unadapted, strict=True)
+            ]
         lines.append(f"{'In bounds':<15}{self.in_bounds:>9.1%}   of steps")
         measures = {"Distance": self.distance, "Jerk": self.jerk}
         lines += [f"{name:<15}{x:>9.3g}" for name, x in measures.items() if x is not None]
@@ -69,6 +77,7 @@ def tour(
     start: Sequence[float] | None = None,
     radius: float = 1.0,
     planner: PlannerName = "agent",
+    adapt: bool = False,
     renders: int = 300,
     video: Video = "mp4",
     size: int = 384,
@@ -88,11 +97,12 @@ def tour(
         start: x, y, z, yaw and pitch, each from -1 to 1. By default it is drawn from the seed.
         radius: How far to keep away.
         planner: The run's `agent`, or a baseline: `cma`, `mpc`, `random` or `still`.
+        adapt: First practise in this scene, and adapt a copy of the agent's weights to it.
         renders: The views that `cma` and `mpc` may try for each step.
         video: `mp4`, `gif` or `none`.
         size: Pixels a side of the videos.
         seed: For the start and the baselines.
-        config: Changes to the `env.*` settings, as a dict or a TOML file.
+        config: Changes to the `env.*` and `adapt.*` settings, as a dict or a TOML file.
         checkpoint: `last`, `best`, or the frames of an earlier evaluation.
         method: The method again, if it is not built in.
     """
@@ -108,13 +118,21 @@ def tour(
         )
     record = None if run is None else Folder(run).read_record()
     folder = _folder(run, out)
-    rules = _rules(record, scene, gather_settings(config))
+    changes = gather_settings(config)
+    adapting = section(changes, "adapt.")
+    if (adapt := read_value("adapt", adapt, bool)) and (
+        planner != "agent" or checkpoint is not None
+    ):
+        raise UsageError("adapt works on a run's last agent. Leave out planner and checkpoint.")
+    if adapting and not adapt:
+        raise UsageError(f"{min(adapting)} has no effect without --adapt.")
+    rules = _rules(record, scene, {k: x for k, x in changes.items() if k not in adapting})
     if rules.scene and room:
         raise UsageError(f"room chooses a built-in room, but the scene is {rules.scene}.")
-    task = None if rules.scene else Room(read_value("room", room, Natural), held_out=True)
+    task = None if rules.scene else Room(read_value("room", room, Natural), True, rules.rooms)
     if video == "mp4":
         import_extra("av", EXTRA)
-    studio = rules.studio()
+    studio, unadapted = rules.studio(), None
     with closing(TourEnv(studio, task)) as env:
         if planner == "agent":
             assert run is not None and record is not None
@@ -122,16 +140,27 @@ def tour(
             pilot: Any = load(run, checkpoint=checkpoint, method=method)
         else:
             pilot = partial(PLANNERS[planner], env, renders, rng)
-        flown: list[Flown] = fly(env, pilot, tours, options, int(rng.integers(2**31)))
+        flying = partial(fly, env, count=tours, options=options, seed=int(rng.integers(2**31)))
+        flown: list[Flown] = flying(pilot)
+        if adapt:
+            assert run is not None and record is not None
+            policy = adapted_to(rules.only(task), Folder(run), method, adapting, rng)
+            unadapted, flown = _returns(flown), flying(Agent(Stepwise(policy, record.spec), None))
     facts = {"planner": planner, "scene": rules.scene or f"held-out room {room}"}
-    write_tours(folder, studio, task, flown, facts | {"scorer": rules.scorer}, video, size)
+    facts |= {"scorer": rules.scorer} | ({} if rules.scene else {"rooms": rules.rooms})
+    write_tours(folder, studio, task, flown, facts, video, size)
     return Tours(
         path=folder,
-        returns=tuple(float(x.rewards.sum()) for x in flown),
+        returns=_returns(flown),
         in_bounds=float(np.mean([x.in_bounds for x in flown])),
         distance=separation(flown),
         jerk=jerk(flown),
+        unadapted=unadapted,
     )
+
+
+def _returns(flown: Sequence[Flown]) -> tuple[float, ...]:
+    return tuple(float(x.rewards.sum()) for x in flown)
 
 
 def _start(given: Any, rng: np.random.Generator) -> Sequence[float]:

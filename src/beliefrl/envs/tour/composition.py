@@ -1,4 +1,4 @@
-"""A score for a view from rules of thumb. It is a heuristic, and no model of anyone's taste."""
+"""Scores for a view from rules of thumb. They are heuristics, and no model of anyone's taste."""
 
 from functools import cache
 
@@ -8,6 +8,7 @@ from jaxtyping import Float, UInt8
 Views = UInt8[np.ndarray, "view side side 3"]
 Scores = Float[np.ndarray, " view"]
 SIDE, BEST = 64, 8.0
+_FAINT, _CORNERS = 0.04, 0.1
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -28,6 +29,29 @@ def composition(views: Views) -> Scores:
     exposure = 1 - 2 * np.abs(light.mean(axis=(1, 2)) - 0.5)
     detail = 1 - np.exp(-edges.mean(axis=(1, 2)) / 0.03)
     return BEST * detail * (0.4 * thirds + 0.2 * (colour + balance + exposure))
+
+
+def subject(views: Views) -> Scores:
+    """8 (1 - exp(-(c / 0.1)^2)), where c says how much of the middle has strong edges in two
+    directions: the smaller eigenvalue of their structure tensor. Floorboards are too faint to
+    count, and the line where a floor meets a wall has one direction.
+    """
+    colours, side = views.astype(np.float32) / 255, views.shape[1]
+    down, across = (x * (side / SIDE) for x in np.gradient(colours, axis=(1, 2)))
+    products = np.stack(
+        [(a * b).mean(axis=-1) for a, b in ((down, down), (across, across), (down, across))]
+    )
+    size = products[0] + products[1] + 1e-12
+    strong = np.clip((np.sqrt(size) - _FAINT) / _FAINT, 0, 1)
+    yy, xx, xy = (products * (strong / size * _near_middle(side))).sum(axis=(2, 3))
+    least = (yy + xx) / 2 - np.hypot((yy - xx) / 2, xy)
+    return BEST * (1 - np.exp(-((least / _CORNERS) ** 2)))
+
+
+@cache
+def _near_middle(side: int) -> Float[np.ndarray, "side side"]:
+    bell = np.exp(-(((np.arange(side) + 0.5) / side - 0.5) ** 2) / (2 * 0.18**2))
+    return (np.outer(bell, bell) / bell.sum() ** 2).astype(np.float32)
 
 
 @cache

@@ -13,7 +13,7 @@ from PIL import Image
 from beliefrl.envs.host.family import Recipe, TaskFamily
 from beliefrl.envs.tour.backends import find_backend
 from beliefrl.envs.tour.camera import Camera
-from beliefrl.envs.tour.rooms import Room
+from beliefrl.envs.tour.rooms import Room, Style
 from beliefrl.envs.tour.rules import SLOTS, Action, Flight, Rules
 from beliefrl.envs.tour.scene import EXTRA, Picture, Scene
 from beliefrl.envs.tour.scene_files import Up, read_scene
@@ -37,6 +37,8 @@ class Tour(Rules, ScorerSettings, Recipe):
     """Whether the tours of a trial leave from one random pose, or each from its own."""
     view_size: Annotated[int, Range(16, 512)] = 28
     """Pixels a side of the view that the agent sees."""
+    rooms: Style = "furnished"
+    """Rooms with much furniture and a rug, or with three pieces that must be looked for."""
     scene: str | None = None
     """An MJCF, OBJ, STL or glTF file, in place of the furnished rooms."""
     up: Up = "auto"
@@ -62,13 +64,18 @@ class Tour(Rules, ScorerSettings, Recipe):
         object.__setattr__(self, "scorer", absolute_reference(self.scorer))
 
     def family(self) -> TaskFamily:
+        if self.scene is not None:
+            return self.only(None)
+        return self._family(
+            sample_task=lambda rng: Room(int(rng.integers(2**31)), False, self.rooms),
+            sample_test_task=lambda rng: Room(int(rng.integers(2**31)), True, self.rooms),
+        )
+
+    def only(self, task: Task) -> TaskFamily:
+        return self._family(train_tasks=[task])
+
+    def _family(self, **tasks: Any) -> TaskFamily:
         studio = self.studio()
-        tasks: Any = {"train_tasks": [None]}
-        if self.scene is None:
-            tasks = {
-                "sample_task": lambda rng: Room(int(rng.integers(2**31)), held_out=False),
-                "sample_test_task": lambda rng: Room(int(rng.integers(2**31)), held_out=True),
-            }
         return TaskFamily(
             lambda task: TourEnv(studio, task),
             set_task=TourEnv.set_task,
@@ -82,6 +89,16 @@ class Tour(Rules, ScorerSettings, Recipe):
         studio = Studio(self)
         _ = studio.own_scene, studio.scorer, studio.backend
         return studio
+
+
+@dataclass(frozen=True)
+class SightedTour(Tour):
+    """Camera tours in which good views must be looked for: sparse rooms, scored by subject."""
+
+    rooms: Style = "sparse"
+    """Rooms with much furniture and a rug, or with three pieces that must be looked for."""
+    scorer: str = "subject"
+    """As for `tour`."""
 
 
 class Studio:

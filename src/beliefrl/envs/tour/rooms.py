@@ -3,23 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
+from typing import Literal
 
 import numpy as np
 
 from beliefrl.envs.tour import furniture, textures
 from beliefrl.envs.tour.furniture import DARK, PIECES, WHITE, Piece
 from beliefrl.envs.tour.scene import CameraBox, Scene, build_model
-from beliefrl.envs.tour.shapes import Builder, Span
+from beliefrl.envs.tour.shapes import Builder, Colour, Span
 
 _HEIGHT, _CORNER, _CLEARANCE, _EYE_LEVELS = 2.7, 0.95, 0.7, (1.0, 2.2)
-_ROUND_THE_TABLE = 1.8
+_ROUND_THE_TABLE, _LARGE = 1.8, 0.8
 _GAP = Piece(lambda b, width: None, (0.3, 0.5), is_low=False)
+
+
+Style = Literal["furnished", "sparse"]
+"""What a number draws in a style is fixed for good, so that stored scores keep their meaning."""
 
 
 @dataclass(frozen=True)
 class Room:
     number: int
     held_out: bool
+    style: Style = "furnished"
 
     def scene(self) -> Scene:
         b = Builder(np.random.default_rng([int(self.held_out), self.number]))
@@ -27,26 +33,49 @@ class Room:
         (x, y), (width, depth) = half, 2 * half
         b.panel((-x, y, 0), (width, 0, 0), (0, -depth, 0), textures.floorboards(b))
         b.panel((-x, -y, _HEIGHT), (width, 0, 0), (0, depth, 0), textures.wall(b, (255,) * 3))
-        _middle(b, half)
-        paint = b.colour(saturation=(0.03, 0.3), value=(0.88, 1))
-        pieces = cycle([PIECES[index] for index in b.rng.permutation(len(PIECES))])
-        openings = b.rng.permutation(["door", "window", "window" * b.rng.integers(2), ""])
-        # Rooms have busy sides and bare ones, so where to look differs from room to room.
-        counts = b.rng.permutation([0, 1, 4, 4])
-        for side, corner in enumerate(((-x, -y), (x, -y), (x, y), (-x, y))):
-            b.stand_at(*corner, side * np.pi / 2)
-            length = (width, depth)[side % 2]
-            b.panel(
-                (length, 0, _HEIGHT), (-length, 0, 0), (0, 0, -_HEIGHT), textures.wall(b, paint)
-            )
-            b.box((0, length), (0, 0.015), (0, 0.1), WHITE)
-            _along_wall(b, corner, side, length, islice(pieces, counts[side]), openings[side])
+        (_furnished if self.style == "furnished" else _sparse)(b, half)
         low = np.append(_CLEARANCE - half, _EYE_LEVELS[0])
         high = np.append(half - _CLEARANCE, _EYE_LEVELS[1])
         bounds = np.array([[-x, -y, 0], [x, y, _HEIGHT]])
         return Scene(
             build_model(b.surfaces()), bounds, CameraBox((low + high) / 2, (high - low) / 2)
         )
+
+
+def _furnished(b: Builder, half: np.ndarray) -> None:
+    _middle(b, half)
+    paint = _paint(b)
+    pieces = cycle([PIECES[index] for index in b.rng.permutation(len(PIECES))])
+    openings = b.rng.permutation(["door", "window", "window" * b.rng.integers(2), ""])
+    counts = b.rng.permutation([0, 1, 4, 4])
+    for side, corner, length in _walls(b, half, paint):
+        _along_wall(b, corner, side, length, islice(pieces, counts[side]), openings[side])
+
+
+def _sparse(b: Builder, half: np.ndarray) -> None:
+    """Three walls have one piece each, anywhere along them. No pose suits most such rooms."""
+    paint, large = _paint(b), [piece for piece in PIECES if piece.widths[0] >= _LARGE]
+    chosen, bare = iter(b.rng.permutation(len(large))), b.rng.integers(4)
+    for side, corner, length in _walls(b, half, paint):
+        if side != bare:
+            piece = large[next(chosen)]
+            width = b.rng.uniform(*piece.widths)
+            _place(b, corner, side, b.rng.uniform(_CORNER, length - 0.1 - width), piece, width)
+
+
+def _paint(b: Builder) -> Colour:
+    return b.colour(saturation=(0.03, 0.3), value=(0.88, 1))
+
+
+def _walls(b: Builder, half: np.ndarray, paint: Colour) -> Iterator[tuple[int, Span, float]]:
+    """Builds each in turn, and gives its number, its first corner and its length."""
+    x, y = half
+    for side, corner in enumerate(((-x, -y), (x, -y), (x, y), (-x, y))):
+        b.stand_at(*corner, side * np.pi / 2)
+        length = 2 * half[side % 2]
+        b.panel((length, 0, _HEIGHT), (-length, 0, 0), (0, 0, -_HEIGHT), textures.wall(b, paint))
+        b.box((0, length), (0, 0.015), (0, 0.1), WHITE)
+        yield side, corner, length
 
 
 def _middle(b: Builder, half: np.ndarray) -> None:
@@ -67,7 +96,7 @@ def _along_wall(
     b: Builder, corner: Span, side: int, length: float, pieces: Iterator[Piece], opening: str
 ) -> None:
     """Each wall leaves its first corner to the wall before."""
-    turn, at = side * np.pi / 2, _CORNER
+    at = _CORNER
     opening_at = b.rng.uniform(_CORNER, length - 2.6)
     for _ in PIECES:
         if opening and at + 1 > opening_at:
@@ -82,11 +111,16 @@ def _along_wall(
         width = b.rng.uniform(*piece.widths)
         if at + width > length - 0.1 - 2.1 * bool(opening):
             continue
-        b.stand_at(corner[0] + at * np.cos(turn), corner[1] + at * np.sin(turn), turn)
-        piece.build(b, width)
-        if piece.is_low and b.rng.random() < 0.8:
-            _painting(b, width)
+        _place(b, corner, side, at, piece, width)
         at += width + b.rng.uniform(0.1, 0.5)
+
+
+def _place(b: Builder, corner: Span, side: int, at: float, piece: Piece, width: float) -> None:
+    turn = side * np.pi / 2
+    b.stand_at(corner[0] + at * np.cos(turn), corner[1] + at * np.sin(turn), turn)
+    piece.build(b, width)
+    if piece.is_low and b.rng.random() < 0.8:
+        _painting(b, width)
 
 
 def _painting(b: Builder, room: float) -> None:

@@ -8,13 +8,14 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from beliefrl.envs.onnx_models import dtype_of, open_model
-from beliefrl.envs.tour.composition import SIDE, Scores, Views, composition
+from beliefrl.envs.tour.composition import SIDE, Scores, Views, composition, subject
 from beliefrl.envs.tour.likeness import likeness
 from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure, import_object
 from beliefrl.settings.values import Positive, Range
 
 _NETWORK_SIDE = 224
+_HEURISTICS = {"composition": composition, "subject": subject}
 
 
 class Scorer(NamedTuple):
@@ -40,8 +41,8 @@ class Scorer(NamedTuple):
 @dataclass(frozen=True)
 class ScorerSettings:
     scorer: str = "composition"
-    """`composition` (a heuristic), `likeness` to env.photos, a .onnx file, or file.py:name of a
-    function from uint8 RGB views (view, side, side, 3) to one score for each."""
+    """`subject` or `composition` (heuristics), `likeness` to env.photos, a .onnx file, or
+    file.py:name of a function from uint8 RGB views (view, side, side, 3) to their scores."""
     scorer_size: Annotated[int, Range(16, 2048)] | None = None
     """Pixels a side of the scored view. By default 64, or for a network its own size or 224."""
     scorer_mean: tuple[float, ...] = (0.0,)
@@ -58,8 +59,8 @@ class ScorerSettings:
         name, side = self.scorer, self.scorer_size
         if (name == "likeness") != (self.photos is not None):
             raise UsageError("Give env.scorer = likeness and env.photos together.")
-        if name == "composition":
-            scorer = Scorer(name, composition, side or SIDE)
+        if name in _HEURISTICS:
+            scorer = Scorer(name, _HEURISTICS[name], side or SIDE)
         elif self.photos is not None:
             side = side or _NETWORK_SIDE
             scorer = Scorer(name, likeness(self.model, Path(self.photos), side), side)
@@ -69,7 +70,8 @@ class ScorerSettings:
             scorer = Scorer(name, import_object(name), side or SIDE)
         else:
             raise UsageError(
-                f"Unknown scorer {name!r}. Use composition, likeness, a .onnx file or file.py:name."
+                f"Unknown scorer {name!r}. Use subject, composition, likeness, a .onnx file or "
+                "file.py:name."
             )
         shape = (2, scorer.side, scorer.side, 3)
         scorer(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))

@@ -1,8 +1,8 @@
 """The levels of a recurrent core, each with its own job and loss (Rohani et al., 2022)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
 
 import equinox as eqx
 import jax
@@ -16,10 +16,30 @@ from beliefrl.nets.gru import GRU
 from beliefrl.nets.layers import Embedding, Linear, relu
 from beliefrl.nets.modular import ModularCell
 from beliefrl.nets.sequences import Cell, Hidden, SequenceModel
-from beliefrl.settings.values import Width
+from beliefrl.settings.values import Rare, Width
 
 LevelName = Literal["control", "value", "world"]
 """From the bottom up."""
+
+
+class Shape(NamedTuple):
+    modules: int
+    active: int
+    module_size: int
+
+    @property
+    def hidden_size(self) -> int:
+        return self.modules * self.module_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class LevelConfig:
+    modules: Width | None = None
+    """Modules in this level; none is core.modules."""
+    active: Width | None = None
+    """How many of them change at each step; none is core.active."""
+    module_size: Width | None = None
+    """Width of each; none is core.module_size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +57,18 @@ class CoreConfig:
     """How many of them change at each step."""
     module_size: Width = 8
     """Width of each module."""
+    competes: Rare[bool] = True
+    """Choose the modules by their attention to the input. Otherwise their states alone decide."""
+    value: Rare[LevelConfig] = field(default_factory=LevelConfig)
+    world: Rare[LevelConfig] = field(default_factory=LevelConfig)
     embedding_size: Width = 32
     """Width that each level gives to the observation."""
     output_size: Width = 16
     """Width of a level's output."""
 
-    @property
-    def hidden_size(self) -> int:
-        return self.modules * self.module_size
+    def shape(self, name: LevelName) -> Shape:
+        own = getattr(self, name, LevelConfig())
+        return Shape(*(getattr(own, x) or getattr(self, x) for x in Shape._fields))
 
     @property
     def ordered(self) -> list[LevelName]:
@@ -56,11 +80,14 @@ class CoreConfig:
         return dict(zip(self.ordered, self.ordered[1:], strict=False)).get(name) if linked else None
 
     def check(self) -> None:
-        if self.cell == "modular" and self.active > self.modules:
-            raise UsageError(
-                f"core.active = {self.active} is more than the {self.modules} of core.modules. "
-                "Lower it, or add modules."
-            )
+        for name in self.ordered or ["control"]:
+            modules, active, _ = self.shape(name)
+            if self.cell == "modular" and active > modules:
+                prefix = "core" if name == "control" else f"core.{name}"
+                raise UsageError(
+                    f"{prefix}.active = {active} is more than the {modules} of {prefix}.modules. "
+                    "Lower it, or add modules."
+                )
         for name in self.top_down or ():
             if self.above(name) is None:
                 lack = "no level above it" if name in self.levels else "no such level"
@@ -96,13 +123,16 @@ class Level(eqx.Module):
         read = {key: sizes[key] for key in widths} | {"episode_end": 1}
         self.embedding = Embedding(rng, read, widths | {"episode_end": 0}, relu)
         inputs = self.embedding.size + sizes.get("recalled", 0)
-        above = config.hidden_size if config.above(name) else 0
+        shape, upper = config.shape(name), config.above(name)
+        above = config.shape(upper).hidden_size if upper else 0
         if config.cell == "gru":
-            self.cell = GRU(rng, inputs + above, config.hidden_size, horizon)
+            self.cell = GRU(rng, inputs + above, shape.hidden_size, horizon)
         else:
-            shape = (config.modules, config.module_size)
-            self.cell = ModularCell(rng, inputs, above, shape, config.active, horizon)
-        self.to_output = Linear(rng, config.hidden_size, config.output_size, 2.0)
+            grid = (shape.modules, shape.module_size)
+            self.cell = ModularCell(
+                rng, inputs, above, grid, shape.active, horizon, config.competes
+            )
+        self.to_output = Linear(rng, shape.hidden_size, config.output_size, 2.0)
 
     def embed(
         self,

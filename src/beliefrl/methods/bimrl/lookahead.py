@@ -84,10 +84,18 @@ class LookaheadConfig:
     """What the belief must also predict several steps ahead, with the world level if it has one."""
     steps: Annotated[int, Range(0, 16)] = 2
     """How many steps past the first these decoders, and the value level's, predict."""
+    single_step: tuple[Literal[Target, "value"], ...] = ()
+    """The decoders that predict only the first step."""
     discount: Fraction = 0.8
     """Each later step counts this much of the one before. Returns all count alike."""
     weight: NonNegative = 1.0
     """Weight on the targets' losses."""
+    state_weight: NonNegative = 1.0
+    """A further factor on the state's."""
+    reward_weight: NonNegative = 1.0
+    """A further factor on the reward's."""
+    action_weight: NonNegative = 1.0
+    """A further factor on the action's."""
     with_latent: bool = True
     """Decode from the latent as well as from the world level."""
     state: Literal["squared", "gaussian"] = "squared"
@@ -96,6 +104,8 @@ class LookaheadConfig:
     """Squared error, or cross-entropy on whether the reward is above zero."""
     value: Literal["return", "critic", "clipped_huber"] = "return"
     """The value level's loss: squared error to PPO's return or to its critic, or PPO's own loss."""
+    value_reads_reward: bool = False
+    """Show the value level's decoder each step's reward too."""
     layers: tuple[Width, ...] = (32, 32)
     """Hidden layers of each decoder's trunk."""
 
@@ -149,8 +159,10 @@ def _decoder(
     context: int,
     outputs: int,
 ) -> MultiStepDecoder:
-    first, later = ({name: sizes[name] for name in names} for names in _READS[target])
-    return MultiStepDecoder(rng, context, (first, later), config.layers, outputs, config.steps)
+    more = ("reward",) if target == "value" and config.value_reads_reward else ()
+    first, later = ({name: sizes[name] for name in names + more} for names in _READS[target])
+    steps = 0 if target in config.single_step else config.steps
+    return MultiStepDecoder(rng, context, (first, later), config.layers, outputs, steps)
 
 
 class WorldModel(LossTerm):
@@ -186,8 +198,8 @@ class WorldModel(LossTerm):
             top = draw.beliefs.take(self.level.unroll(x, None))
         ahead = futures(normaliser, batch.trials, draw.steps.position, self.config.steps)
         errors = self.errors(self.context(batch.latent, top), ahead, normaliser)
-        weight = self.config.weight
-        return {f"{k}_ahead": (weight, (batch.weights * x).sum(-1)) for k, x in errors.items()}
+        weights = {x: self.config.weight * getattr(self.config, f"{x}_weight") for x in errors}
+        return {f"{k}_ahead": (weights[k], (batch.weights * x).sum(-1)) for k, x in errors.items()}
 
     def context(self, latent: Array, hidden: Array | None) -> Float[Array, "trial anchor context"]:
         parts = [latent] if self.config.with_latent else []
@@ -209,7 +221,7 @@ class WorldModel(LossTerm):
                 self.config.discount**k
                 * future.valid[:, None]
                 * self._loss(name, x, future, normaliser)
-                for k, (x, future) in enumerate(zip(predictions, ahead, strict=True))
+                for k, (x, future) in enumerate(zip(predictions, ahead, strict=False))
             ]
             return sum(terms[1:], terms[0])
 
@@ -255,7 +267,7 @@ class ValueModel(eqx.Module):
         """sum_k valid(j + k) loss(return after step j + k | level at t). Both are 0 as padding."""
         predictions = self.decoder(self.level.output(hidden), [x.features for x in ahead])
         terms = []
-        for prediction, future in zip(predictions, ahead, strict=True):
+        for prediction, future in zip(predictions, ahead, strict=False):
             value = prediction[..., 0]
             target, old = (
                 jnp.broadcast_to(

@@ -53,18 +53,20 @@ class BIMRLPolicy(PPOPolicy):
         super().__init__(rng, config, spec)
         core, sizes = config.core, self.normaliser.sizes
         latent = config.encoder.latent_size if config.encoder and config.belief else 0
-        sizes |= {"belief": 2 * latent, "hidden": core.hidden_size, "output": core.output_size}
+        sizes |= {"belief": 2 * latent, "output": core.output_size}
+        sizes["hidden"] = core.shape("control").hidden_size
+
+        read = {k: x for k, x in sizes.items() if k != "reward" or spec.shows_reward}
 
         def level(name: LevelName, recalled: int = 0) -> Level | None:
             if name not in core.levels:
                 return None
-            read = {k: x for k, x in sizes.items() if k != "reward" or spec.shows_reward}
             return Level(rng, core, name, read | {"recalled": recalled}, spec.trial_steps)
 
         def branch() -> dict[str, Any]:
             recall = None
             if config.recall.episodic:
-                recall = Recall(rng, config.recall, sizes, spec.max_episode_steps)
+                recall = Recall(rng, config.recall, read, spec.max_episode_steps)
             middle = level("value")
             return {
                 "control": level("control", core.output_size if recall else 0),
@@ -184,7 +186,7 @@ class BIMRLPolicy(PPOPolicy):
             moved[name] = level.step(hidden[name], x, hidden.get(self.config.core.above(name)))
         if self.recall is not None and self.control is not None and reading is not None:
             output = self.control.output(moved["control"])
-            slots = self.recall.slots(features["next_state"], belief, output)
+            slots = self.recall.slots(features, belief, output)
             stores = self.recall.write(stores, slots, reading.slots, step.episode_end)
         return after._replace(core=CoreState(moved, stores)), reading
 
@@ -224,7 +226,7 @@ class BIMRLPolicy(PPOPolicy):
         x, above = self.level_inputs("control", trials)
         if recall is None:
             return control.unroll(x, above)[:, :-1], jnp.zeros(trials.valid.shape)
-        noted, state = trials.extras.memory, self.normaliser.state(trials.steps.next_observation)
+        noted, features = trials.extras.memory, self.normaliser.of_steps(trials.steps)
         belief, held = _next(self.belief_vector(noted)), _next(noted.core.levels["control"])
         output = jax.lax.stop_gradient(control.output(held))
 
@@ -238,7 +240,10 @@ class BIMRLPolicy(PPOPolicy):
 
             return jax.lax.scan(step, jnp.zeros(control.cell.size), (x, offers, above))[1], at_end
 
-        cues, slots = recall.cues(state, belief), recall.slots(state, belief, output)
+        cues, slots = (
+            recall.cues(features["next_state"], belief),
+            recall.slots(features, belief, output),
+        )
         ends = trials.steps.episode_end
         hidden, at_end = jax.vmap(of_trial)(cues, slots, x, above, ends, trials.valid)
         error = ((recall.mix(held, at_end)[0] - output) ** 2).mean(axis=-1)

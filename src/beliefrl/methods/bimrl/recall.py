@@ -1,7 +1,7 @@
 """Episodic and Hebbian memory for the control level (Rohani et al., 2022). All for one trial."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,8 +13,9 @@ from beliefrl.errors import UsageError
 from beliefrl.methods.bimrl.hebbian import Plasticity, Weights
 from beliefrl.nets.layers import Embedding, Linear, normalised, normc, parameter, relu
 from beliefrl.nets.modular import lowest
+from beliefrl.nets.normaliser import Inputs
 from beliefrl.rl.episodes import EpisodeGrid
-from beliefrl.settings.values import NonNegative, Positive, Width
+from beliefrl.settings.values import NonNegative, Positive, Range, Width
 
 _HEADS, _MIXING_HEADS, _MIXING_KEY = 4, 2, 8
 Offers = Float[Array, "*batch 2 offer"]
@@ -27,6 +28,11 @@ class RecallConfig:
     """Give the control level a slot for each step of the episode, which it reads by attention."""
     hebbian: Literal["none", "matrix", "elementwise"] = "none"
     """The rule by which an episode's most used slots pass into a matrix that lasts the trial."""
+    holds: Literal["output", "outcome"] = "output"
+    """A slot has the level's output under the observation that a step reached; or the step's
+    action, reward and next observation, under the observation that it was taken in."""
+    kept_share: Annotated[float, Range(0, 1, includes_low=False)] = 0.5
+    """How many slots pass into that matrix, as a share of the time limit."""
     key_size: Width = 32
     """Width of the keys of both stores."""
     plasticity: Positive | None = None
@@ -41,6 +47,11 @@ class RecallConfig:
             raise UsageError(
                 "recall.reconstruction_weight is a loss on memory, and there is none. Set "
                 "recall.episodic to true, or the weight to 0."
+            )
+        if self.reconstruction_weight and self.holds == "outcome":
+            raise UsageError(
+                "recall.reconstruction_weight is a loss on recalling the level's output. Set "
+                "recall.holds to output, or the weight to 0."
             )
         if self.hebbian != "none" and not self.episodic:
             raise UsageError(
@@ -95,6 +106,10 @@ class Recall(eqx.Module):
     hebbian: Hebbian | None
     to_query: Float[Array, "hidden query"]
     capacity: int = eqx.field(static=True)
+    kept: int = eqx.field(static=True)
+    """How many slots of an episode are consolidated."""
+    outcome: tuple[str, ...] = eqx.field(static=True)
+    """The parts of a step that a slot holds; none if it holds the level's output."""
 
     def __init__(
         self,
@@ -106,13 +121,24 @@ class Recall(eqx.Module):
         """`sizes` are those of the `state`, the `belief`, and the level's `hidden` and `output`."""
         key, value, self.capacity = config.key_size, sizes["output"], capacity
         offer = _MIXING_HEADS * (_MIXING_KEY + value)
+        self.kept = max(1, int(capacity * config.kept_share))
+        parts = ("action", "reward", "next_state") if config.holds == "outcome" else ()
+        self.outcome = tuple(name for name in parts if name in sizes)
+        held = sum(sizes[name] for name in self.outcome) or value
 
         def maps(heads: int) -> tuple[Embedding, Linear, Linear, Linear, Linear]:
             read = {name: sizes[name] for name in ("state", "belief")}
             address = Embedding(rng, read, {"state": key, "belief": 0}, _unchanged)
-            size = address.size
-            shapes = [(size, key), (value, value), (size, heads * key), (heads * value, offer)]
-            return address, *(Linear(rng, *shape, 1.0) for shape in shapes)  # type: ignore[return-value]
+            to_key = Linear(rng, address.size, key)
+            # A cue starts as the key of its own place, so the stores are addressed by content.
+            to_cue = jax.tree.map(lambda x: parameter(np.tile(x, heads)), to_key)
+            return (
+                address,
+                to_key,
+                Linear(rng, held, value),
+                to_cue,
+                Linear(rng, heads * value, offer),
+            )
 
         self.address, self.to_key, self.to_value, self.to_cue, self.to_offer = maps(_HEADS)
         self.hebbian = None
@@ -121,11 +147,6 @@ class Recall(eqx.Module):
             rule = Plasticity(rng, config.hebbian, (key, value), rate, config.ceiling)
             self.hebbian = Hebbian(*maps(1), rule)
         self.to_query = parameter(normc(rng, sizes["hidden"], _MIXING_HEADS * _MIXING_KEY, 1.0))
-
-    @property
-    def kept(self) -> int:
-        """How many slots of an episode are consolidated."""
-        return max(1, self.capacity // 2)
 
     def start(self) -> Stores:
         key, value = (jnp.zeros((self.capacity, len(x.bias))) for x in (self.to_key, self.to_value))
@@ -144,15 +165,15 @@ class Recall(eqx.Module):
     def keys(self, state: Array, belief: Array) -> Float[Array, "*batch key"]:
         return self.to_key(self.address({"state": state, "belief": jax.lax.stop_gradient(belief)}))
 
-    def slots(self, state: Array, belief: Array, output: Array) -> Slots:
+    def slots(self, step: Inputs, belief: Array, output: Array) -> Slots:
         belief, output = jax.lax.stop_gradient((belief, output))
-        key, value = self.keys(state, belief), self.to_value(output)
+        state = step["state" if self.outcome else "next_state"]
+        held = jnp.concatenate([step[name] for name in self.outcome] or [output], axis=-1)
+        key, value = self.keys(state, belief), self.to_value(held)
         if (store := self.hebbian) is None:
             return Slots(key, value, None, None)
         lasting = store.to_key(store.address({"state": state, "belief": belief}))
-        return Slots(
-            key, value, normalised(relu(lasting)), normalised(relu(store.to_value(output)))
-        )
+        return Slots(key, value, normalised(relu(lasting)), normalised(relu(store.to_value(held))))
 
     def read(self, stores: Stores, cues: Cues) -> tuple[Offers, Float[Array, " slot"]]:
         """(what the stores offer one step, its attention on each slot)"""

@@ -13,9 +13,9 @@ from beliefrl.agents.virtual import (
     Flags,
     Latents,
     VirtualConfig,
+    final_summaries,
     flat_dirichlet,
     random_subsets,
-    with_imagined_rewards,
 )
 from beliefrl.core.trials import Trials, real_trials
 from beliefrl.errors import UsageError
@@ -72,14 +72,9 @@ class CompositionConfig(VirtualConfig):
     def gathered(
         self, sampler_state: SamplerState, policy: Any, trials: Trials, key: PRNGKeyArray
     ) -> SamplerState:
-        memory = trials.extras.memory
-        usage = sampler_state.usage.update(policy.composition(memory), trials.valid)
-        last = (jnp.arange(len(trials.valid)), trials.valid.sum(axis=1) - 1)
-        final = jax.tree.map(lambda x: x[last], (memory, with_imagined_rewards(trials).steps))
+        usage = sampler_state.usage.update(policy.composition(trials.extras.memory), trials.valid)
         gumbel = jax.random.gumbel(key, sampler_state.finals.shape)
-        finals = policy.belief_model.posterior.sample(
-            jax.vmap(policy.observe)(*final).hidden, gumbel
-        )
+        finals = policy.belief_model.posterior.sample(final_summaries(policy, trials), gumbel)
         return SamplerState(
             usage, jnp.where(real_trials(trials)[:, None], finals, sampler_state.finals)
         )
@@ -90,8 +85,18 @@ class CompositionConfig(VirtualConfig):
 
     def invent(
         self, key: PRNGKeyArray, policy: Any, sampler_state: SamplerState, virtual: Flags
+    ) -> Compositions | Latents:
+        """Compositions y, or if steady a sample of the prior p(z | y) of each."""
+        compositions = self.compositions(key, sampler_state, len(virtual))
+        if not self.steady:
+            return compositions
+        mean, log_std = policy.belief_model.posterior.prior_of(compositions)
+        return mean + jnp.exp(log_std) * jax.random.normal(jax.random.fold_in(key, 1), mean.shape)
+
+    def compositions(
+        self, key: PRNGKeyArray, sampler_state: SamplerState, count: int
     ) -> Compositions:
-        count, keys = len(virtual), jax.random.split(key, 3)
+        keys = jax.random.split(key, 3)
         if self.sampler == "rms":
             return jax.random.dirichlet(key, jnp.maximum(sampler_state.usage.mean, 1e-6), (count,))
         blends = self.sampler == "dir_interpolate"
@@ -104,5 +109,7 @@ class CompositionConfig(VirtualConfig):
         return weights @ corners
 
     def latents(self, policy: Any, memory: Memory, tasks: Compositions, noise: Array) -> Latents:
+        if self.steady:
+            return tasks
         mean, log_std = policy.belief_model.posterior.given(memory.hidden, tasks)
         return mean + jnp.exp(log_std) * noise

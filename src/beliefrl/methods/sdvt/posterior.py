@@ -69,6 +69,10 @@ class MixturePosterior(Posterior):
         """q(z | h, y)"""
         return _gaussian(self.to_posterior(jnp.concatenate([summary, composition], axis=-1)))
 
+    def prior_of(self, composition: Composition) -> Gaussians:
+        """p(z | y)"""
+        return _gaussian(self.to_prior(composition))
+
     def beliefs_and_kl(
         self, summaries: Hidden, valid: Array, drawn: Subsample, key: PRNGKeyArray
     ) -> tuple[Gaussians, Weighted]:
@@ -78,7 +82,7 @@ class MixturePosterior(Posterior):
         sample = self.sample(summary, jax.random.gumbel(jax.random.fold_in(key, 0), logits.shape))
         belief = self.given(summary, sample)
         return belief, {
-            "kl": (1.0, gaussian_kl(*belief, *_gaussian(self.to_prior(sample)))),
+            "kl": (1.0, gaussian_kl(*belief, *self.prior_of(sample))),
             "categorical": (config.categorical_weight, categorical_kl(logits)),
             "occupancy": (config.occupancy_weight, occupancy(sample, config.occupancy)),
         }
