@@ -1,4 +1,4 @@
-"""Distillation and certificates: the five single tasks, the gridworld, coverage and model size."""
+"""Distillation and certificates: the five single tasks, the gridworld and model size."""
 
 import json
 import statistics
@@ -11,11 +11,9 @@ import numpy as np
 
 import beliefrl
 from beliefrl.envs.compiled.gridworld import HIT, Gridworld
-from benchmarks import coverage
 from benchmarks.common import BELIEFRL, Results, execute, listed, main, side_by_side, table, verdict
 
 SEEDS, PILOT_SEED = (0, 1, 2), 100
-REPEATS, RISK, HAZARDS = 1000, 0.05, (0.0005, 0.03)
 
 
 class Task(NamedTuple):
@@ -75,7 +73,6 @@ def _certified(run: Path, paths: Sequence[str], cores: Sequence[int], *flags: ob
     kept = {name: certificate[name] for name in ("episodes", "properties", "trial_return", "model")}
     return kept | {
         "transition_loss": certificate["transition_loss"],
-        "vacuous": [bound["vacuous"] for bound in certificate["bounds"]],
         "seconds": seconds,
     }
 
@@ -147,10 +144,6 @@ def control(scratch: Path) -> Results:
 
 def seeded(scratch: Path) -> Results:
     return _jobs([(name, seed) for name in ("cartpole", "gridworld") for seed in SEEDS], scratch)
-
-
-def covered(scratch: Path) -> list[dict[str, int]]:
-    return [coverage.misses(REPEATS, RISK, hazard) for hazard in HAZARDS]
 
 
 def large(scratch: Path) -> Results:
@@ -227,12 +220,8 @@ def _others(results: Results) -> str:
         < task.published_loss
         for name, task in TASKS.items()
     )
-    vacuous = [
-        x for seeds in runs.values() for seed in seeds for x in seed["certificate"]["vacuous"]
-    ]
     rows = [
         ("Tasks below the published transition loss", f"{below} of 5", f"3: {verdict(below >= 3)}"),
-        ("Value and bisimulation bounds that are vacuous", f"{sum(vacuous)} of {len(vacuous)}", ""),
     ]
     for index, when in enumerate(("", " in its first episode")):
         model = [seed["certificate"]["properties"][index]["latent"] for seed in grid]
@@ -240,18 +229,10 @@ def _others(results: Results) -> str:
         met = verdict(np.abs(np.subtract(model, exact)).max() <= 0.02)
         measured = f"model {listed(model, '.3f')}; exact {listed(exact, '.3f')}"
         rows.append((f"The gridworld agent finds the goal{when}", measured, f"within 0.02: {met}"))
-    wrong, naive = ([x[name] for x in results["covered"]] for name in ("certificate", "steps"))
-    met = verdict(max(wrong) <= RISK * REPEATS)
     size = f"{big['states']:,} states, {big['transitions']:,} transitions"
     seconds = big["solve"] + big["export"] + big["storm"]
     fits = verdict(seconds <= 30 and big["peak_gb"] <= 2)
     rows += [
-        (
-            f"Certificates with any wrong limit, of {REPEATS:,} on each of two chains",
-            listed(wrong, "d"),
-            f"{RISK * REPEATS:.0f}: {met}",
-        ),
-        ("The same for Hoeffding's limit over consecutive steps", listed(naive, "d"), ""),
         (
             f"Solving, by both solvers, and exporting a 16-bit model ({size})",
             f"{seconds:.1f} s, {big['peak_gb']:.2f} GB; drawing it first took {big['build']:.1f} s",
@@ -262,5 +243,5 @@ def _others(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    parts = {"control": control, "seeded": seeded, "covered": covered, "large": large}
+    parts = {"control": control, "seeded": seeded, "large": large}
     main("distillation", parts, render)

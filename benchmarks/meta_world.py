@@ -1,4 +1,4 @@
-"""SDVT on Meta-World. Run on an idle Linux machine; it takes about four hours of one core."""
+"""SDVT and RL² on Meta-World. Run on an idle Linux machine; it takes four hours of one core."""
 
 import json
 import multiprocessing
@@ -46,15 +46,22 @@ def reach(label: str, scratch: Path) -> Results:
 
 def ml10(scratch: Path) -> Results:
     out = KEPT / "benchmark-ml10"
-    if not out.exists():
-        execute(*BELIEFRL, "train", "sdvt", "metaworld:ML10", "--out", out, "--max-seconds", 1200)
-    execute(*BELIEFRL, "resume", out)
+    started = (
+        "train",
+        "rl2",
+        "metaworld:ML10",
+        "--preset",
+        "short",
+        "--no-calibrate",
+        "--out",
+        out,
+    )
+    execute(*BELIEFRL, *(("resume", out) if out.exists() else started))
+    published = ("--protocol", "sdvt", "--steps", 500)
     classes = [
         {key: value for key, value in row.items() if key != "composition"}
-        for split, trials in (("train", 30), ("test", 20))
-        for row in _evaluated(out, "--protocol", "sdvt", "--split", split, "--trials", trials)[
-            "classes"
-        ]
+        for split, trials in (("train", 50), ("test", 50))
+        for row in _evaluated(out, *published, "--split", split, "--trials", trials)["classes"]
     ]
     columns = read_columns(out / "metrics.csv")
     stretches = np.array_split(np.arange(len(columns["frames"])), 10)
@@ -134,7 +141,7 @@ def _class_table(run: Results) -> str:
         total = {"name": f"**{split} mean**", "trials": sum(row["trials"] for row in classes)}
         for row in [*classes, means | total]:
             rows.append([row["name"], row["trials"], *(format(row[k], scores[k]) for k in scores)])
-    title = f"ML10 after {run['frames']:,} frames (`sdvt` protocol)"
+    title = f"RL² on ML10 after {run['frames']:,} frames (`sdvt` protocol)"
     return table([title, "Trials", "Return", "Success", "Final return", "Final success"], rows)
 
 
@@ -147,10 +154,10 @@ def _draw_curve(curve: Results) -> str:
     lines["eval/return"] = "held-out classes, deterministic actions"
     for name, label in lines.items():
         axes.plot(frames, np.array(curve[name]) / 2, "o-", label=label)
-    axes.set(xlabel="million frames", ylabel="return an episode", xlim=0, ylim=0)
+    axes.set(xlabel="million frames", ylabel="return in 200 steps", xlim=0, ylim=0)
     axes.legend(frameon=False)
     figure.savefig(ROOT / "docs" / "methods" / CURVE, dpi=110)
-    return f"![SDVT's learning curve on ML10]({CURVE})"
+    return f"![RL²'s learning curve on ML10]({CURVE})"
 
 
 def render(results: Results) -> str:

@@ -12,21 +12,38 @@ import beliefrl
 from beliefrl.envs.host.locomotion import CheetahVel
 from beliefrl.envs.host.vary import Varied
 from beliefrl.store.metrics import read_columns
-from benchmarks.common import CORES, ROOT, Results, main, table, train_and_evaluate, verdict
+from benchmarks.common import (
+    CORES,
+    ROOT,
+    Results,
+    main,
+    table,
+    train_and_evaluate,
+    verdict,
+    with_margin,
+)
 
-SEEDS, TASKS, GOAL = range(3), 16, -100
+SEEDS, TASKS, GOAL = range(5), 16, -100
+UNCHECKED = {"noise": 0, "validation_trials": 0}
 NEW_SPEEDS = {"backwards": (-1, 0), "faster": (3, 4)}
 ROWS = {
     ("gravity", "heavier"): "Pendulum: gravity 2 to 8, then 11 to 14",
-    ("gravity", "no replay"): "The same without updates on the replay",
+    ("gravity", "heavier, unchecked"): "The same with no noise and no validation",
     ("cheetah", "backwards"): "cheetah-vel: speeds 0 to 3, then −1 to 0",
+    ("cheetah", "backwards, unchecked"): "cheetah-vel, −1 to 0, with no noise and no validation",
     ("cheetah", "faster"): "cheetah-vel: speeds 0 to 3, then 3 to 4",
+    ("cheetah", "faster, unchecked"): "cheetah-vel, 3 to 4, with no noise and no validation",
 }
 
 
-def _adapted(run: Path, env: object, **settings: object) -> Results:
-    found = beliefrl.evaluate(run, env=env, adapt=True, trials=TASKS, config={"adapt": settings})
-    return dataclasses.asdict(found.adaptation) | {"after": found.trial_return}
+def _adapted(run: Path, name: str, env: object) -> Results:
+    def gain(settings: Results) -> Results:
+        found = beliefrl.evaluate(
+            run, env=env, adapt=True, trials=TASKS, config={"adapt": settings}
+        )
+        return dataclasses.asdict(found.adaptation) | {"after": found.trial_return}
+
+    return {name: gain({}), f"{name}, unchecked": gain(UNCHECKED)}
 
 
 def cheetah(seed: int, scratch: Path) -> Results:
@@ -37,17 +54,15 @@ def cheetah(seed: int, scratch: Path) -> Results:
     found["curve"] = np.column_stack([columns["frames"], columns["eval/return"] / 2])[
         evaluated
     ].tolist()
-    return found | {name: _adapted(out, CheetahVel(speeds=x)) for name, x in NEW_SPEEDS.items()}
+    for name, speeds in NEW_SPEEDS.items():
+        found |= _adapted(out, name, CheetahVel(speeds=speeds))
+    return found
 
 
 def gravity(seed: int, scratch: Path) -> Results:
     out, flags = scratch / "run", ("--vary", "g=2..8", "--seed", seed)
     found = train_and_evaluate(out, "mql", "gym:Pendulum-v1", *flags, cores=CORES, trials=64)
-    heavier = Varied("Pendulum-v1", ("g=11..14",)).family()
-    return found | {
-        "heavier": _adapted(out, heavier),
-        "no replay": _adapted(out, heavier, old_updates=0),
-    }
+    return found | _adapted(out, "heavier", Varied("Pendulum-v1", ("g=11..14",)).family())
 
 
 def _frames_to(goal: float, runs: list[Results]) -> str:
@@ -61,7 +76,10 @@ def _returns(runs: list[Results]) -> tuple[float, str]:
 
 
 def render(results: Results) -> str:
-    runs = [results[f"cheetah{seed}"] for seed in SEEDS]
+    def measured(part: str) -> list[Results]:
+        return [results[name] for seed in SEEDS if (name := f"{part}{seed}") in results]
+
+    runs = measured("cheetah")
     theirs = json.loads((ROOT / "benchmarks" / "results" / "untuned.json").read_text())["cheetah"]
     (middle, ours), (level, varibad) = _returns(runs), _returns(theirs)
     minutes = max(run["seconds"] for run in runs) / 60
@@ -78,16 +96,19 @@ def render(results: Results) -> str:
     ]
     rows = []
     for (part, name), label in ROWS.items():
-        found = [results[f"{part}{seed}"][name] for seed in SEEDS]
+        if not (found := [run[name] for run in measured(part) if name in run]):
+            continue
         gains = (
             "{:+.0f} ({:+.0f} to {:+.0f})".format(x["gain"], *x["gain_interval"]) for x in found
         )
-        means = (f"{mean(x[key] for x in found):.0f}" for key in ("before", "after"))
-        rows.append([label, *means, "; ".join(gains)])
-    header = ["Trial return on new tasks", "Before", "After", "Gain of each seed (95% interval)"]
+        before = f"{mean(x['before'] for x in found):.0f}"
+        rows.append(
+            [label, before, with_margin([x["gain"] for x in found], ".0f"), "; ".join(gains)]
+        )
+    header = ["Trial return on new tasks", "Before", "Mean gain", "Gain of each seed"]
     return table(["Figure", "Measured", "Target", ""], figures) + "\n\n" + table(header, rows)
 
 
 if __name__ == "__main__":
     parts = {f"{f.__name__}{seed}": partial(f, seed) for f in (cheetah, gravity) for seed in SEEDS}
-    main("mql", parts, render)
+    main("mql", parts, render, needed=["cheetah0", "gravity0"])

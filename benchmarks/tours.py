@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 
 import beliefrl
-from beliefrl.envs.tour.family import Tour, TourEnv
+from beliefrl.envs.tour.family import SightedTour, Tour, TourEnv
 from beliefrl.envs.tour.flights import draw_start, fly, jerk, separation
 from beliefrl.envs.tour.planners import PLANNERS
 from beliefrl.envs.tour.rooms import Room
@@ -70,6 +70,21 @@ def baseline(planner: str, scratch: Path) -> Results:
     return _flown(None, planner, SEARCHED_ROOMS if planner in ("cma", "mpc") else ROOMS)
 
 
+def pose_share(scratch: Path) -> dict[str, float]:
+    """The share of the score's variance that the pose explains, over held-out rooms: 1 less the
+    variance among rooms at one pose, over that of all scores."""
+    poses, shares = np.random.default_rng(0).uniform(-1, 1, (256, 5)), {}
+    for name, tour in {"tour": Tour(), "tour-v2": SightedTour()}.items():
+        scores = np.zeros((ROOMS, len(poses)))
+        with closing(TourEnv(tour.studio(), Room(0, True, tour.rooms))) as env:
+            for room, index in np.ndindex(scores.shape):
+                env.set_task(Room(room, True, tour.rooms))
+                env.reset(options={"start": poses[index]})
+                scores[room, index] = env.step(np.zeros(5))[-1]["score"]
+        shares[name] = 1 - scores.var(axis=0, ddof=1).mean() / scores.var()
+    return shares
+
+
 def _with_interval(values: np.ndarray, layout: str = ".1f") -> str:
     low, high = stats.t.interval(0.95, len(values) - 1, values.mean(), stats.sem(values))
     return f"{values.mean():{layout}} ({low:{layout}} to {high:{layout}})"
@@ -90,7 +105,6 @@ def render(results: Results) -> str:
         measures = (f"{one['in_bounds']:.1%}", f"{one['distance']:.2f}", f"{one['jerk']:.3f}")
         rows.append([label, len(returns), _with_interval(returns), lead, *measures])
     header = ["", "Rooms", "Return a tour", "DrQ-v2's lead", "In bounds", "Distance", "Jerk"]
-    share = own[:SEARCHED_ROOMS].mean() / mean(results["cma"]["returns"])
     others = [mean(x["returns"]) for x in (results["random"], results["still"], *blind)]
     minutes = ours["seconds"] / 60
     taken = f"{minutes:.0f} min on {ours['cores']} core{'s' * (ours['cores'] > 1)}"
@@ -103,18 +117,13 @@ def render(results: Results) -> str:
             verdict(own.mean() > max(others)),
         ],
         [
-            "Share of CMA-ES's return, in the same rooms",
-            f"{share:.0%}",
-            "≥ 80%",
-            verdict(share >= 0.8),
-        ],
-        [
             "Steps in bounds",
             f"{ours['in_bounds']:.1%}",
             "≥ 98%",
             verdict(ours["in_bounds"] >= 0.98),
         ],
     ]
+    shares = [[f"`{name}`", f"{x:.0%}"] for name, x in results["pose_share"].items()]
     terms = [
         [
             name.replace("-", " ").capitalize(),
@@ -127,6 +136,7 @@ def render(results: Results) -> str:
     ]
     return "\n\n".join(
         [
+            table(["Family", "Variance of the score that the pose explains"], shares),
             table(["Figure", "Measured", "Target", ""], figures),
             table(header, rows),
             table(["Terms in the reward", "Distance, each seed", "Jerk, each seed"], terms),
@@ -135,7 +145,8 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    parts = {"agent": agent} | {name: partial(baseline, name) for name in BASELINES}
+    parts = {"pose_share": pose_share, "agent": agent}
+    parts |= {name: partial(baseline, name) for name in BASELINES}
     short = (
         *BLIND,
         "--frames",

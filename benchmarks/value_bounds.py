@@ -13,9 +13,10 @@ from beliefrl.store.folder import Folder
 from beliefrl.training.reopening import reopen
 from benchmarks import coverage
 from benchmarks.common import Results, listed, main, table
-from benchmarks.distillation import HAZARDS, REPEATS, RISK, TASKS
+from benchmarks.distillation import TASKS
 
 EPISODES, DISCOUNT = 2048, 0.99
+REPEATS, RISK, HAZARDS = 1000, 0.05, (0.0005, 0.03)
 SHOWN = ("Return gap", "Return gap, by values", "Return gap from the start, by values")
 
 
@@ -24,7 +25,9 @@ def _of_a_constant(run: Path) -> float:
     folder = Folder(run)
     setup = reopen(folder, folder.read_record(), None, None)
     try:
-        sampler = Sampler(setup.collector, load_agent(folder, None, setup.learner)[0], "test", 256)
+        sampler = Sampler(
+            setup.collector, load_agent(folder, "last", setup.learner)[0], "test", 256
+        )
         walks = [x.walks for x in sampler.play(generator(0, Stream.EVALUATE), 256)]
     finally:
         setup.close()
@@ -38,7 +41,9 @@ def bounded(name: str, scratch: Path) -> Results:
         TASKS[name].teacher, name, out=scratch / "teacher", calibrate=False, **quiet
     )
     beliefrl.distill(name, teacher=teacher, objective="vae", out=out, **quiet)
-    found = beliefrl.certify(out, model="network", episodes=EPISODES, model_episodes=256, **quiet)
+    found = beliefrl.certify(
+        out, checkpoint="last", model="network", episodes=EPISODES, model_episodes=256, **quiet
+    )
     return {
         "teacher": beliefrl.evaluate(teacher, trials=100, checkpoint="best").trial_return,
         "return": found.trial_return.observed,

@@ -219,3 +219,20 @@ def test_a_resumed_run_with_virtual_trials_equals_an_unbroken_one(tmp_path, rela
         metrics["virtual/ratio"][2:], 0.9 * metrics["frames"][1:-1] / 3200, rtol=1e-5
     )
     assert metrics["virtual/share"][-3:].mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "peaks", "dropout", "share"),
+    [
+        ("ring-grid", {"decoder.dropout": 0}, 1, 0, 0.55),
+        ("ring-grid", {"decoder.dropout": 0.5, "virtual.final_ratio": 0}, 0, 0.5, 0),
+        ("ring-grid", {"virtual.start_ratio": 0.1}, 1, 0, 0.1),
+        ("relay", {"decoder.peaks": 2}, 2, 0, 0),
+    ],
+)
+def test_a_default_gives_way_to_a_setting_that_it_would_leave_idle(
+    env, given, peaks, dropout, share
+):
+    config = plan("sdvt", env, "default", 0, given).config
+    assert (config.decoder.peaks, config.decoder.dropout) == (peaks, dropout)
+    assert config.virtual.ratio(0) == share

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from helpers import same
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
@@ -16,16 +17,16 @@ from beliefrl.core.trials import blank_trials
 from beliefrl.distillation import paths, relaxations
 from beliefrl.distillation.bit_models import Autoregressive, LabelsThenBits
 from beliefrl.distillation.controller import Blueprint, signed_digits
-from beliefrl.distillation.learner import Distiller
+from beliefrl.distillation.learner import Distiller, codes_of
 from beliefrl.distillation.mixture import Mixture, MixtureConfig, soft_clip
 from beliefrl.distillation.priorities import Priorities
+from beliefrl.distillation.teaching import configured
 from beliefrl.distillation.unrolling import network_model
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
 from beliefrl.methods.registry import built_in, preset_config
 from beliefrl.rl.buffer import Buffer
 from beliefrl.rl.optimiser import Adam, Tracked, adam_state, descend_tracking
 from beliefrl.settings.tree import override
-from beliefrl.training.setup import with_settings
 from beliefrl.verify.labels import Labels
 
 RNG = np.random.default_rng
@@ -240,11 +241,14 @@ def test_bounded_real_actions_are_quantised_unless_the_bits_are_given():
     def latent(shape, bound=1, **settings):
         spec = distiller("imitation", spaces.Box(-bound, bound, shape)).objective.blueprint.spec
         config = preset_config(built_in("distill")["imitation"], "default", None, spec)
-        found = with_settings(config, settings).latent
+        found = configured(config, settings).latent
         return found.quantised, found.bits
 
     assert [latent((1,)), latent((2,)), latent((5,))] == [(True, 7), (True, 12), (False, 6)]
     assert [latent((1,), np.inf), latent((3,), **{"latent.bits": 2})] == [(False, 6), (False, 2)]
+    for asked in ({"latent.quantised": "false"}, {"imitation.predictability": 1}):
+        assert latent((2,), **asked) == (False, 6)
+    assert latent((2,), **{"latent.quantised": True, "latent.bits": 8}) == (True, 8)
 
 
 @pytest.mark.parametrize(
@@ -267,6 +271,22 @@ def test_a_soft_clip_stays_within_its_limits_and_leaves_the_middle_alone():
     np.testing.assert_allclose(clipped, x.clip(-1, 3), atol=0.06)
     np.testing.assert_allclose(clipped[85:115], x[85:115], atol=1e-3)
     assert clipped.min() >= -1 and clipped.max() <= 3 + 1e-5
+
+
+def test_a_vae_settles_on_whole_bits_in_its_last_share():
+    settings = {"vae.settling": 0.25, "run.frames": 1000, "mimic.warmup_frames": 200}
+    learner = distiller("vae", spaces.Discrete(2), **settings)
+    assert [phase.until_frames for phase in learner.phases] == [200, 800, np.inf]
+    trials = coin_tosses(learner, [0, 1])
+    first, state = trained(learner, trials, policy_only=True)
+    assert same(first.encoder, state.student.encoder)
+    # Each action leads to one code for sure, which a model of noisy bits could not say.
+    right = jnp.eye(2)[1:]
+    codes = 1.0 * codes_of(state.student, state.student.paths(trials))[1]
+    logits = state.student.model["transition"].logits(
+        learner.objective.context(codes[:1], right), codes[1:2]
+    )
+    assert np.exp(relaxations.bernoulli_log_prob(codes[1:2], logits)) > 0.95
 
 
 def test_alpha_stops_at_its_floor_and_beta_leaves_from_its_start():

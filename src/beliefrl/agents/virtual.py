@@ -34,6 +34,8 @@ class VirtualConfig(ABC):
     """The share of trials that are virtual at the start."""
     final_ratio: Fraction = 0.3
     """That share at the end; it moves linearly in between."""
+    ramp: bool = True
+    """If false, the share is virtual.final_ratio throughout."""
     dropout: bool = True
     """Keep decoder.dropout on while imagining."""
     steady: bool = False
@@ -42,10 +44,11 @@ class VirtualConfig(ABC):
 
     @property
     def active(self) -> bool:
-        return max(self.start_ratio, self.final_ratio) > 0
+        return max(self.start_ratio * self.ramp, self.final_ratio) > 0
 
     def ratio(self, progress: Float[Array, ""]) -> Float[Array, ""]:
-        return self.start_ratio + (self.final_ratio - self.start_ratio) * progress
+        start = self.start_ratio if self.ramp else self.final_ratio
+        return start + (self.final_ratio - start) * progress
 
     def check(self, parts: Any) -> None:
         if self.active and parts.decoder.reward == "none":

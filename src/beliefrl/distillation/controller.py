@@ -76,6 +76,11 @@ class Blueprint:
         digit, entry = np.divmod(np.arange(self.config.latent.bits), entries)
         return (np.eye(entries)[entry] / 2 ** (digit[:, None] + 1)).astype(np.float32)
 
+    def last_places(self) -> Float[np.ndarray, " action"]:
+        """The value of each entry's last digit: the most that a latent action may correct."""
+        values = self.place_values()
+        return values.min(axis=0, where=values > 0, initial=1)
+
     def visible(self, code: Code) -> Float[Array, "*batch visible"]:
         """What the controller may read: it has to run without the user's label function."""
         parts = [code[..., : len(self.labels.expressions)], code[..., self.label_bits :]]
@@ -233,7 +238,7 @@ class Controller(Policy, Module):
         centre, radius, low, high = action_scaling(space)
         mean = self.action_decoder.mean(action_context(visible, choice))
         if self.blueprint.config.latent.quantised:
-            mean += self.level(visible)
+            mean = self.level(visible) + jnp.clip(mean, -1, 1) * self.blueprint.last_places()
         if np.dtype(space["dtype"]).kind != "f":
             # Here and not by each caller, so that a tracker always remembers the same action.
             mean = (jnp.floor(centre + radius * mean + 0.5) - centre) / radius

@@ -90,7 +90,11 @@ class Imitation(Objective):
             choice = self.blueprint.choice_of(origin.action)
         elif self.latent.quantised:
             level = controller.level(self.blueprint.visible(jax.lax.stop_gradient(codes[0])))
-            rest = origin._replace(action=origin.action - level, advice=origin.advice - level)
+            unit = self.blueprint.last_places()[None]
+            action, advice = (
+                ((x - level) / unit).clip(-1, 1) for x in (origin.action, origin.advice)
+            )
+            rest = origin._replace(action=action, advice=advice)
             cost, _, choice = self._continuous(controller, codes[0], rest)
             error = controller.encoded(origin.state, origin.labels) - origin.advice
             # Nearly the absolute error: a regulator's small corrections count too.

@@ -92,7 +92,7 @@ class Distiller:
     def phases(self) -> tuple[Phase, ...]:
         return (
             Phase("warm up", self.store, self.config.mimic.warmup_frames),
-            Phase("train", self.update, self.config.steps.policy_only_frames or np.inf),
+            Phase("train", self.update, self.objective.frozen_from or np.inf),
             Phase("policy only", partial(self.update, policy_only=True)),
         )
 

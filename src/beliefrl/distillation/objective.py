@@ -49,6 +49,11 @@ class Objective(ABC):
         if self.latent.quantised and not self.quantises:
             raise UsageError("This objective learns its own bits. Set latent.quantised to false.")
 
+    @property
+    def frozen_from(self) -> float | None:
+        """The frames after which the bits no longer learn."""
+        return self.blueprint.config.steps.policy_only_frames
+
     @abstractmethod
     def init(self, rng: np.random.Generator, state_size: int) -> Model: ...
 

@@ -95,7 +95,10 @@ def _quantised(spec: Spec) -> Settings:
 
 IMITATION = Distillation(_imitation, Imitation, read_presets("imitation"), _quantised)
 VAE_MDP = Distillation(
-    lambda spec: VAEMethodConfig(**_shared(spec, 0.5, learning_rate=1e-3)), VAE, read_presets("vae")
+    lambda spec: VAEMethodConfig(**_shared(spec, 0.5, learning_rate=1e-3)),
+    VAE,
+    read_presets("vae"),
+    lambda spec: {"vae.settling": 0.35},
 )
 WAE_MDP = Distillation(
     lambda spec: WAEMethodConfig(**_shared(spec, 0.5, learning_rate=1e-3, momentum=0.5)),

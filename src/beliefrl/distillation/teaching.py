@@ -9,6 +9,7 @@ from typing import Any
 from beliefrl.collection.states import as_vectors, some_states
 from beliefrl.core.collector import Collector
 from beliefrl.core.method import RunConfig
+from beliefrl.distillation.config import LatentConfig
 from beliefrl.distillation.dagger import Teaching
 from beliefrl.distillation.learner import Distiller
 from beliefrl.distillation.teachers import NO_MEMORY, Teacher, find_teacher
@@ -21,6 +22,7 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import absolute_reference
 from beliefrl.methods.registry import find_built_in, preset_config
 from beliefrl.settings.tree import flatten, override, section
+from beliefrl.settings.values import read_value
 from beliefrl.store.record import Record
 from beliefrl.store.sources import LABEL_FILE, LABELS, TEACHER
 from beliefrl.training.setup import Setup, env_label, env_sources, make_collector, with_settings
@@ -75,7 +77,7 @@ def plan_distillation(
     if teacher.record is not None and teacher.record.settings.get("policy.max_change"):
         warnings.append("The teacher limits its actuator's rate of change. The student does not.")
     own = {key: value for key, value in settings.items() if key not in of_env}
-    config: Any = with_settings(preset_config(definition, preset, name, spec), own)
+    config = configured(preset_config(definition, preset, name, spec), own)
     if config.run.stop == "plateau":
         raise UsageError("A distillation cannot stop on a plateau. Leave out run.stop.")
     learner = definition.learner(config, spec, labels, teacher.tracker)
@@ -115,6 +117,15 @@ def plan_distillation(
     if isinstance(given_labels, str | os.PathLike) and Path(given_labels).expanduser().is_file():
         sources = sources.with_code(LABEL_FILE, Path(given_labels).expanduser())
     return Setup(record, config, learner, collector, scored_in, source=teaching, sources=sources)
+
+
+def configured(config: Any, settings: Mapping[str, Any]) -> Any:
+    """Whoever sets something about learned bits gets learned bits, and their usual number."""
+    learning = {"latent.bits", "latent.stochastic_embedding", *section(settings, "imitation.")}
+    asked = settings.get("latent.quantised", learning.isdisjoint(settings))
+    if config.latent.quantised and not read_value("latent.quantised", asked, bool):
+        config = override(config, {"latent.quantised": False, "latent.bits": LatentConfig.bits})
+    return with_settings(config, settings)
 
 
 def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:

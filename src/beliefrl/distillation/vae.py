@@ -57,6 +57,9 @@ class VAEConfig:
     policy_weight: NonNegative = 10.0
     """Weight on the action in the distortion; 1 gives the evidence lower bound. With 0, the policy
     learns only from steps.policy_only_frames on."""
+    settling: Annotated[float, Range(0, 0.9)] = 0.0
+    """In this last share of training the bits are frozen, and the rest learns from the very codes
+    of use. A model of the noisy, relaxed ones expects far more changes of code than there are."""
     mix_actions: bool = False
     """Average the transition model over the latent policy, and ignore the discrete action taken."""
     aggressive_updates: Natural = 0
@@ -105,6 +108,14 @@ class VAE(Objective):
         if not self.config.policy_weight and whole.steps.policy_only_frames is None:
             raise UsageError("With vae.policy_weight 0, set steps.policy_only_frames too.")
 
+    @property
+    def frozen_from(self) -> float | None:
+        if super().frozen_from or not self.config.settling:
+            return super().frozen_from
+        whole = self.blueprint.config
+        training = whole.run.frames - whole.mimic.warmup_frames
+        return whole.run.frames - self.config.settling * training
+
     def init(self, rng: np.random.Generator, state_size: int) -> Model:
         sizes = [self.blueprint.code_bits, *self.latent.layers, state_size]
         return self._action_encoder(rng) | {
@@ -118,6 +129,8 @@ class VAE(Objective):
 
     def loss(self, controller: Controller, model: Model, batch: Batch, policy_only: bool) -> Loss:
         config, time = self.config, batch.time
+        if policy_only and config.settling:
+            return self._loss_on_whole_bits(controller, model, batch)
         temperature = decayed(config.encoder_temperature, config.encoder_decay, time)
         logits = objective.both_logits(controller, batch.moves)
         u = (logits + logistic(objective.both_sides(batch.uniform["bits"]))) / temperature
@@ -158,6 +171,20 @@ class VAE(Objective):
         return Loss(
             (batch.weight * weighted).mean(), metrics, distortion + acting.distortion + rate
         )
+
+    def _loss_on_whole_bits(self, controller: Controller, model: Model, batch: Batch) -> Loss:
+        bits = 1.0 * (objective.both_logits(controller, batch.moves) > 0)
+        code, following = objective.both_codes(batch.moves, bits)
+        acting = self._acting(controller, model, batch, code)
+        choice = jax.lax.stop_gradient(acting.choice)
+        predicted = model["transition"].logits(self.context(code, choice), following)
+        terms = self._distortion(controller, model, batch, code, choice, following)
+        terms["loss/rate"] = -bernoulli_log_prob(following, predicted)
+        of_moves = terms["loss/rate"] + terms["loss/reward"] + acting.distortion + acting.straying
+        metrics = {
+            name: x.mean() for name, x in (terms | {"loss/policy": acting.distortion}).items()
+        }
+        return Loss((batch.weight * of_moves).mean(), metrics, of_moves)
 
     def assess(self, controller: Controller, model: Model, batch: Batch) -> Metrics:
         """The evidence lower bound with whole bits."""

@@ -103,7 +103,7 @@ DRQV2 = Method(
     summary="off-policy control from pixels [needs images and continuous actions]",
     defaults=_defaults,
     build=lambda config, spec: WindowedLearner(config, spec, DrQ, config.drq),
-    untuned=until_a_plateau,
+    untuned=lambda spec: {**until_a_plateau(spec), "adapt.validation_trials": 3},
     presets=read_presets("drqv2"),
     image_size=_IMAGE_SIZE,
 )

@@ -44,6 +44,8 @@ from beliefrl.rl.replay import Places, Replay
 from beliefrl.rl.td3 import TD3, Proximal, StepConfig, TD3Config, TD3State, fresh_moments
 
 Weights = Float[Array, " batch"]
+_VALIDATED = {"adapt.noise": 0.2, "adapt.validation_trials": 3}
+"""Without noise, a trial says nothing of other actions. Unchecked, adaptation harms good agents."""
 _NEGLIGIBLE, _TINY, _FALLBACK_PULL = 0.1, 1e-7, 0.1
 
 
@@ -226,6 +228,6 @@ MQL = Method(
     summary="TD3 with a context, which can adapt its weights [needs continuous actions]",
     defaults=_defaults,
     build=lambda config, spec: WindowedLearner(config, spec, TD3, config.td3),
-    untuned=until_a_plateau,
+    untuned=lambda spec: {**until_a_plateau(spec), **_VALIDATED},
     presets=read_presets("mql"),
 )

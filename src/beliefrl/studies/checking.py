@@ -21,7 +21,7 @@ from beliefrl.envs.spec import References, Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import absolute_reference
 from beliefrl.logs.config import DataConfig
-from beliefrl.methods.registry import find_method, preset_settings, untuned_settings
+from beliefrl.methods.registry import find_built_in, find_method
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.store.outcomes import differences, protocol_of, result_settings
 from beliefrl.store.user_code import modules_behind, script_facts
@@ -38,6 +38,7 @@ from beliefrl.studies.definition import (
     OfflineEntry,
     Settings,
 )
+from beliefrl.studies.older import as_begun
 from beliefrl.studies.watching import file_facts
 from beliefrl.training.setup import Setup, make_collector, plan
 from beliefrl.verify.labels import Labels
@@ -147,15 +148,11 @@ class Checker:
         self._known |= (own := {*defaults, *(flatten(DataConfig(), "data.") if offline else ())})
         settings = {name: x for name, x in study.settings.items() if name in own}
         settings |= _frames(study) | env.settings | _frames(env) | entry.settings | _frames(entry)
-        name = absolute_reference(env.env) if isinstance(env.env, str) else None
-        newer = untuned_settings(method, entry.preset, name, spec).keys()
         stored = self._stored.get(cell_key(env.name, entry.name))
         # One that is older than the judging of logs goes on without that.
         unjudged = {"data.judge": False} if data and stored and "data.judge" not in stored else {}
-        if stored is not None and newer - stored:
-            # A study that is older than these defaults goes on without them.
-            of_preset = preset_settings(method, entry.preset, name)
-            settings = {name: defaults[name] for name in newer} | of_preset | settings
+        begun = as_begun(method, entry.preset, _name(env), spec, stored)
+        entry, settings = dataclasses.replace(entry, preset=begun.preset), begun.settings | settings
         # Methods and seeds are compared at equal budgets.
         setup = tried(settings := {"run.stop": "frames"} | unjudged | settings)
         if study.evaluate.split == "both" and not setup.record.spec.task_classes:
@@ -178,7 +175,7 @@ class Checker:
             facts["search.split"] = study.search.split
         arguments = {"method": absolute_reference(entry.method), "preset": entry.preset}
         of_data = setup.record.logs.get("settings", section(settings, "data."))
-        return self._cell(
+        cell = self._cell(
             setup,
             env,
             facts | {name: x for name, x in of_data.items() if name not in unjudged},
@@ -191,6 +188,10 @@ class Checker:
             source=source,
             batches=isinstance(setup.env, CompiledEnv) and not offline,
         )
+        for name in begun.unstored:
+            if cell.facts[name] == begun.settings[name]:
+                del cell.facts[name]
+        return cell
 
     def _collection(self, entry: OfflineEntry, env: EnvEntry) -> Cell:
         asked = entry.collect or Collecting()
@@ -217,7 +218,10 @@ class Checker:
         taught = self._setups[source]
         untrained = taught.learner.policy(taught.learner.init(generator(0, Stream.INIT)))
         teacher = teacher_from(entry.teacher, taught.record, untrained)
-        settings = entry.settings | _frames(entry)
+        objective = find_built_in(entry.objective, "distill")
+        stored = self._stored.get(cell_key(env.name, entry.name))
+        begun = as_begun(objective, entry.preset, _name(env), taught.record.spec, stored)
+        settings = begun.settings | entry.settings | _frames(entry)
         labels, files = entry.labels, []
         if isinstance(labels, str) and Path(labels).expanduser().is_file():
             files = [Path(labels := _absolute_path(labels))]
@@ -225,18 +229,18 @@ class Checker:
             labels = absolute_reference(labels)
         given = (env.env, teacher, labels, entry.objective, entry.preset, 0, settings)
         with closing(setup := plan_distillation(*given)):
-            stored = setup.record.distillation["labels"]
+            meant = setup.record.distillation["labels"]
         with _at("properties"):
             for text in entry.properties:
-                parse_property(text, Labels(**stored).names)
+                parse_property(text, Labels(**meant).names)
         certification = {"properties": entry.properties, "episodes": entry.episodes}
         arguments = {"labels": labels, "objective": entry.objective, "preset": entry.preset}
-        facts = {f"labels.{name}": x for name, x in stored.items() if name != "function"}
+        facts = {f"labels.{name}": x for name, x in meant.items() if name != "function"}
         cell = self._cell(
             setup,
             env,
             facts | certification | {"objective": entry.objective, "teacher": entry.teacher},
-            [stored["function"], labels if callable(labels) else None],
+            [meant["function"], labels if callable(labels) else None],
             [],
             kind="distill",
             method=entry.name,
@@ -322,6 +326,10 @@ def _at(key: str) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from error
+
+
+def _name(env: EnvEntry) -> str | None:
+    return absolute_reference(env.env) if isinstance(env.env, str) else None
 
 
 def _frames(entry: Definition | Entry | Collecting) -> Settings:

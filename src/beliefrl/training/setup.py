@@ -48,15 +48,19 @@ from beliefrl.training.penalties import Limits
 from beliefrl.training.trial_sources import EnvironmentSource, LogSource, TrialSource
 
 _LEAST_ITERATIONS = 16
-_IMPLIED: dict[str, tuple[str, Any]] = {
-    "run.frames": ("run.stop", "frames"),
-    "run.trials_per_iteration": ("run.batch_steps", None),
-    "ppo.gae_lambda": ("ppo.final_lambda", None),
-    "decoder.dropout": ("decoder.peaks", 0),
-    "decoder.reward_heads": ("decoder.peaks", 0),
-    "latent.bits": ("latent.quantised", False),
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "run.frames": {"run.stop": "frames"},
+    "run.trials_per_iteration": {"run.batch_steps": None},
+    "ppo.gae_lambda": {"ppo.final_lambda": None},
+    "steps.policy_only_frames": {"vae.settling": 0},
 }
-"""A setting that is given takes effect: it turns off a default that would overrule it."""
+"""A number that is given holds exactly."""
+_NEEDED: dict[str, dict[str, Any]] = {
+    "decoder.peaks": {"decoder.dropout": 0},
+    "virtual.start_ratio": {"virtual.ramp": True},
+    **{f"decoder.{x}": {"decoder.peaks": 0} for x in ("dropout", "reward_heads", "embedding_size")},
+}
+"""A setting that is changed takes effect: a default that would leave it idle gives way."""
 _AFRESH = (
     "This method starts the plant afresh for each window, so it never sees a long run. For a "
     "continuing job, varibad and rl2 are the ones to use."
@@ -272,9 +276,10 @@ def _check_sources(
 def with_settings(config: MethodConfig, settings: Mapping[str, Any]) -> MethodConfig:
     """A new `run.frames` stretches every other count of frames that is not given too."""
     known = flatten(config)
-    implied = {
-        name: x for given, (name, x) in _IMPLIED.items() if given in settings and name in known
-    }
+    asked = flatten(override(config, settings))
+    moved = [name for name in settings if asked[name] != known[name]]
+    rules = [_NEEDED.get(name, {}) for name in moved] + [_IMPLIED.get(x, {}) for x in settings]
+    implied = {name: x for rule in rules for name, x in rule.items() if name in known}
     changed = override(config, implied | dict(settings))
     for extra in ("ray", "wandb"):
         if getattr(changed.run, extra):

@@ -71,6 +71,8 @@ def adapt(
     record, rng = source.read_record(), generator(read_value("seed", seed, Natural), Stream.ADAPT)
     folder.require_free()
     learner = require_adaptable(rebuild_learner(record, method)[1])
+    if idle := gather_settings(config).keys() & {"adapt.trials", "adapt.validation_trials"}:
+        raise UsageError(f"adapt plays no trials of its own. Leave out {min(idle)}.")
     trial = as_trial(episodes, record.spec, learner.layout.repeat)
     adapter, progress = open_adapter(source, record, learner, config)
     policy, share, _ = adapter(trial, rng)
@@ -127,13 +129,12 @@ def adapted_to(
     method: GivenMethod | None,
     changes: Changes,
     rng: np.random.Generator,
-) -> Policy:
+) -> Adapted:
     """The run's last agent after practice on a family of one task, unless it got no better."""
     config, learner = rebuild_learner(record := folder.read_record(), method)
     adapter, _ = open_adapter(folder, record, learner, changes)
-    with closing(
-        make_collector(family, dataclasses.replace(config.run, workers=0, ray=None))
-    ) as collector:
+    alone = dataclasses.replace(config.run, workers=0, ray=None, train_tasks=None, test_tasks=None)
+    with closing(make_collector(family, alone)) as collector:
 
         def play(policy: Policy, key: KeyData, deterministic: bool) -> Trials:
             request = Request(key, "train", np.zeros(1, np.int32), deterministic)
@@ -142,14 +143,14 @@ def adapted_to(
         adapted = adapter.by_playing(play, rng)
     if not adapted.accepted:
         warn("The adapted agent did no better in its validation trials, so the original is used.")
-    return adapted.policy
+    return adapted
 
 
 def score_adapted(
     setup: Setup, adapter: Adapter, schedule: Schedule, references: References
 ) -> Scored:
     """The adapted agents' score, beside the original's on the same tasks with the same noise."""
-    schedule, outcomes = schedule._replace(batch=1), list[Adapted]()
+    schedule, outcomes = schedule._replace(batch=1), list[tuple[float, bool]]()
     before, after = (
         score(
             cast(Any, _TaskByTask(setup, using, outcomes)), adapter.original, schedule, references
@@ -164,8 +165,8 @@ def score_adapted(
         before_interval=before.evaluation.interval,
         gain=gain,
         gain_interval=(gain - margin, gain + margin),
-        effective_share=float(np.mean([x.effective_share for x in outcomes])),
-        accepted=float(np.mean([x.accepted for x in outcomes])),
+        effective_share=float(np.mean([share for share, _ in outcomes])),
+        accepted=float(np.mean([accepted for _, accepted in outcomes])),
     )
     learned, checked = adapter.config.trials, adapter.config.validation_trials
     others = "one other trial" if learned == 1 else f"{learned} other trials"
@@ -178,7 +179,9 @@ def score_adapted(
 class _TaskByTask:
     """A collector of single trials. With an adapter, it first plays others to adapt to."""
 
-    def __init__(self, setup: Setup, adapter: Adapter | None, outcomes: list[Adapted]) -> None:
+    def __init__(
+        self, setup: Setup, adapter: Adapter | None, outcomes: list[tuple[float, bool]]
+    ) -> None:
         assert setup.collector is not None
         self._collector, self._adapter, self._outcomes = setup.collector, adapter, outcomes
         self.spec = setup.collector.spec
@@ -192,8 +195,8 @@ class _TaskByTask:
             return self._collector.collect(policy, other)
 
         if self._adapter is not None:
-            self._outcomes.append(self._adapter.by_playing(play, rng))
-            policy = self._outcomes[-1].policy
+            policy, share, accepted = self._adapter.by_playing(play, rng)
+            self._outcomes.append((share, accepted))
         self._asked = request
         return self._collector.collect(policy, request)
 

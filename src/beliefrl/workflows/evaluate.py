@@ -74,7 +74,7 @@ def evaluate(
         steps: Another time limit for each episode; for a continuing job, the steps from its start.
         method: The method again, if it is not built in.
         branch: For an agent with two policies: `exploration` or `exploitation`.
-        adapt: For `mql` and `drqv2`: on each task, first play one trial and adapt a copy of the
+        adapt: For `mql` and `drqv2`: on each task, first play other trials and adapt a copy of the
             weights to it. The result also has the return without that.
         config: Changes to the `adapt.*` settings, as a dict or a TOML file; or to `env.*` ones,
             for a controller that is no run.

@@ -132,22 +132,24 @@ def tour(
     task = None if rules.scene else Room(read_value("room", room, Natural), True, rules.rooms)
     if video == "mp4":
         import_extra("av", EXTRA)
-    studio, unadapted = rules.studio(), None
+    studio, unadapted, accepted = rules.studio(), None, False
     with closing(TourEnv(studio, task)) as env:
         if planner == "agent":
             assert run is not None and record is not None
             _require_same_observations(record, env)
-            pilot: Any = load(run, checkpoint=checkpoint, method=method)
+            pilot: Any = load(run, checkpoint="last" if adapt else checkpoint, method=method)
         else:
             pilot = partial(PLANNERS[planner], env, renders, rng)
         flying = partial(fly, env, count=tours, options=options, seed=int(rng.integers(2**31)))
         flown: list[Flown] = flying(pilot)
         if adapt:
             assert run is not None and record is not None
-            policy = adapted_to(rules.only(task), Folder(run), method, adapting, rng)
+            policy, _, accepted = adapted_to(rules.only(task), Folder(run), method, adapting, rng)
             unadapted, flown = _returns(flown), flying(Agent(Stepwise(policy, record.spec), None))
-    facts = {"planner": planner, "scene": rules.scene or f"held-out room {room}"}
-    facts |= {"scorer": rules.scorer} | ({} if rules.scene else {"rooms": rules.rooms})
+    facts: dict[str, Any] = {"planner": planner, "scene": rules.scene or f"held-out room {room}"}
+    facts |= {"scorer": rules.scorer, "adapted": accepted} | (
+        {} if rules.scene else {"rooms": rules.rooms}
+    )
     write_tours(folder, studio, task, flown, facts, video, size)
     return Tours(
         path=folder,

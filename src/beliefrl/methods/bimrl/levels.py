@@ -16,7 +16,7 @@ from beliefrl.nets.gru import GRU
 from beliefrl.nets.layers import Embedding, Linear, relu
 from beliefrl.nets.modular import ModularCell
 from beliefrl.nets.sequences import Cell, Hidden, SequenceModel
-from beliefrl.settings.values import Rare, Width
+from beliefrl.settings.values import OptionalWidth, Rare, Width
 
 LevelName = Literal["control", "value", "world"]
 """From the bottom up."""
@@ -63,6 +63,8 @@ class CoreConfig:
     world: Rare[LevelConfig] = field(default_factory=LevelConfig)
     embedding_size: Width = 32
     """Width that each level gives to the observation."""
+    previous_embedding: OptionalWidth = 0
+    """Width that it gives to the observation that a step was taken in; 0 leaves that out."""
     output_size: Width = 16
     """Width of a level's output."""
 
@@ -119,6 +121,7 @@ class Level(eqx.Module):
     ) -> None:
         """`sizes` are those of a step's features, the `belief`, and what is `recalled`."""
         widths = {"next_state": config.embedding_size, "action": 8, "reward": 8, "belief": 0}
+        widths |= {"state": config.previous_embedding} if config.previous_embedding else {}
         widths = {key: width for key, width in widths.items() if key in sizes}
         read = {key: sizes[key] for key in widths} | {"episode_end": 1}
         self.embedding = Embedding(rng, read, widths | {"episode_end": 0}, relu)

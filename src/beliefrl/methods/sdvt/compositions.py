@@ -91,7 +91,7 @@ class CompositionConfig(VirtualConfig):
         if not self.steady:
             return compositions
         mean, log_std = policy.belief_model.posterior.prior_of(compositions)
-        return mean + jnp.exp(log_std) * jax.random.normal(jax.random.fold_in(key, 1), mean.shape)
+        return mean + jnp.exp(log_std) * jax.random.normal(jax.random.split(key, 4)[3], mean.shape)
 
     def compositions(
         self, key: PRNGKeyArray, sampler_state: SamplerState, count: int
