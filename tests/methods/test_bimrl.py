@@ -95,13 +95,15 @@ def test_without_competition_the_input_never_chooses():
 
 @pytest.mark.parametrize("holds", ["output", "outcome"])
 def test_untrained_stores_give_back_what_was_written_at_the_same_place(holds):
-    config = RecallConfig(episodic=True, hebbian="elementwise", holds=holds, kept_share=1)
-    sizes = {"state": 12, "next_state": 12, "action": 6, "belief": 1, "hidden": 4, "output": 16}
+    config = RecallConfig(
+        episodic=True, hebbian="elementwise", holds=holds, kept_share=1, key_size=96
+    )
+    sizes = {"state": 48, "next_state": 48, "action": 6, "belief": 1, "hidden": 4, "output": 16}
     recall, belief = Recall(np.random.default_rng(0), config, sizes, 6), np.zeros((6, 1))
-    step = {"state": normal(0, 6, 12), "next_state": normal(1, 6, 12), "action": np.eye(6)}
+    step = {"state": normal(0, 6, 48), "next_state": normal(1, 6, 48), "action": np.eye(6)}
     slots = recall.slots(step, belief, normal(2, 6, 16))
     cues = recall.cues(step["state" if holds == "outcome" else "next_state"], belief)
-    weights = recall.consolidate(jnp.zeros((32, 16)), slots, np.ones(6), np.ones(6, bool))
+    weights = recall.consolidate(jnp.zeros((96, 16)), slots, np.ones(6), np.ones(6, bool))
     recalled = cues.hebbian @ weights @ slots.lasting_value.T
     for likeness in (recalled, cues.episodic[:, 0] @ slots.key.T):
         assert likeness.argmax(axis=1).tolist() == [*range(6)]

@@ -188,11 +188,11 @@ class Audit:
             "Label bisimulation": (reaching, 1),
             "Return gap from the start, by values": (
                 bernstein(sums["first gap"], 0, widest, risk)[1],
-                horizon * scale,
+                min(horizon * scale, widest),
             ),
             "Return gap, by values": (
                 bernstein(sums["gaps"], 0, places * widest, risk)[1] / least_moves,
-                horizon * scale,
+                min(horizon * scale, widest),
             ),
         }
         return tuple(
