@@ -103,8 +103,12 @@ def test_the_certificate_holds_for_the_loaded_and_the_exported_controller(
     assert facts["controller"] == certificate.controller
 
 
-def test_each_evaluation_measures_the_networks_errors(run):
-    columns = read_columns(Folder(run).metrics_file)
+def test_each_evaluation_measures_the_networks_errors_where_it_has_the_labels(run, tmp_path):
+    assert "model/value_gap" not in read_columns(Folder(run).metrics_file)
+    given = {"teacher": ledge.teacher, "labels": ledge.labels, "config": SMALL, "progress": False}
+    columns = read_columns(
+        Folder(beliefrl.distill(f"{LEDGE}:family", out=tmp_path, **given)).metrics_file
+    )
     evaluated = np.isfinite(columns["eval/return"])
     for name in ("transition_loss", "reward_loss", "value_gap"):
         assert (np.isfinite(columns[f"model/{name}"]) == evaluated).all()

@@ -129,7 +129,7 @@ def score(
         longest,
         held,
         drawn[:count],
-        _rows(joined(kept), slice(count)) if kept else None,
+        jax.tree.map(lambda leaf: leaf[:count], joined(kept)) if kept else None,
     )
 
 

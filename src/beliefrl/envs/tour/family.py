@@ -38,7 +38,7 @@ class Tour(Rules, ScorerSettings, Recipe):
     view_size: Annotated[int, Range(16, 512)] = 28
     """Pixels a side of the view that the agent sees."""
     rooms: Style = "furnished"
-    """Rooms with much furniture and a rug, or with three pieces that must be looked for."""
+    """Rooms with much furniture and a rug, or with two pieces that must be looked for."""
     scene: str | None = None
     """An MJCF, OBJ, STL or glTF file, in place of the furnished rooms."""
     up: Up = "auto"
@@ -96,7 +96,7 @@ class SightedTour(Tour):
     """Camera tours in which good views must be looked for: sparse rooms, scored by subject."""
 
     rooms: Style = "sparse"
-    """Rooms with much furniture and a rug, or with three pieces that must be looked for."""
+    """Rooms with much furniture and a rug, or with two pieces that must be looked for."""
     scorer: str = "subject"
     """As for `tour`."""
 

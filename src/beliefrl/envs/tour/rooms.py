@@ -53,11 +53,11 @@ def _furnished(b: Builder, half: np.ndarray) -> None:
 
 
 def _sparse(b: Builder, half: np.ndarray) -> None:
-    """Three walls have one piece each, anywhere along them. No pose suits most such rooms."""
+    """Two walls have one piece each, anywhere along them. No pose suits most such rooms."""
     paint, large = _paint(b), [piece for piece in PIECES if piece.widths[0] >= _LARGE]
-    chosen, bare = iter(b.rng.permutation(len(large))), b.rng.integers(4)
+    chosen, bare = iter(b.rng.permutation(len(large))), b.rng.permutation(4)[:2]
     for side, corner, length in _walls(b, half, paint):
-        if side != bare:
+        if side not in bare:
             piece = large[next(chosen)]
             width = b.rng.uniform(*piece.widths)
             _place(b, corner, side, b.rng.uniform(_CORNER, length - 0.1 - width), piece, width)
