@@ -1,4 +1,4 @@
-"""SDVT and RL² on Meta-World. Run on an idle Linux machine; it takes four hours of one core."""
+"""SDVT and RL² on Meta-World. Run on an idle Linux machine; it takes seven hours of one core."""
 
 import json
 import multiprocessing
@@ -21,6 +21,8 @@ REACH = {
     "SDVT": ("sdvt",),
     "Memoryless": ("memoryless",),
 }
+ML10 = {"sdvt": ((), (30, 20)), "rl2": (("--preset", "short"), (50, 50))}
+"""Flags, and the trials that are scored in each split."""
 # Kept, so that an interrupted benchmark goes on from where it was. Delete them to start anew.
 KEPT = ROOT / "runs"
 CURVE = "ml10.png"
@@ -44,24 +46,15 @@ def reach(label: str, scratch: Path) -> Results:
     return _progress(out) | scores | {"cores": len(CORES)}
 
 
-def ml10(scratch: Path) -> Results:
-    out = KEPT / "benchmark-ml10"
-    started = (
-        "train",
-        "rl2",
-        "metaworld:ML10",
-        "--preset",
-        "short",
-        "--no-calibrate",
-        "--out",
-        out,
-    )
-    execute(*BELIEFRL, *(("resume", out) if out.exists() else started))
+def ml10(method: str, scratch: Path) -> Results:
+    out, (flags, trials) = KEPT / f"benchmark-ml10-{method}", ML10[method]
+    started = ("train", method, "metaworld:ML10", *flags, "--out", out)
+    execute(*BELIEFRL, *(("resume", out) if out.exists() else started), "--no-calibrate")
     published = ("--protocol", "sdvt", "--steps", 500)
     classes = [
         {key: value for key, value in row.items() if key != "composition"}
-        for split, trials in (("train", 50), ("test", 50))
-        for row in _evaluated(out, *published, "--split", split, "--trials", trials)["classes"]
+        for split, count in zip(("train", "test"), trials, strict=True)
+        for row in _evaluated(out, *published, "--split", split, "--trials", count)["classes"]
     ]
     columns = read_columns(out / "metrics.csv")
     stretches = np.array_split(np.arange(len(columns["frames"])), 10)
@@ -131,7 +124,7 @@ def _reach_table(results: Results) -> str:
     return table(["ML1 reach, held-out goals", *header], rows)
 
 
-def _class_table(run: Results) -> str:
+def _class_table(name: str, run: Results) -> str:
     scores = {"episode_return": ",.0f", "success": ".2f", "final_return": ",.0f"}
     scores["final_success"] = ".2f"
     rows = []
@@ -141,7 +134,7 @@ def _class_table(run: Results) -> str:
         total = {"name": f"**{split} mean**", "trials": sum(row["trials"] for row in classes)}
         for row in [*classes, means | total]:
             rows.append([row["name"], row["trials"], *(format(row[k], scores[k]) for k in scores)])
-    title = f"RL² on ML10 after {run['frames']:,} frames (`sdvt` protocol)"
+    title = f"{name} on ML10 after {run['frames']:,} frames (`sdvt` protocol)"
     return table([title, "Trials", "Return", "Success", "Final return", "Final success"], rows)
 
 
@@ -181,12 +174,11 @@ def render(results: Results) -> str:
         ],
     ]
     blocks = [table(["Figure", "Measured", "Target", ""], figures), _reach_table(results)]
-    return "\n\n".join(
-        [*blocks, _draw_curve(results["ml10"]["curve"]), _class_table(results["ml10"])]
-    )
+    blocks += [_class_table("SDVT", results["ml10_sdvt"]), _class_table("RL²", results["ml10_rl2"])]
+    return "\n\n".join([*blocks, _draw_curve(results["ml10_rl2"]["curve"])])
 
 
 if __name__ == "__main__":
     parts = {f"reach{index}": partial(reach, label) for index, label in enumerate(REACH)}
-    parts |= {part.__name__: part for part in (ml10, ml45)}
+    parts |= {f"ml10_{method}": partial(ml10, method) for method in ML10} | {"ml45": ml45}
     main("meta_world", parts, render)
