@@ -60,18 +60,15 @@ def _imagined_returns(
     return _DISCOUNT ** jnp.arange(places) @ rewards
 
 
-def _acts(student: Any, code: Code) -> Float[Array, " batch"]:
-    """0 in an episode's last state and in the reset state."""
-    labels = student.blueprint.label_bits
-    return jnp.prod(1 - code[:, labels - 2 : labels], axis=-1)
-
-
 def _chosen(student: Any, code: Code) -> Choice:
-    return jax.vmap(student.choose)(student.blueprint.visible(code)) * _acts(student, code)[:, None]
+    return (
+        jax.vmap(student.choose)(student.blueprint.visible(code))
+        * student.blueprint.acts(code)[:, None]
+    )
 
 
 def _paid(
     objective: Objective, student: Any, code: Code, choice: Choice, following: Code
 ) -> Float[Array, " batch"]:
     context = objective.reward_context(code, choice, following)
-    return _acts(student, code) * objective.expected_reward(student, context)
+    return student.blueprint.acts(code) * objective.expected_reward(student, context)

@@ -18,7 +18,7 @@ from beliefrl.distillation.config import DistillConfig
 from beliefrl.distillation.mixture import Mixture
 from beliefrl.distillation.paths import Paths, arrange
 from beliefrl.distillation.relaxations import gumbel, logistic
-from beliefrl.envs.spaces import action_scaling
+from beliefrl.envs.spaces import action_scaling, scaled_limits
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import MLP, Module, parameter, relu
 from beliefrl.nets.normaliser import RunningMeanStd, feature_size, one_hot_features
@@ -80,6 +80,10 @@ class Blueprint:
         """The value of each entry's last digit: the most that a latent action may correct."""
         values = self.place_values()
         return values.min(axis=0, where=values > 0, initial=1)
+
+    def acts(self, code: Code) -> Float[Array, "*batch"]:
+        """0 in an episode's last state and in the reset state."""
+        return jnp.prod(1 - code[..., self.label_bits - 2 : self.label_bits], axis=-1)
 
     def visible(self, code: Code) -> Float[Array, "*batch visible"]:
         """What the controller may read: it has to run without the user's label function."""
@@ -235,14 +239,14 @@ class Controller(Policy, Module):
         if self.action_decoder is None:
             return choice @ self.blueprint.action_table()
         space = self.blueprint.spec.action_space
-        centre, radius, low, high = action_scaling(space)
+        centre, radius, _, _ = action_scaling(space)
         mean = self.action_decoder.mean(action_context(visible, choice))
         if self.blueprint.config.latent.quantised:
             mean = self.level(visible) + jnp.clip(mean, -1, 1) * self.blueprint.last_places()
         if np.dtype(space["dtype"]).kind != "f":
             # Here and not by each caller, so that a tracker always remembers the same action.
             mean = (jnp.floor(centre + radius * mean + 0.5) - centre) / radius
-        return jnp.clip(mean, (low - centre) / radius, (high - centre) / radius)
+        return jnp.clip(mean, *scaled_limits(space))
 
     def paths(self, trials: Trials) -> Paths:
         """`trials.extras`, if there are any, is the teacher's advice."""

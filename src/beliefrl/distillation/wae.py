@@ -165,7 +165,7 @@ class WAE(Objective):
         noisy = controller.preferences(self.blueprint.visible(code)) + gumbel(
             batch.uniform["policy"]
         )
-        acts = jnp.prod(1 - code[:, count - 2 : count], axis=-1, keepdims=True)
+        acts = self.blueprint.acts(code)[:, None]
         return code, jax.nn.softmax(noisy / self.config.policy_temperature) * acts
 
     def _distance(

@@ -71,10 +71,11 @@ def adapt(
     record, rng = source.read_record(), generator(read_value("seed", seed, Natural), Stream.ADAPT)
     folder.require_free()
     learner = require_adaptable(rebuild_learner(record, method)[1])
-    if idle := gather_settings(config).keys() & {"adapt.trials", "adapt.validation_trials"}:
+    changes = gather_settings(config)
+    if idle := changes.keys() & {"adapt.trials", "adapt.validation_trials"}:
         raise UsageError(f"adapt plays no trials of its own. Leave out {min(idle)}.")
     trial = as_trial(episodes, record.spec, learner.layout.repeat)
-    adapter, progress = open_adapter(source, record, learner, config)
+    adapter, progress = open_adapter(source, record, learner, changes)
     policy, share, _ = adapter(trial, rng)
     facts = {
         "source": str(source.path.resolve()),
