@@ -22,9 +22,10 @@ from benchmarks.common import (
 )
 
 SEEDS, TRIALS, ABLATION_FRAMES = range(3), 128, 300_000
-N2, N4, KEY, MEMORY = (
+N2, N4, N6, KEY, MEMORY = (
     "MultiRoom-N2-S4-v0",
     "MultiRoom-N4-S5-v1",
+    "MultiRoom-N6-v0",
     "KeyCorridorS3R1-v0",
     "MemoryS7-v0",
 )
@@ -75,6 +76,10 @@ def easy(scratch: Path) -> Results:
     return dict(zip((N2, MEMORY), seeds(scratch, *jobs), strict=True))
 
 
+def six_rooms(scratch: Path) -> list[Results]:
+    return seeds(scratch, ("bimrl", N6))[0]
+
+
 def sparse(name: str, frames: int, scratch: Path) -> Results:
     methods = ("bimrl", "varibad")
     jobs = [(method, name, "--frames", frames) for method in methods]
@@ -105,7 +110,7 @@ def _figures(results: Results) -> str:
     ) -> list[str]:
         minutes, successes = max(x["seconds"] for x in runs) / 60, _success(runs, first)
         return [
-            f"{name}, {round(runs[0]['frames'], -4):,.0f} frames",
+            f"{name}, {round(max(x['frames'] for x in runs), -4):,.0f} frames",
             f"{listed(successes, '.2f')} in {minutes:.1f} min",
             f"≥ {least}" + (f" in {limit} min" if np.isfinite(limit) else ""),
             verdict(min(successes) >= least and minutes <= limit),
@@ -128,6 +133,7 @@ def _figures(results: Results) -> str:
             verdict(max(leads) >= 0.3),
         ]
     )
+    rows.append(row(f"{N6}, with no preset", results["six_rooms"], 0.9, 60))
     memory = results["easy"][MEMORY]
     rows.append(row(f"{MEMORY} at 30 steps, episodes 2 to 4", memory, 0.9, np.inf, 1))
     rows.append(["Episode 1 there", listed([x["successes"][0] for x in memory], ".2f"), "", ""])
@@ -165,7 +171,7 @@ def render(results: Results) -> str:
 
 if __name__ == "__main__":
     parts = {"easy": easy, "rooms": partial(sparse, N4, 400_000)}
-    parts |= {"keys": partial(sparse, KEY, 250_000), "paper": paper}
+    parts |= {"keys": partial(sparse, KEY, 250_000), "six_rooms": six_rooms, "paper": paper}
     parts |= {
         f"ablations{i}": partial(ablations, [*ABLATIONS][2 * i : 2 * i + 2]) for i in range(4)
     }

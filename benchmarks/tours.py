@@ -1,23 +1,41 @@
-"""Tours in held-out rooms: the agent, its baselines, and what each term of the reward does."""
+"""Tours in held-out rooms: what sight adds, adapting to a scene, and the terms of the reward."""
 
-import shutil
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import numpy as np
-from scipy import stats
+from PIL import Image
 
 import beliefrl
-from beliefrl.envs.tour.family import SightedTour, Tour, TourEnv
-from beliefrl.envs.tour.flights import draw_start, fly, jerk, separation
+from beliefrl.deploy.agent import Agent
+from beliefrl.deploy.stepwise import Stepwise
+from beliefrl.envs.tour.camera import Camera
+from beliefrl.envs.tour.family import SightedTour, Task, Tour, TourEnv, resized
+from beliefrl.envs.tour.flights import Flown, draw_start, fly, jerk, separation
 from beliefrl.envs.tour.planners import PLANNERS
 from beliefrl.envs.tour.rooms import Room
-from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table, verdict
+from beliefrl.store.folder import Folder
+from beliefrl.workflows.adapt import adapted_to
+from benchmarks.common import (
+    BELIEFRL,
+    ROOT,
+    Results,
+    execute,
+    lead,
+    listed,
+    main,
+    table,
+    with_margin,
+)
 
-SEEDS, ROOMS, SEARCHED_ROOMS, SHORT_FRAMES = range(3), 64, 12, 24_000
+SEEDS, FEW_SEEDS, ROOMS, SEARCHED_ROOMS, STARTS = range(5), range(3), 64, 12, 24
+FAMILIES = {"tour": Tour(), "tour-v2": SightedTour()}
+SCENE = ROOT / "benchmarks" / "scenes" / "workshop.xml"
 BLIND = ("--inputs.ignored", "image")
+SHORT = (*BLIND, "--frames", 24_000, "--td.frames-per-update", 1.5, "--run.evaluations", 1)
 TERMS = {
     "both": (),
     "no-diversity": ("--env.diversity", "none"),
@@ -31,50 +49,71 @@ BASELINES = {
 }
 
 
-def _flown(run: Path | None, planner: str, rooms: int) -> Results:
-    """Three tours in each room, from a start that depends on the room alone."""
-    pilot, found = run and beliefrl.load(run), []
-    with closing(TourEnv(Tour().studio(), Room(0, held_out=True))) as env:
-        for room in range(rooms):
-            rng = np.random.default_rng(room)
-            env.set_task(Room(room, held_out=True))
-            options = {"start": draw_start(rng), "radius": 1.0}
-            flying = pilot or partial(PLANNERS[planner], env, 300, rng)
-            found.append(fly(env, flying, 3, options, room))
+def _rooms(tour: Tour, count: int) -> list[Task]:
+    return [Room(number, True, tour.rooms) for number in range(count)]
+
+
+def _flights(tour: Tour, tasks: list[Task], pilot: Any) -> list[list[Flown]]:
+    """Three tours of each, from a start that depends on its place in the list alone."""
+    found = []
+    with closing(TourEnv(tour.studio(), tasks[0])) as env:
+        for seed, task in enumerate(tasks):
+            env.set_task(task)
+            options = {"start": draw_start(rng := np.random.default_rng(seed)), "radius": 1.0}
+            flying = partial(PLANNERS[pilot], env, 300, rng) if isinstance(pilot, str) else pilot
+            found.append(fly(env, flying, 3, options, seed))
+    return found
+
+
+def _flown(tour: Tour, tasks: list[Task], pilot: Any) -> Results:
+    found = _flights(tour, tasks, pilot)
     return {
         "returns": [round(mean(float(x.rewards.sum()) for x in three), 2) for three in found],
-        "in_bounds": float(np.mean([[x.in_bounds for x in three] for three in found])),
+        "score": float(np.mean([[x.scores for x in three] for three in found])),
         "distance": mean(map(separation, found)),
         "jerk": mean(map(jerk, found)),
     }
 
 
-def _trained(seed: int, flags: tuple[object, ...], rooms: int, scratch: Path) -> Results:
-    out = scratch / "run"
-    seconds = execute(
-        *BELIEFRL, "train", "drqv2", "tour", "--seed", seed, "--out", out, *flags
-    ).seconds
-    facts = {"seconds": seconds, "frames": beliefrl.Run(out).frames, "cores": len(CORES)}
-    return facts | _flown(out, "agent", rooms)
+def trained(name: str, seed: int, flags: tuple[object, ...], rooms: int, scratch: Path) -> Results:
+    out, tour = scratch / "run", FAMILIES[name]
+    done = execute(*BELIEFRL, "train", "drqv2", name, "--seed", seed, "--out", out, *flags)
+    facts = {"seconds": done.seconds, "frames": beliefrl.Run(out).frames}
+    return facts | _flown(tour, _rooms(tour, rooms), beliefrl.load(out))
 
 
-def agent(scratch: Path) -> Results:
-    found = _trained(0, (), ROOMS, scratch)
-    shutil.copy(
-        beliefrl.tour(scratch / "run", video="none").path / "sheet.png", ROOT / "docs" / "tours.png"
-    )
-    return found
+def seeing(seed: int, scratch: Path) -> Results:
+    """Also adapts the agent to a scene, as `tour --adapt` does, and flies both from many starts."""
+    found, run = trained("tour-v2", seed, (), ROOMS, scratch), Folder(scratch / "run")
+    original, own = beliefrl.load(run.path), SightedTour(scene=str(SCENE))
+    if seed == 0:
+        _draw(original)
+    policy = adapted_to(own.only(None), run, None, {}, np.random.default_rng(seed)).policy
+    pilots = {"before": original, "after": Agent(Stepwise(policy, run.read_record().spec), None)}
+    return found | {k: mean(_flown(own, [None] * STARTS, x)["returns"]) for k, x in pilots.items()}
+
+
+def _draw(agent: Agent, side: int = 128) -> None:
+    """Every second view of the first tour of the first five held-out rooms."""
+    tour, rows = FAMILIES["tour-v2"], []
+    studio, rooms = tour.studio(), _rooms(tour, 5)
+    for room, (first, *_) in zip(rooms, _flights(tour, rooms, agent), strict=True):
+        with closing(Camera(scene := studio.scene_of(room), studio.backend, 2 * side)) as camera:
+            views = [camera.look(scene.box.view(pose), 2 * side) for pose in first.poses[::2]]
+        rows.append(np.hstack([resized(view, side) for view in views]))
+    Image.fromarray(np.vstack(rows)).save(ROOT / "docs" / "tours.png", optimize=True)
 
 
 def baseline(planner: str, scratch: Path) -> Results:
-    return _flown(None, planner, SEARCHED_ROOMS if planner in ("cma", "mpc") else ROOMS)
+    tour, count = FAMILIES["tour-v2"], SEARCHED_ROOMS if planner in ("cma", "mpc") else ROOMS
+    return _flown(tour, _rooms(tour, count), planner)
 
 
 def pose_share(scratch: Path) -> dict[str, float]:
     """The share of the score's variance that the pose explains, over held-out rooms: 1 less the
     variance among rooms at one pose, over that of all scores."""
     poses, shares = np.random.default_rng(0).uniform(-1, 1, (256, 5)), {}
-    for name, tour in {"tour": Tour(), "tour-v2": SightedTour()}.items():
+    for name, tour in FAMILIES.items():
         scores = np.zeros((ROOMS, len(poses)))
         with closing(TourEnv(tour.studio(), Room(0, True, tour.rooms))) as env:
             for room, index in np.ndindex(scores.shape):
@@ -85,79 +124,77 @@ def pose_share(scratch: Path) -> dict[str, float]:
     return shares
 
 
-def _with_interval(values: np.ndarray, layout: str = ".1f") -> str:
-    low, high = stats.t.interval(0.95, len(values) - 1, values.mean(), stats.sem(values))
-    return f"{values.mean():{layout}} ({low:{layout}} to {high:{layout}})"
+def _returns(runs: list[Results], rooms: int = ROOMS) -> list[float]:
+    return [mean(run["returns"][:rooms]) for run in runs]
 
 
-def _pooled(runs: list[Results]) -> Results:
-    return {name: np.mean([run[name] for run in runs], axis=0) for name in runs[0]}
+def _sight_table(results: Results, ours: list[Results], blind: list[Results]) -> str:
+    furnished = [results[f"pose{seed}"] for seed in FEW_SEEDS]
+    pairs = {"tour-v2": (ours, blind), "tour": ([results["agent"]], furnished)}
+    rows = []
+    for name, (sighted, control) in pairs.items():
+        both = _returns(sighted), _returns(control)
+        gap = lead(*both) if len(sighted) > 1 else f"{mean(both[0]) - mean(both[1]):+.1f}"
+        minutes = max(run["seconds"] for run in sighted) / 60
+        training = f"{sighted[0]['frames']:,} frames, {minutes:.0f} min"
+        share = f"{results['pose_share'][name]:.0%}"
+        rows.append([f"`{name}`", share, *(listed(x, ".1f") for x in both), gap, training])
+    header = ["Family", "Score's variance due to the pose", "Return a tour, each seed"]
+    return table([*header, "Without the image", "Lead of sight", "Training"], rows)
+
+
+def _pilot_table(results: Results, ours: list[Results], blind: list[Results]) -> str:
+    flown = {"DrQ-v2": ours, "The same without the image": blind}
+    flown |= {label: [results[name]] for name, label in BASELINES.items()}
+    forms = {"score": ".1f", "distance": ".2f", "jerk": ".3f"}
+    rows = [
+        [
+            label,
+            with_margin(np.mean([x["returns"][:SEARCHED_ROOMS] for x in runs], axis=0).tolist()),
+            *(format(mean(x[key] for x in runs), form) for key, form in forms.items()),
+        ]
+        for label, runs in flown.items()
+    ]
+    header = [f"Return a tour, first {SEARCHED_ROOMS} rooms", "Score a view", "Distance", "Jerk"]
+    return table(["On `tour-v2`", *header], rows)
 
 
 def render(results: Results) -> str:
-    ours, blind = results["agent"], [results[f"pose{seed}"] for seed in SEEDS]
-    flown = {"DrQ-v2": ours, "The same without the image, 3 seeds": _pooled(blind)}
-    flown |= {label: results[name] for name, label in BASELINES.items()}
-    own, rows = np.array(ours["returns"]), []
-    for label, one in flown.items():
-        returns = np.array(one["returns"])
-        lead = "" if one is ours else _with_interval(own[: len(returns)] - returns, "+.1f")
-        measures = (f"{one['in_bounds']:.1%}", f"{one['distance']:.2f}", f"{one['jerk']:.3f}")
-        rows.append([label, len(returns), _with_interval(returns), lead, *measures])
-    header = ["", "Rooms", "Return a tour", "DrQ-v2's lead", "In bounds", "Distance", "Jerk"]
-    others = [mean(x["returns"]) for x in (results["random"], results["still"], *blind)]
-    minutes = ours["seconds"] / 60
-    taken = f"{minutes:.0f} min on {ours['cores']} core{'s' * (ours['cores'] > 1)}"
-    figures = [
-        [f"Training, {ours['frames']:,} frames", taken, "≤ 30 min", verdict(minutes <= 30)],
-        [
-            "Return against random, standing still and each seed without the image",
-            f"{own.mean():.1f} against {', '.join(f'{x:.1f}' for x in others)}",
-            "above all",
-            verdict(own.mean() > max(others)),
-        ],
-        [
-            "Steps in bounds",
-            f"{ours['in_bounds']:.1%}",
-            "≥ 98%",
-            verdict(ours["in_bounds"] >= 0.98),
-        ],
-    ]
-    shares = [[f"`{name}`", f"{x:.0%}"] for name, x in results["pose_share"].items()]
+    ours, blind = ([results[f"{name}{seed}"] for seed in SEEDS] for name in ("seeing", "blind"))
+    before, after = (np.array([run[key] for run in ours]) for key in ("before", "after"))
+    adapted = ["Return a tour", listed(before, ".1f"), listed(after, ".1f")]
     terms = [
         [
             name.replace("-", " ").capitalize(),
             *(
-                ", ".join(f"{results[f'{name}{seed}'][measure]:.{digits}f}" for seed in SEEDS)
-                for measure, digits in (("distance", 2), ("jerk", 3))
+                listed((results[f"{name}{seed}"][measure] for seed in FEW_SEEDS), form)
+                for measure, form in (("distance", ".2f"), ("jerk", ".3f"))
             ),
         ]
         for name in TERMS
     ]
     return "\n\n".join(
         [
-            table(["Family", "Variance of the score that the pose explains"], shares),
-            table(["Figure", "Measured", "Target", ""], figures),
-            table(header, rows),
+            _sight_table(results, ours, blind),
+            _pilot_table(results, ours, blind),
+            table(
+                [f"In `{SCENE.name}`", "As trained, each seed", "With `--adapt`", "Gain"],
+                [[*adapted, with_margin((after - before).tolist())]],
+            ),
             table(["Terms in the reward", "Distance, each seed", "Jerk, each seed"], terms),
         ]
     )
 
 
 if __name__ == "__main__":
-    parts = {"pose_share": pose_share, "agent": agent}
+    parts = {"pose_share": pose_share, "agent": partial(trained, "tour", 0, (), ROOMS)}
     parts |= {name: partial(baseline, name) for name in BASELINES}
-    short = (
-        *BLIND,
-        "--frames",
-        SHORT_FRAMES,
-        "--td.frames-per-update",
-        1.5,
-        "--run.evaluations",
-        1,
-    )
     for seed in SEEDS:
-        parts[f"pose{seed}"] = partial(_trained, seed, BLIND, ROOMS)
+        parts[f"seeing{seed}"] = partial(seeing, seed)
+        parts[f"blind{seed}"] = partial(trained, "tour-v2", seed, BLIND, ROOMS)
+    for seed in FEW_SEEDS:
+        parts[f"pose{seed}"] = partial(trained, "tour", seed, BLIND, ROOMS)
         for name, flags in TERMS.items():
-            parts[f"{name}{seed}"] = partial(_trained, seed, (*short, *flags), 2 * SEARCHED_ROOMS)
+            asked = ("tour", seed, (*SHORT, *flags), 2 * SEARCHED_ROOMS)
+            parts[f"{name}{seed}"] = partial(trained, *asked)
     main("tours", parts, render)

@@ -145,8 +145,9 @@ def test_bandit_pays_at_its_hidden_rates_and_counts_them():
 
 
 @pytest.mark.slow
-def test_a_table_of_the_answers_shown_earns_the_best_return_on_associations():
-    env, returns = Associations(cues=5), np.zeros(2)
+@pytest.mark.parametrize("pause", [0, 3])
+def test_a_table_of_the_answers_shown_earns_the_best_return_on_associations(pause):
+    env, returns = Associations(cues=5, pause=pause), np.zeros(2)
     for key in jax.random.split(jax.random.key(0), 8):
         task, known = env.sample_task(key), {}
         for episode in range(2):
@@ -157,7 +158,8 @@ def test_a_table_of_the_answers_shown_earns_the_best_return_on_associations():
                 state, seen, reward, *_ = env.step(task, state, known.get(cue, 0) % 4, key)
                 known[cue] = int(seen[1])
                 returns[episode] += reward / 8
-            assert asked[0] == 5 and sorted(asked) == [*range(6)]
+                assert (known[cue] < 4) == (len(asked) != pause + 1)
+            assert set(asked[: pause + 1]) == {5} and sorted(asked[pause:]) == [*range(6)]
     assert returns == pytest.approx(env.references()["bayes_optimal"], abs=0.7) and returns[1] == 5
 
 

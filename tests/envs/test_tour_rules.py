@@ -80,6 +80,14 @@ def test_diversity_bounds_and_their_combinations():
         assert rules.reward(left, 4) == reward and left.pose[3:].tolist() == [0.75, -1]
 
 
+def test_offsets_point_from_the_camera_to_earlier_ends_the_short_way_round():
+    end = np.array([[0.5, 0, 0, -0.85, 0]])
+    flight = START._replace(pose=np.array([0.2, 0.1, 0, 0.9, 0]), excluded=end)
+    rows, absolute = (Rules(shows_offsets=x).exclusion_rows(flight) for x in (True, False))
+    np.testing.assert_allclose(rows[0, :5], [0.3, -0.1, 0, 0.25, 0])
+    assert (absolute[:1, :5] == end).all() and (rows[1:] == absolute[1:]).all()
+
+
 def test_distance_and_jerk_of_known_paths():
     time = np.linspace(0, 1, 11)[:, None]
     turning = Flown((0.5 + time * [0, 0, 0, 1, 0] + 1) % 2 - 1, *np.zeros((3, 10)))

@@ -17,6 +17,7 @@ from beliefrl.core.policy import Percept
 from beliefrl.envs.images import find_parts, picture_shape
 from beliefrl.envs.spaces import shrink_images
 from beliefrl.envs.spec import Spec, describe_actions, describe_observations
+from beliefrl.errors import UsageError
 from beliefrl.logs.given_episodes import as_trial
 from beliefrl.methods.drqv2 import DRQV2
 from beliefrl.methods.mql import (
@@ -187,6 +188,28 @@ def test_pooled_rows_have_no_order_and_a_repeated_action_has_a_gradient():
     norms = [np.linalg.norm(x, axis=1) for x in np.split(past - past[-1], [3], axis=1)]
     np.testing.assert_allclose(distances, np.mean(norms, axis=0), atol=1e-5)
     assert np.isfinite(jax.grad(lambda a: critic(seen(poses), a).sum())(action)).all()
+
+
+def test_inertia_keeps_a_share_of_the_newest_action_and_shrinks_the_noise():
+    parts = spaces.Dict(past=spaces.Box(-1, 1, (3, 5)), place=spaces.Box(-1, 1, (2,)))
+    settings = {"inputs.past_actions": "past", "inputs.action_groups": "3 2", "context.steps": 0}
+    settings |= {"acting.random_frames": 0, "acting.noise": 0.1}
+    rng = np.random.default_rng(0)
+    past, noise = rng.uniform(-1, 1, (3, 5)), jnp.asarray(rng.normal(size=5), jnp.float32)
+    percept = Percept(jnp.asarray(np.append(past, [0, 0]), jnp.float32))
+
+    def action(changes):
+        learner = learner_for(parts, settings | changes, actions=5)
+        policy = learner.policy(learner.init(np.random.default_rng(0)))
+        return policy.act(policy.start(), percept, noise)[0]
+
+    kept = np.array([0.9, 0.9, 0.9, 0.25, 0.25])
+    expected = kept * past[-1] + (1 - kept) * action({})
+    np.testing.assert_allclose(action({"inputs.inertia": "0.9 0.25"}), expected, atol=1e-6)
+    with pytest.raises(UsageError, match="one share for each action group: 2"):
+        action({"inputs.inertia": "0.9"})
+    with pytest.raises(UsageError, match=r"needs inputs\.past_actions"):
+        action({"inputs.inertia": "0.9 0.25", "inputs.past_actions": "none"})
 
 
 @pytest.fixture(scope="module")

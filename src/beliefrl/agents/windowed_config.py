@@ -139,3 +139,7 @@ class WindowedConfig(ComposedConfig):
             raise UsageError(f"Each row of {inputs.past_actions} must be {actions} numbers.")
         if inputs.action_groups and sum(inputs.action_groups) != actions:
             raise UsageError(f"inputs.action_groups must add up to {actions}, an action's size.")
+        if inputs.inertia and not inputs.past_actions:
+            raise UsageError("inputs.inertia needs inputs.past_actions, the part that holds them.")
+        if len(inputs.inertia) not in (0, groups := len(inputs.action_groups) or 1):
+            raise UsageError(f"inputs.inertia must have one share for each action group: {groups}.")

@@ -108,7 +108,15 @@ class Actor(Module):
         self.network = MLP(rng, sizes, relu, output_gain=0.01)
 
     def __call__(self, seen: EncodedWindow) -> Action:
-        return jnp.tanh(self.unsquashed(seen))
+        return self.squashed(self.unsquashed(seen), seen)
+
+    def squashed(self, output: Action, seen: EncodedWindow) -> Action:
+        """With inertia k, the action is k a_{t-1} + (1 - k) tanh(output)."""
+        config = self.context.config
+        if not config.inertia or config.past_actions is None:
+            return jnp.tanh(output)
+        kept = config.kept_share(output.shape[-1])[None]
+        return kept * seen.parts[config.past_actions][:, -1] + (1 - kept) * jnp.tanh(output)
 
     def unsquashed(self, seen: EncodedWindow) -> Action:
         return self.network(self.context(seen))

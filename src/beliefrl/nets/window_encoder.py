@@ -44,12 +44,18 @@ class InputPartsConfig:
     """A part whose rows are earlier actions. The critic adds each one's distance to the action."""
     action_groups: tuple[Count, ...] = ()
     """That distance is the mean over groups of these sizes; by default there is one group."""
+    inertia: tuple[Annotated[float, Range(0, 0.99)], ...] = ()
+    """For each group, the share of the newest past action in the next one. Noise shrinks alike."""
     width: Width = 128
     """Width of the layers for embedded and pooled parts."""
 
     @property
     def special(self) -> set[str]:
         return {*self.embedded, *self.pooled, *filter(None, [self.past_actions])}
+
+    def kept_share(self, actions: int) -> Float[np.ndarray, " action"]:
+        """`inertia` for each number of an action."""
+        return np.repeat(np.float32(self.inertia), self.action_groups or actions)
 
 
 class EncodedWindow(NamedTuple):

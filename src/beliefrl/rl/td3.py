@@ -104,6 +104,8 @@ class TD3(Algorithm):
         # An untrained actor gives about 0, so uniform noise then gives uniform actions.
         uniform = jax.lax.erf(noise * 0.5**0.5)
         noise = jnp.where(jnp.greater(now.uniform, 0), uniform, noise * now.noise)
+        if (inputs := actor.context.config).inertia:
+            noise *= 1 - inputs.kept_share(self.actions)
         return jnp.clip(actor(x)[0] + noise, -1, 1)
 
     def update(
@@ -190,7 +192,7 @@ class TD3(Algorithm):
         def loss(actor: Actor) -> Array:
             output = actor.unsquashed(seen)
             noise = self.noise(key, output.shape[:1])
-            terms = -self.actor_value(state.critic, seen, jnp.tanh(output), noise, now)
+            terms = -self.actor_value(state.critic, seen, actor.squashed(output, seen), noise, now)
             if self.td.saturation:
                 excess = jnp.maximum(jnp.abs(output) - _SATURATED, 0)
                 terms += self.td.saturation * (excess**2).sum(axis=-1)

@@ -89,7 +89,7 @@ def tour(
     """Fly distinct tours from one start, and write videos, pictures and the camera's poses.
 
     Args:
-        run: A run that was trained on `tour`. Other planners than `agent` need none.
+        run: A run that was trained on `tour-v2` or `tour`. Only the planner `agent` needs one.
         scene: An MJCF, OBJ, STL or glTF file. By default the run's own, or a held-out room.
         room: Which held-out room.
         out: A new or empty folder; by default a numbered one under `tours` in the run.
@@ -200,5 +200,5 @@ def _require_same_observations(record: Record, env: TourEnv) -> None:
     if shrink_images(shown, record.settings["run.image_size"]) != record.spec.observation_space:
         raise UsageError(
             "These settings change what the agent observes. Leave env.view_size, env.window, "
-            "env.radii and env.shows_distances as they were in training."
+            "env.radii and env.shows_* as they were in training."
         )

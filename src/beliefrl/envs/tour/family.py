@@ -99,6 +99,10 @@ class SightedTour(Tour):
     """Rooms with much furniture and a rug, or with two pieces that must be looked for."""
     scorer: str = "subject"
     """As for `tour`."""
+    clip_position: bool = True
+    """Keep the camera in its box. A penalty for leaving it would drown the views' scores."""
+    shows_offsets: bool = True
+    """Observe the poses to keep away from relative to the camera's, which is easier to steer by."""
 
 
 class Studio:
@@ -205,7 +209,7 @@ class TourEnv(gymnasium.Env):
         numbers = {
             "pose": flight.pose,
             "time": [flight.steps / rules.max_episode_steps],
-            "exclusions": rules.exclusion_rows(flight),
+            "offsets" if rules.shows_offsets else "exclusions": rules.exclusion_rows(flight),
             "actions": rules.action_rows(flight),
         }
         shown = {name: np.array(values, np.float32) for name, values in numbers.items()}

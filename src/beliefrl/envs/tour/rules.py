@@ -38,10 +38,14 @@ class Flight(NamedTuple):
 
 
 def distance(one: Pose, other: Pose) -> Float[np.ndarray, "*batch"]:
+    return np.linalg.norm(_offset(one, other), axis=-1)
+
+
+def _offset(one: Pose, other: Pose) -> Pose:
     """Yaw goes the short way round."""
     gap = one - other
     gap[..., _YAW] = _wrapped(gap[..., _YAW])
-    return np.linalg.norm(gap, axis=-1)
+    return gap
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Rules:
     """Each such pose gets a radius in this range. It is observed, unless both ends are equal."""
     shows_distances: bool = True
     """Observe the distance to each such pose."""
+    shows_offsets: bool = False
+    """Observe those poses relative to the camera's, as `offsets` in place of `exclusions`."""
     smoothness: Literal["split", "whole", "translation", "none"] = "split"
     """Compare actions by translation and rotation apart, as a whole, by translation, or not."""
     window: Literal["worst", "product", "mean"] = "worst"
@@ -119,7 +125,8 @@ class Rules:
     def exclusion_rows(self, flight: Flight) -> Float[np.ndarray, "slot column"]:
         rows, filled = np.full((SLOTS, 7), EMPTY_SLOT), len(flight.excluded)
         rows[:, 5], rows[:, 6] = EMPTY_DISTANCE, flight.radii
-        rows[:filled, :5] = flight.excluded
+        offsets = _offset(flight.excluded, flight.pose)
+        rows[:filled, :5] = offsets if self.shows_offsets else flight.excluded
         rows[:filled, 5] = distance(flight.excluded, flight.pose)
         return rows[:, [True] * 5 + [self.shows_distances, self.radii[0] != self.radii[1]]]
 
