@@ -1,4 +1,4 @@
-"""SDVT and RL² on Meta-World. Run on an idle Linux machine; it takes seven hours of one core."""
+"""Our methods on Meta-World. Run on an idle Linux machine; it takes nine hours of one core."""
 
 import json
 import multiprocessing
@@ -21,8 +21,12 @@ REACH = {
     "SDVT": ("sdvt",),
     "Memoryless": ("memoryless",),
 }
-ML10 = {"sdvt": ((), (30, 20)), "rl2": (("--preset", "short"), (50, 50))}
-"""Flags, and the trials that are scored in each split."""
+ML10 = {
+    "varibad": ("VariBAD, told the task in training", ("--preset", "short"), (100, 50)),
+    "rl2": ("RL²", ("--preset", "short"), (50, 50)),
+    "sdvt": ("SDVT", (), (30, 20)),
+}
+"""A label, flags, and the trials that are scored in each split."""
 # Kept, so that an interrupted benchmark goes on from where it was. Delete them to start anew.
 KEPT = ROOT / "runs"
 CURVE = "ml10.png"
@@ -47,7 +51,7 @@ def reach(label: str, scratch: Path) -> Results:
 
 
 def ml10(method: str, scratch: Path) -> Results:
-    out, (flags, trials) = KEPT / f"benchmark-ml10-{method}", ML10[method]
+    out, (_, flags, trials) = KEPT / f"benchmark-ml10-{method}", ML10[method]
     started = ("train", method, "metaworld:ML10", *flags, "--out", out)
     execute(*BELIEFRL, *(("resume", out) if out.exists() else started), "--no-calibrate")
     published = ("--protocol", "sdvt", "--steps", 500)
@@ -124,33 +128,34 @@ def _reach_table(results: Results) -> str:
     return table(["ML1 reach, held-out goals", *header], rows)
 
 
-def _class_table(name: str, run: Results) -> str:
-    scores = {"episode_return": ",.0f", "success": ".2f", "final_return": ",.0f"}
-    scores["final_success"] = ".2f"
-    rows = []
+def _class_table(runs: dict[str, Results]) -> str:
+    def cell(rows: list[Results]) -> str:
+        success, earned = (mean(x[key] for x in rows) for key in ("success", "episode_return"))
+        return f"{success:.2f} ({earned:,.0f})"
+
+    rows = [["Frames", *(f"{run['frames']:,}" for run in runs.values())]]
     for split in ("train", "test"):
-        classes = [row for row in run["classes"] if row["split"] == split]
-        means = {key: mean(row[key] for row in classes) for key in scores}
-        total = {"name": f"**{split} mean**", "trials": sum(row["trials"] for row in classes)}
-        for row in [*classes, means | total]:
-            rows.append([row["name"], row["trials"], *(format(row[k], scores[k]) for k in scores)])
-    title = f"{name} on ML10 after {run['frames']:,} frames (`sdvt` protocol)"
-    return table([title, "Trials", "Return", "Success", "Final return", "Final success"], rows)
+        classes = [[x for x in run["classes"] if x["split"] == split] for run in runs.values()]
+        rows += [[row[0]["name"], *(cell([x]) for x in row)] for row in zip(*classes, strict=True)]
+        rows.append([f"**{split} mean**", *(f"**{cell(x)}**" for x in classes)])
+        rows.append(["Trials a class", *(x[0]["trials"] for x in classes)])
+    return table(["ML10, `sdvt` protocol: success (return)", *runs], rows)
 
 
-def _draw_curve(curve: Results) -> str:
+def _draw_curves(runs: dict[str, Results]) -> str:
     from matplotlib.figure import Figure
 
-    figure = Figure((6, 3), layout="constrained")
-    axes, frames = figure.subplots(), np.array(curve["frames"]) / 1e6
-    lines = {"train/return": "training classes, sampled actions"}
-    lines["eval/return"] = "held-out classes, deterministic actions"
-    for name, label in lines.items():
-        axes.plot(frames, np.array(curve[name]) / 2, "o-", label=label)
-    axes.set(xlabel="million frames", ylabel="return in 200 steps", xlim=0, ylim=0)
-    axes.legend(frameon=False)
+    figure = Figure((7, 3), layout="constrained")
+    titles = {"train/return": "Training classes", "eval/return": "Held-out classes"}
+    for axes, (name, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        for label, run in runs.items():
+            frames, returns = (np.array(run["curve"][key]) for key in ("frames", name))
+            axes.plot(frames / 1e6, returns / 2, "o-", label=label)
+        axes.set(title=title, xlabel="million frames", ylabel="return in 200 steps", xlim=0, ylim=0)
+        axes.label_outer()
+    axes.legend(frameon=False, loc="upper left")
     figure.savefig(ROOT / "docs" / "methods" / CURVE, dpi=110)
-    return f"![RL²'s learning curve on ML10]({CURVE})"
+    return f"![Learning curves on ML10]({CURVE})"
 
 
 def render(results: Results) -> str:
@@ -174,8 +179,9 @@ def render(results: Results) -> str:
         ],
     ]
     blocks = [table(["Figure", "Measured", "Target", ""], figures), _reach_table(results)]
-    blocks += [_class_table("SDVT", results["ml10_sdvt"]), _class_table("RL²", results["ml10_rl2"])]
-    return "\n\n".join([*blocks, _draw_curve(results["ml10_rl2"]["curve"])])
+    runs = {label: results[f"ml10_{method}"] for method, (label, *_) in ML10.items()}
+    short = {label: run for label, run in runs.items() if label != "SDVT"}
+    return "\n\n".join([*blocks, _class_table(runs), _draw_curves(short)])
 
 
 if __name__ == "__main__":

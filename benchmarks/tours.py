@@ -31,7 +31,7 @@ from benchmarks.common import (
     with_margin,
 )
 
-SEEDS, FEW_SEEDS, ROOMS, SEARCHED_ROOMS, STARTS = range(5), range(3), 64, 12, 24
+SEEDS, FEW_SEEDS, ROOMS, SEARCHED_ROOMS, STARTS = range(5), range(3), 64, 8, 24
 FAMILIES = {"tour": Tour(), "tour-v2": SightedTour()}
 SCENE = ROOT / "benchmarks" / "scenes" / "workshop.xml"
 BLIND = ("--inputs.ignored", "image")
@@ -195,6 +195,6 @@ if __name__ == "__main__":
     for seed in FEW_SEEDS:
         parts[f"pose{seed}"] = partial(trained, "tour", seed, BLIND, ROOMS)
         for name, flags in TERMS.items():
-            asked = ("tour", seed, (*SHORT, *flags), 2 * SEARCHED_ROOMS)
+            asked = ("tour", seed, (*SHORT, *flags), 24)
             parts[f"{name}{seed}"] = partial(trained, *asked)
     main("tours", parts, render)

@@ -99,7 +99,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch, small_budgets):
                 exec(step, {"__name__": "__main__"})
             else:
                 assert step[0] == "beliefrl"
-                main([*step[1:], *fewer.get(step[1], ())])
+                brief = ["--adapt.trials", "2", "--adapt.new-updates", "2"] * ("--adapt" in step)
+                main([*step[1:], *fewer.get(step[1], ()), *brief])
 
 
 def test_the_site_builds_with_every_link_and_the_reference(tmp_path):

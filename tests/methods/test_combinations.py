@@ -20,7 +20,7 @@ ENVS += ["minigrid:MiniGrid-MemoryS7-v0", "gym:CartPole-v1"]
 NEEDS = {
     "discrete actions": (lambda env, spec: all(spec.action_categories), "discrete"),
     "continuous actions": (lambda env, spec: not any(spec.action_categories), "continuous"),
-    "images": (lambda env, spec: env in ("tour", "pixel-pendulum"), "image"),
+    "images": (lambda env, spec: env in ("tour", "tour-v2", "pixel-pendulum"), "image"),
     "numbers as tasks": (lambda env, spec: spec.task_size > 0, "not numbers"),
 }
 

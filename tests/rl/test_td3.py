@@ -36,6 +36,7 @@ from beliefrl.rl.algorithm import Stage
 from beliefrl.rl.replay import Replay
 from beliefrl.rl.td3 import Proximal, perturbed
 from beliefrl.settings.tree import override
+from beliefrl.store.agents import policy_hash
 from beliefrl.training.setup import plan
 
 KEY, NOW = jax.random.key(0), Stage(0.0, 0.2)
@@ -198,18 +199,27 @@ def test_inertia_keeps_a_share_of_the_newest_action_and_shrinks_the_noise():
     past, noise = rng.uniform(-1, 1, (3, 5)), jnp.asarray(rng.normal(size=5), jnp.float32)
     percept = Percept(jnp.asarray(np.append(past, [0, 0]), jnp.float32))
 
-    def action(changes):
+    def policy_with(changes):
         learner = learner_for(parts, settings | changes, actions=5)
-        policy = learner.policy(learner.init(np.random.default_rng(0)))
-        return policy.act(policy.start(), percept, noise)[0]
+        return learner.policy(learner.init(np.random.default_rng(0)))
+
+    def action(changes):
+        return (policy := policy_with(changes)).act(policy.start(), percept, noise)[0]
 
     kept = np.array([0.9, 0.9, 0.9, 0.25, 0.25])
     expected = kept * past[-1] + (1 - kept) * action({})
     np.testing.assert_allclose(action({"inputs.inertia": "0.9 0.25"}), expected, atol=1e-6)
     with pytest.raises(UsageError, match="one share for each action group: 2"):
         action({"inputs.inertia": "0.9"})
-    with pytest.raises(UsageError, match=r"needs inputs\.past_actions"):
-        action({"inputs.inertia": "0.9 0.25", "inputs.past_actions": "none"})
+    assert len({policy_hash(policy_with({"inputs.inertia": x})) for x in ("0.9 0", "0.8 0")}) == 2
+    steady = {"inputs.inertia": "0.9 0.25"}
+    for missing in ({"inputs.past_actions": "none"}, {"inputs.ignored": "past"}):
+        with pytest.raises(UsageError, match=r"needs inputs\.past_actions"):
+            action(steady | missing)
+    learner = learner_for(parts, settings | steady, actions=5)
+    wide = describe_actions(spaces.Box(-2, 2, (5,)))
+    with pytest.raises(UsageError, match="from -1 to 1"):
+        learner.config.layout(dataclasses.replace(learner.spec, action_space=wide))
 
 
 @pytest.fixture(scope="module")

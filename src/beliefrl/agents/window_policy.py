@@ -37,6 +37,11 @@ class WindowPolicy(Policy):
     noisy_share: float = eqx.field(static=True)
     algorithm: TD3 = eqx.field(static=True)
 
+    @property
+    def description(self) -> str:
+        inputs = self.encoder.parts
+        return str([inputs.inertia, inputs.action_groups]) if inputs.inertia else ""
+
     def start(self) -> WindowMemory:
         layout = self.encoder.layout
         past = _held_arrays(layout.blank(layout.lookback)) if layout.lookback else None

@@ -99,6 +99,8 @@ class WindowedConfig(ComposedConfig):
         parts = find_parts(spec.observation_space)
         self._check_actions(spec)
         self._check_names(parts, len(spec.action_categories))
+        if self.inputs.inertia:
+            self._check_inertia(spec)
         if self.pixels:
             require_images("DrQ-v2", spec)
         read = [part for part in parts if part.name not in self.inputs.ignored]
@@ -139,7 +141,16 @@ class WindowedConfig(ComposedConfig):
             raise UsageError(f"Each row of {inputs.past_actions} must be {actions} numbers.")
         if inputs.action_groups and sum(inputs.action_groups) != actions:
             raise UsageError(f"inputs.action_groups must add up to {actions}, an action's size.")
-        if inputs.inertia and not inputs.past_actions:
-            raise UsageError("inputs.inertia needs inputs.past_actions, the part that holds them.")
-        if len(inputs.inertia) not in (0, groups := len(inputs.action_groups) or 1):
+
+    def _check_inertia(self, spec: Spec) -> None:
+        inputs, space = self.inputs, spec.action_space
+        if inputs.past_actions in (None, *inputs.ignored):
+            raise UsageError(
+                "inputs.inertia needs inputs.past_actions, a part that is not ignored."
+            )
+        if set(space["low"]) != {-1} or set(space["high"]) != {1}:
+            raise UsageError(
+                "inputs.inertia needs actions, and rows of past ones, from -1 to 1. Rescale them."
+            )
+        if len(inputs.inertia) != (groups := len(inputs.action_groups) or 1):
             raise UsageError(f"inputs.inertia must have one share for each action group: {groups}.")

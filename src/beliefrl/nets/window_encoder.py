@@ -45,7 +45,7 @@ class InputPartsConfig:
     action_groups: tuple[Count, ...] = ()
     """That distance is the mean over groups of these sizes; by default there is one group."""
     inertia: tuple[Annotated[float, Range(0, 0.99)], ...] = ()
-    """For each group, the share of the newest past action in the next one. Noise shrinks alike."""
+    """For each group, the share of that part's last row in the action; noise gets the rest."""
     width: Width = 128
     """Width of the layers for embedded and pooled parts."""
 

@@ -101,11 +101,12 @@ class TD3(Algorithm):
         return jax.random.normal(key, (*shape, self.actions))
 
     def act(self, actor: Actor, x: EncodedWindow, noise: Array, now: Stage) -> Array:
+        scale: Any = now.noise
+        if (inputs := actor.context.config).inertia:
+            scale = scale * (1 - inputs.kept_share(self.actions))
         # An untrained actor gives about 0, so uniform noise then gives uniform actions.
         uniform = jax.lax.erf(noise * 0.5**0.5)
-        noise = jnp.where(jnp.greater(now.uniform, 0), uniform, noise * now.noise)
-        if (inputs := actor.context.config).inertia:
-            noise *= 1 - inputs.kept_share(self.actions)
+        noise = jnp.where(jnp.greater(now.uniform, 0), uniform, noise * scale)
         return jnp.clip(actor(x)[0] + noise, -1, 1)
 
     def update(
