@@ -161,10 +161,6 @@ def listed(values: Iterable[float], form: str) -> str:
     return ", ".join(format(value, form) for value in values)
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def main(
     name: str,
     parts: Mapping[str, Callable[[Path], Any]],

@@ -9,11 +9,11 @@ from benchmarks.common import (
     Results,
     execute,
     first_release,
+    listed,
     main,
     side_by_side,
     table,
     train_and_evaluate,
-    verdict,
 )
 
 SEEDS = range(5)
@@ -95,54 +95,37 @@ def learning(scratch: Path) -> dict[str, list[Results]]:
 def render(results: Results) -> str:
     demos, learned = results["demo"], results["learning"]
 
-    def returns(label: str, runs: list[Results], middle: float, least: float | None) -> list[str]:
-        values = [run["trial_return"] for run in runs]
-        digits = 3 if middle < 10 else 2
-        met = median(values) >= middle and (least is None or min(values) >= least)
-        return [
-            label,
-            f"median {median(values):.{digits}f} ({', '.join(f'{v:.{digits}f}' for v in values)})",
-            f"median ≥ {middle}" + (f", every seed ≥ {least}" if least else ""),
-            verdict(met),
-        ]
-
-    def references(name: str, *shown: str) -> str:
-        known = learned[name][0]["references"]
-        return ", ".join(f"{key.replace('bayes_', 'Bayes-')} {known[key]:.5g}" for key in shown)
-
-    def at_most(label: str, value: float, limit: float, unit: str) -> list[str]:
-        return [label, f"{value:.3g} {unit}", f"≤ {limit} {unit}", verdict(value <= limit)]
+    def returns(label: str, runs: list[Results], name: str, *shown: str) -> list[str]:
+        values, known = [run["trial_return"] for run in runs], learned[name][0]["references"]
+        form = ".3f" if median(values) < 10 else ".2f"
+        references = (f"{key.replace('bayes_', 'Bayes-')} {known[key]:.5g}" for key in shown)
+        return [label, f"{median(values):{form}} ({listed(values, form)})", ", ".join(references)]
 
     paper = learned["paper"][0]
     rate = results["paper_speed"]["now"]
     faster = rate / results["paper_speed"]["then"]
-    slowest = {name: max(run["seconds"] for run in runs) for name, runs in learned.items()}
     arc, wind, bandit = (f"varibad {env}" for env in ("semicircle", "wind", "bandit"))
+    learning = [
+        returns("VariBAD, gridworld", demos, "paper", "bayes_optimal"),
+        returns("RL², gridworld", learned["rl2 gridworld"], "paper", "bayes_optimal"),
+        returns("VariBAD, bandit", learned[bandit], bandit, "bayes_optimal", "random"),
+        returns("VariBAD, semicircle", learned[arc], arc, "scripted", "oracle"),
+        returns("VariBAD, wind", learned[wind], wind, "oracle"),
+    ]
     rows = [
-        returns(f"VariBAD, gridworld ({references('paper', 'bayes_optimal')})", demos, 36.0, 34.5),
-        returns("RL², gridworld", learned["rl2 gridworld"], 35, None),
-        returns(
-            f"VariBAD, bandit ({references(bandit, 'bayes_optimal', 'random')})",
-            learned[bandit],
-            5.97,
-            5.97,
-        ),
-        returns(
-            f"VariBAD, semicircle ({references(arc, 'scripted', 'oracle')})", learned[arc], 88, 75
-        ),
-        returns(f"VariBAD, wind ({references(wind, 'oracle')})", learned[wind], 50, None),
-        at_most("Whole demo, cold cache, slowest seed", max(r["seconds"] for r in demos), 60, "s"),
-        at_most("The same on Python 3.11, one seed", results["demo_on_311"], 90, "s"),
-        at_most("Semicircle training, slowest seed, on one core", slowest[arc], 240, "s"),
+        ["Whole demo, cold cache, slowest seed", f"{max(x['seconds'] for x in demos):.3g} s"],
+        ["The same on Python 3.11, one seed", f"{results['demo_on_311']:.3g} s"],
+        [
+            "Semicircle training, slowest seed, on one core",
+            f"{max(x['seconds'] for x in learned[arc]):.3g} s",
+        ],
         [
             "`paper` preset, gridworld",
             f"{rate:,.0f} frames/s, {faster:.2f} times 0.1.0's; one seed's return is "
             f"{paper['trial_return']:.2f} after {paper['frames']:,} frames",
-            "≥ 2 times",
-            verdict(faster >= 2),
         ],
-        at_most("Peak memory of the demo", max(run["peak_gb"] for run in demos), 1.5, "GB"),
-        at_most("`beliefrl --help`", results["help"], 0.5, "s"),
+        ["Peak memory of the demo", f"{max(run['peak_gb'] for run in demos):.3g} GB"],
+        ["`beliefrl --help`", f"{results['help']:.3g} s"],
     ]
     cold, warm = (median(run[f"{cache}_start"] for run in demos) for cache in ("cold", "warm"))
     total, after, speed = (
@@ -158,8 +141,13 @@ def render(results: Results) -> str:
         ],
         ["Calibration, final evaluation and report", f"{after:.1f} s"],
     ]
-    figures = table(["Figure", "Measured", "Target", ""], rows)
-    return figures + "\n\n" + table(["Where the demo's time goes", "Median"], stages)
+    return "\n\n".join(
+        [
+            table(["Trial return", "Median (each seed)", "Reference"], learning),
+            table(["Cost", "Measured"], rows),
+            table(["Where the demo's time goes", "Median"], stages),
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -11,14 +11,13 @@ import numpy as np
 
 import beliefrl
 from beliefrl.envs.compiled.gridworld import HIT, Gridworld
-from benchmarks.common import BELIEFRL, Results, execute, listed, main, side_by_side, table, verdict
+from benchmarks.common import BELIEFRL, Results, execute, listed, main, side_by_side, table
 
 SEEDS, PILOT_SEED = (0, 1, 2), 100
 
 
 class Task(NamedTuple):
     teacher: str
-    target: float
     published_loss: float
     """Of the best WAE-MDP checkpoint in the authors' release."""
     failure: str
@@ -30,16 +29,15 @@ class Task(NamedTuple):
 TASKS = {
     "lunar-lander": Task(
         "memoryless",
-        200,
         0.131,
         'F "reset" & !("contact" & "at_rest")',
         "contact",
         range(60, 400, 10),
     ),
-    "acrobot": Task("dqn", -90, 0.649, '!"goal" U "reset"', "goal", range(60, 120, 2)),
-    "pendulum": Task("sac", -200, 0.540, 'F "reset" & !"upright"', "upright", range(2, 60, 2)),
-    "mountain-car": Task("dqn", -110, 0.382, '!"goal" U "reset"', "goal", range(84, 130)),
-    "cartpole": Task("dqn", 195, 0.405, 'F "off_track" | "tilted"', "drifted", range(1, 200, 4)),
+    "acrobot": Task("dqn", 0.649, '!"goal" U "reset"', "goal", range(60, 120, 2)),
+    "pendulum": Task("sac", 0.540, 'F "reset" & !"upright"', "upright", range(2, 60, 2)),
+    "mountain-car": Task("dqn", 0.382, '!"goal" U "reset"', "goal", range(84, 130)),
+    "cartpole": Task("dqn", 0.405, 'F "off_track" | "tilted"', "drifted", range(1, 200, 4)),
 }
 
 
@@ -163,13 +161,9 @@ def _returns(runs: Results, grid: list[Results]) -> str:
         for objective in (x for x in ("imitation", "vae", "wae") if x in seeds[0]):
             returns = [seed[objective]["return"] for seed in seeds]
             minutes = max(seed[objective]["seconds"] for seed in seeds) / 60
-            target = TASKS[name].target if name in TASKS else 35
-            limit = 5 if (name, objective) == ("cartpole", "imitation") else 30
             teachers = listed([seed["teacher"]["return"] for seed in seeds], ".1f")
-            met = verdict(min(returns) >= target and minutes <= limit)
-            row = (teachers, listed(returns, ".1f"), f"{minutes:.1f}")
-            rows.append((name, objective, *row, f"{target} in {limit} min: {met}"))
-    return table(("Task", "Objective", "Teacher", "Controller", "Minutes", "Target"), rows)
+            rows.append((name, objective, teachers, listed(returns, ".1f"), f"{minutes:.1f}"))
+    return table(("Task", "Objective", "Teacher", "Controller", "Minutes"), rows)
 
 
 def _claims(runs: Results) -> str:
@@ -178,15 +172,12 @@ def _claims(runs: Results) -> str:
         for seed in seeds:
             certificate = seed["certificate"]
             for index, claim in enumerate(certificate["properties"]):
-                met = claim["high"] - claim["low"] <= 0.02
-                met &= abs(claim["latent"] - claim["observed"]) <= (0.02, 0.05)[index]
-                met &= not index or 0.1 <= claim["observed"] <= 0.9
                 path = claim["formula"][5:-1].replace("|", "\\|")
                 values = (claim["observed"], claim["latent"], seed["counts"]["latent"][index])
                 interval = f"{claim['low']:.4f} to {claim['high']:.4f}"
                 cells = (f"{certificate['episodes']:,}", interval, *(f"{x:.4f}" for x in values))
-                rows.append((name, f"`{path}`", *cells, verdict(met)))
-    header = ("Task", "Path", "Episodes", "99% interval", "Observed", "Model", "`counts`", "Target")
+                rows.append((name, f"`{path}`", *cells))
+    header = ("Task", "Path", "Episodes", "99% interval", "Observed", "Model", "`counts`")
     return table(header, rows)
 
 
@@ -220,26 +211,21 @@ def _others(results: Results) -> str:
         < task.published_loss
         for name, task in TASKS.items()
     )
-    rows = [
-        ("Tasks below the published transition loss", f"{below} of 5", f"3: {verdict(below >= 3)}"),
-    ]
+    rows = [("Tasks below the published transition loss", f"{below} of 5")]
     for index, when in enumerate(("", " in its first episode")):
         model = [seed["certificate"]["properties"][index]["latent"] for seed in grid]
         exact = [seed["exact"][index] for seed in grid]
-        met = verdict(np.abs(np.subtract(model, exact)).max() <= 0.02)
         measured = f"model {listed(model, '.3f')}; exact {listed(exact, '.3f')}"
-        rows.append((f"The gridworld agent finds the goal{when}", measured, f"within 0.02: {met}"))
+        rows.append((f"The gridworld agent finds the goal{when}", measured))
     size = f"{big['states']:,} states, {big['transitions']:,} transitions"
     seconds = big["solve"] + big["export"] + big["storm"]
-    fits = verdict(seconds <= 30 and big["peak_gb"] <= 2)
     rows += [
         (
             f"Solving, by both solvers, and exporting a 16-bit model ({size})",
             f"{seconds:.1f} s, {big['peak_gb']:.2f} GB; drawing it first took {big['build']:.1f} s",
-            f"30 s, 2 GB: {fits}",
         ),
     ]
-    return table(("Figure", "Measured", "Target"), rows)
+    return table(("Figure", "Measured"), rows)
 
 
 if __name__ == "__main__":

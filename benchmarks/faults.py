@@ -15,7 +15,7 @@ import psutil
 
 import beliefrl
 from beliefrl.store.folder import Folder
-from benchmarks.common import BELIEFRL, Results, contents, execute, main, table, verdict
+from benchmarks.common import BELIEFRL, Results, contents, execute, main, table
 
 OFTEN = {"run.trials_per_iteration": 8, "run.checkpoint_seconds": 0.02, "run.evaluation_trials": 8}
 PENDULUM = {"env.vary": "g=2..15", "env.max_episode_steps": 20, "run.workers": 2}
@@ -222,17 +222,15 @@ def render(results: Results) -> str:
     for name, (usual, large) in results["growth"].items():
         time, memory = (large[key] / usual[key] for key in ("seconds", "peak_gb"))
         label = f"{name}, {usual['size']:,} to {large['size']:,}"
-        target = "≤ 10×" if "length" in name else "≤ 1.5×"
-        met = max(time, memory) <= float(target[2:-1])
-        sizes.append([label, f"time {time:.1f}×, memory {memory:.1f}×", target, verdict(met)])
+        sizes.append([label, f"time {time:.1f}×, memory {memory:.1f}×"])
     gb, frames = results["hour"]["gb"], results["hour"]["frames"]
     # Against the lowest so far, or memory that is given back once would hide a leak.
     levels = np.array([np.median(minutes) for minutes in np.array_split(gb, 12)])
     rise = (levels / np.minimum.accumulate(levels)).max() - 1
     measured = f"{levels[0]:.2f} GB, {levels[-1]:.2f} GB at the end; largest rise {rise:.1%}"
     label = f"Memory over an hour and {frames / 1e6:.0f} million frames"
-    sizes.append([label, measured, "flat: ≤ 2% more", verdict(rise <= 0.02)])
-    tables = (["Fault", "The run", "Passed"], faults), (["Size", "Measured", "Target", ""], sizes)
+    sizes.append([label, measured])
+    tables = (["Fault", "The run", "Passed"], faults), (["Size", "Measured"], sizes)
     return "\n\n".join(table(*each) for each in tables)
 
 

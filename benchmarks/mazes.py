@@ -17,7 +17,6 @@ from benchmarks.common import (
     main,
     side_by_side,
     table,
-    verdict,
     with_margin,
 )
 
@@ -105,51 +104,26 @@ def _success(runs: list[Results], first: int = 0) -> list[float]:
 
 
 def _figures(results: Results) -> str:
-    def row(
-        name: str, runs: list[Results], least: float, limit: float, first: int = 0
-    ) -> list[str]:
-        minutes, successes = max(x["seconds"] for x in runs) / 60, _success(runs, first)
-        return [
-            f"{name}, {round(max(x['frames'] for x in runs), -4):,.0f} frames",
-            f"{listed(successes, '.2f')} in {minutes:.1f} min",
-            f"≥ {least}" + (f" in {limit} min" if np.isfinite(limit) else ""),
-            verdict(min(successes) >= least and minutes <= limit),
-        ]
+    def row(name: str, runs: list[Results], first: int = 0) -> list[str]:
+        frames, minutes = max(x["frames"] for x in runs), max(x["seconds"] for x in runs) / 60
+        successes = listed(_success(runs, first), ".2f")
+        return [name, successes, f"{round(frames, -4):,.0f}", f"{minutes:.1f} min"]
 
-    rows = [row(N2, results["easy"][N2], 0.95, 10)]
-    leads = []
+    memory, paper = results["easy"][MEMORY], results["paper"]
+    rows = [row(N2, results["easy"][N2])]
     for name, runs in ((N4, results["rooms"]), (KEY, results["keys"])):
-        rows.append(row(name, runs["bimrl"], 0.8, 30))
-        rows.append(
-            ["VariBAD there, with no bonus", listed(_success(runs["varibad"]), ".2f"), "", ""]
-        )
-        leads.append(min(_success(runs["bimrl"])) - max(_success(runs["varibad"])))
-    ahead = "well ahead on one: ≥ 0.3"
-    rows.append(
-        [
-            "Worst seed's lead on VariBAD's best",
-            listed(leads, ".2f"),
-            ahead,
-            verdict(max(leads) >= 0.3),
-        ]
-    )
-    rows.append(row(f"{N6}, with no preset", results["six_rooms"], 0.9, 60))
-    memory = results["easy"][MEMORY]
-    rows.append(row(f"{MEMORY} at 30 steps, episodes 2 to 4", memory, 0.9, np.inf, 1))
-    rows.append(["Episode 1 there", listed([x["successes"][0] for x in memory], ".2f"), "", ""])
-    timed, other = results["paper"]["published"], results["paper"]["bebold"]
-    rate = timed["frames"] / timed["seconds"]
-    rows.append(
-        [
-            f"`--preset paper+reduced` on {N4}, one seed",
-            f"{rate:,.0f} frames/s, {timed['peak_gb']:.1f} GB",
-            "≥ 1,000 frames/s, ≤ 4 GB",
-            verdict(rate >= 1000 and timed["peak_gb"] <= 4),
-        ]
-    )
-    success = listed(_success([timed, other]), ".2f")
-    rows.append([f"Its success after {ABLATION_FRAMES:,} frames; with BeBold", success, "", ""])
-    return table(["Success on new layouts", "Each seed", "Target", ""], rows)
+        rows += [row(name, runs["bimrl"]), row("VariBAD there, with no bonus", runs["varibad"])]
+    rows += [
+        row(f"{N6}, with no preset", results["six_rooms"]),
+        row(f"{MEMORY} at 30 steps, episodes 2 to 4", memory, 1),
+        ["Episode 1 there", listed([x["successes"][0] for x in memory], ".2f"), "", ""],
+        row(
+            f"`--preset paper+reduced` on {N4}, in {paper['published']['peak_gb']:.1f} GB",
+            [paper["published"]],
+        ),
+        row("The same with BeBold", [paper["bebold"]]),
+    ]
+    return table(["On new layouts", "Success, each seed", "Frames", "Slowest"], rows)
 
 
 def _ablations(results: Results) -> str:

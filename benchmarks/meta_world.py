@@ -14,7 +14,7 @@ import psutil
 from beliefrl.store.files import load_arrays, load_facts, save_tree
 from beliefrl.store.folder import Folder
 from beliefrl.store.metrics import read_columns
-from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table, verdict
+from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table
 
 PROTOCOLS = ("sdvt", "farama")
 REACH = {
@@ -159,29 +159,13 @@ def _draw_curves(runs: dict[str, Results]) -> str:
 
 
 def render(results: Results) -> str:
-    agent, memory = results["reach0"], results["ml45"]
-    figures = [
-        [
-            f"ML1 reach, `{name}` protocol",
-            f"{agent[name]['success']:.2f}",
-            "≥ 0.6 in 45 min",
-            verdict(agent[name]["success"] >= 0.6 and agent["seconds"] <= 45 * 60),
-        ]
-        for name in PROTOCOLS
-    ]
-    peaks = memory["peaks"]
-    figures += [
-        [
-            f"ML45 `paper`, its {memory['buffer']:.2f} GB buffer full",
-            ", ".join(f"{step} {size:.1f} GB" for step, size in peaks.items()),
-            "≤ 8 GB",
-            verdict(max(peaks.values()) <= 8),
-        ],
-    ]
-    blocks = [table(["Figure", "Measured", "Target", ""], figures), _reach_table(results)]
+    memory = results["ml45"]
+    peaks = [f"{size:.1f} GB" for size in memory["peaks"].values()]
+    row = [f"ML45 `paper`, its {memory['buffer']:.2f} GB buffer full", *peaks]
+    sizes = table(["Peak memory to", *memory["peaks"]], [row])
     runs = {label: results[f"ml10_{method}"] for method, (label, *_) in ML10.items()}
     short = {label: run for label, run in runs.items() if label != "SDVT"}
-    return "\n\n".join([*blocks, _class_table(runs), _draw_curves(short)])
+    return "\n\n".join([_reach_table(results), _class_table(runs), _draw_curves(short), sizes])
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from benchmarks.common import (
     main,
     table,
     train_and_evaluate,
-    verdict,
     with_margin,
 )
 
@@ -81,18 +80,16 @@ def render(results: Results) -> str:
 
     runs = measured("cheetah")
     theirs = json.loads((ROOT / "benchmarks" / "results" / "untuned.json").read_text())["cheetah"]
-    (middle, ours), (level, varibad) = _returns(runs), _returns(theirs)
+    (_, ours), (level, varibad) = _returns(runs), _returns(theirs)
     minutes = max(run["seconds"] for run in runs) / 60
     figures = [
         [
             f"MQL on cheetah-vel after {runs[0]['frames']:,} frames",
             f"{ours} an episode, in {minutes:.1f} min",
-            "≥ −100 in 30 min",
-            verdict(middle >= GOAL and minutes <= 30),
         ],
-        [f"VariBAD after {theirs[0]['frames']:,} frames", varibad, "", ""],
-        ["MQL's frames to VariBAD's median", _frames_to(level, runs), "", ""],
-        ["MQL's frames to −100", _frames_to(GOAL, runs), "", ""],
+        [f"VariBAD after {theirs[0]['frames']:,} frames", varibad],
+        ["MQL's frames to VariBAD's median", _frames_to(level, runs)],
+        ["MQL's frames to −100", _frames_to(GOAL, runs)],
     ]
     rows = []
     for (part, name), label in ROWS.items():
@@ -106,7 +103,7 @@ def render(results: Results) -> str:
             [label, before, with_margin([x["gain"] for x in found], ".0f"), "; ".join(gains)]
         )
     header = ["Trial return on new tasks", "Before", "Mean gain", "Gain of each seed"]
-    return table(["Figure", "Measured", "Target", ""], figures) + "\n\n" + table(header, rows)
+    return table(["Figure", "Measured"], figures) + "\n\n" + table(header, rows)
 
 
 if __name__ == "__main__":

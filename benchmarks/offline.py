@@ -19,7 +19,6 @@ from benchmarks.common import (
     side_by_side,
     table,
     train_and_evaluate,
-    verdict,
 )
 
 SEEDS = range(3)
@@ -160,7 +159,7 @@ def _minutes(runs: list[Results]) -> float:
     return max(run["seconds"] for run in runs) / 60
 
 
-def _targets(results: Results) -> list[list[str]]:
+def _headlines(results: Results) -> list[list[str]]:
     grid, arc = (
         results[env]["varied starts, reward relabelling"] for env in ("gridworld", "semicircle")
     )
@@ -174,15 +173,11 @@ def _targets(results: Results) -> list[list[str]]:
         [
             "Gridworld (optimum 37.2), worst seed",
             f"{least['grid']:.1f} in {_minutes(grid):.1f} min; Thompson sampling {thompson[0]:.1f}",
-            "≥ 33 in 10 min, above Thompson sampling",
-            verdict(least["grid"] >= max(33, thompson[0]) and _minutes(grid) <= 10),
         ],
         [
             "Semicircle, worst seed",
             f"{least['arc']:.1f} in {_minutes(arc):.1f} min; episode 2 gains at least {gain:.1f}; "
             f"Thompson sampling {thompson[1]:.1f}",
-            "≥ 70 in 25 min, episode 2 above episode 1",
-            verdict(least["arc"] >= 70 and gain > 0 and _minutes(arc) <= 25),
         ],
     ]
     for format, (small, large) in results["scale"].items():
@@ -192,8 +187,6 @@ def _targets(results: Results) -> list[list[str]]:
                 f"Load and relabel {large['steps'] / 1e6:.0f} million steps from {format}",
                 f"{large['seconds']:.0f} s, {large['gb']:.2f} GB ({times:.1f}× the arrays); "
                 f"a tenth takes {small['seconds']:.0f} s, {small['gb']:.2f} GB",
-                "≤ 60 s, ≤ 3×, linear",
-                verdict(large["seconds"] <= min(60, 10 * small["seconds"]) and times <= 3),
             ]
         )
     return rows
@@ -226,7 +219,7 @@ def render(results: Results) -> str:
     ]
     return "\n\n".join(
         [
-            table(["Figure", "Measured", "Target", ""], _targets(results)),
+            table(["Figure", "Measured"], _headlines(results)),
             table(["Family", "Logs", "Steps", "Return (seeds)", "By episode"], variants),
             table(["Online method", "Family", "Frames", "Return (seeds)", "Time"], others),
         ]

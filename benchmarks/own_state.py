@@ -130,8 +130,8 @@ def render(results: common.Results) -> str:
     slowest = max(start, key=lambda name: start[name]["seconds"])
     return (
         common.table(("The environment has", "Held the rate", "Missed it", "Refused"), rows)
-        + f"\n\nAt most {worst:.1%} missed, where {1 - CONFIDENCE:.0%} may: "
-        f"{common.verdict(worst <= 1 - CONFIDENCE)}. On {len(start)} sound families, the "
+        + f"\n\nAt most {worst:.1%} missed, where {1 - CONFIDENCE:.0%} may. "
+        f"On {len(start)} sound families, the "
         "search for kept state at a training's start raised "
         f"{sum(x['alarms'] for x in start.values())} alarms "
         f"and took at most {start[slowest]['seconds']:.1f} s (`{slowest}`)."

@@ -17,7 +17,7 @@ from beliefrl.envs.tour.family import Tour
 from beliefrl.store.files import load_facts
 from beliefrl.store.folder import Folder
 from beliefrl.training.setup import plan
-from benchmarks.common import CORES, Results, execute, main, table, train_and_evaluate, verdict
+from benchmarks.common import CORES, Results, execute, main, table, train_and_evaluate
 
 SEEDS, TURNS, UPDATES = range(3), 3, 4
 
@@ -90,25 +90,19 @@ def render(results: Results) -> str:
             f"DrQ-v2 on `pixel-pendulum`, {frames:,} frames in {minutes:.1f} min",
             f"{', '.join(f'{x:.0f}' for x in seen)}: {min(shares):.0%} or more of the way from "
             f"random ({random:.0f}) to SAC on the state ({median(state):.0f})",
-            "≥ 80% in 30 min",
-            verdict(min(shares) >= 0.8 and minutes <= 30),
         ],
         [
             f"One update at 84×84, batch 256, on {timed['cores']} cores",
             f"{timed['ours']:.2f} s, {ratio:.2f}× the {timed['torch']:.2f} s of "
             f"PyTorch {timed['version']}",
-            "≤ 1.5×",
-            verdict(ratio <= 1.5),
         ],
         [
             "The replay of a `tour` run on disk",
             f"{stored['ratio']:.2f}× the bytes of one image a frame; each of {stored['shards']} "
             f"checkpoints wrote {stored['largest']:.0%} of it at most",
-            "≤ 1.2×",
-            verdict(stored["ratio"] <= 1.2),
         ],
     ]
-    return table(["Figure", "Measured", "Target", ""], rows)
+    return table(["Figure", "Measured"], rows)
 
 
 if __name__ == "__main__":

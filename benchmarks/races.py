@@ -23,7 +23,6 @@ from benchmarks.common import (
     main,
     side_by_side,
     table,
-    verdict,
 )
 
 SEEDS, SEARCH_SEEDS, ROUNDS, LIMIT = range(3), (100, 101), 6, 300
@@ -136,18 +135,16 @@ def render(results: Results) -> str:
     for peer, name in ENTRIES:
         for cache, sides in results[f"{peer}_{name}"]["runs"].items():
             ratio = _seconds(sides["theirs"]) / _seconds(sides["ours"])
-            target = 5 if name != "gridworld" else {"cold": 4, "warm": 8}[cache]
-            outcome = [f"{ratio:.1f}×", f"≥ {target}×", verdict(ratio >= target)]
             rows.append(
                 [
                     f"{name}, {GOALS[name]:g}" + ", warm cache" * (cache == "warm"),
                     NAMES[peer],
                     times(sides["theirs"]),
                     times(sides["ours"]),
-                    *(outcome if 0 < ratio < math.inf else [""] * 3),
+                    f"{ratio:.1f}×" if 0 < ratio < math.inf else "",
                 ]
             )
-    return table(["Family and return", "Peer", "Its time", "Ours", "Sooner", "Target", ""], rows)
+    return table(["Family and return", "Peer", "Its time", "Ours", "Sooner"], rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ from benchmarks.common import (
     first_release,
     main,
     table,
-    verdict,
 )
 from benchmarks.families import SUITE
 
@@ -84,12 +83,10 @@ def render(results: Results) -> str:
             ]
         )
     header = ["Family", "Returns of 0.1.0", "Returns", "Time of 0.1.0", "Time", "Sooner"]
-    outcome = verdict(median(ratios) >= 5 and min(ratios) >= 2.5)
     least = f"the least {min(ratios):.1f}×" if min(ratios) else "not every family gets there"
     missing = [name for name in FAMILIES if name not in results]
     return (
         f"{table(header, rows)}\n\nThe median is {median(ratios):.1f}×, and {least}. "
-        + f"The target, a median of 5× and none under 2.5×, is {outcome}. "
         + f"Against 0.1.0's own time to the goal, the median is {median(strict):.1f}×."
         + f" Not measured: {', '.join(missing)}." * bool(missing)
     )

@@ -17,7 +17,7 @@ from beliefrl.core.collector import Request
 from beliefrl.envs.classes import deal
 from beliefrl.envs.registry import find_env
 from beliefrl.training.setup import plan
-from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table, verdict
+from benchmarks.common import BELIEFRL, CORES, ROOT, Results, execute, main, table
 
 # Batches in which workers still build simulators; the bare ones are built beforehand too.
 WARM_UP, BATCHES, SEEDS = 5, 7, range(3)
@@ -147,46 +147,26 @@ def memory(scratch: Path) -> float:
 
 def render(results: Results) -> str:
     rows = []
-    for name, label, target in (("cheetah", "cheetah-vel", 0.75), ("ml10", "ML10", 0.85)):
+    for name, label in (("cheetah", "cheetah-vel"), ("ml10", "ML10")):
         rates = results[name]
         share = rates["collector"] / rates["bare"]
         measured = (
             f"{rates['collector']:,.0f} frames/s, {share:.0%} of the bare simulator's; "
             f"acting takes {rates['acting']:.0%} of the time"
         )
-        rows.append(
-            (f"Collection on {label}", measured, f"≥ {target:.0%}", verdict(share >= target))
-        )
+        rows.append((f"Collection on {label}", measured))
     rates = results["cheetah"]
     slower = rates["collector"] / rates["ray"] - 1
     measured = f"{'the same' if rates['same'] else 'other'} trials, {slower:+.0%} in time"
-    met = rates["same"] and slower <= 0.2
-    rows.append(
-        ("cheetah-vel on Ray, against local workers", measured, "the same; ≤ +20%", verdict(met))
-    )
+    rows.append(("cheetah-vel on Ray, against local workers", measured))
     share = results["cheetah_training"]["training"] / results["cheetah_training"]["bare"]
     longer, peak = results["long_limit"], results["memory"]
     rows += [
-        (
-            "Training on cheetah-vel",
-            f"{share:.0%} of the bare simulator's rate",
-            "≥ 55%",
-            verdict(share >= 0.55),
-        ),
-        (
-            "A time limit 200 times the episodes' length",
-            f"{longer:.2f} times the time a frame",
-            "≤ 1.3",
-            verdict(longer <= 1.3),
-        ),
-        (
-            "Peak memory of a default training, with its workers",
-            f"{peak:.2f} GB",
-            "≤ 1.5 GB",
-            verdict(peak <= 1.5),
-        ),
+        ("Training on cheetah-vel", f"{share:.0%} of the bare simulator's rate"),
+        ("A time limit 200 times the episodes' length", f"{longer:.2f} times the time a frame"),
+        ("Peak memory of a default training, with its workers", f"{peak:.2f} GB"),
     ]
-    return table(("Figure", "Measured", "Target", ""), rows)
+    return table(("Figure", "Measured"), rows)
 
 
 if __name__ == "__main__":

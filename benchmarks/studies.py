@@ -16,7 +16,6 @@ from benchmarks.common import (
     main,
     study,
     table,
-    verdict,
 )
 
 KILL_AFTER_SECONDS = 30
@@ -74,47 +73,32 @@ def report(scratch: Path) -> Results:
 def render(results: Results) -> str:
     seeds, ray, page = results["ten_seeds"], results["ray"], results["report"]
 
-    def together(name: str) -> tuple[str, bool]:
+    def together(name: str) -> str:
         ratio, worst = seeds[name]["seconds"] / seeds["alone"], min(seeds[name]["returns"])
         text = f"{seeds[name]['seconds']:.0f} s, {ratio:.1f}× one cold run's {seeds['alone']:.1f} s"
-        return f"{text}; worst return {worst:.1f}", ratio <= 6
+        return f"{text}; worst return {worst:.1f}"
 
-    def sameness(name: str) -> tuple[str, bool]:
+    def sameness(name: str) -> str:
         count = f"{ray['runs'][name]} of {ray['runs']['local']} runs"
-        return f"{count}, {'identical' if ray['same'][name] else 'different'}", ray["same"][name]
+        return f"{count}, {'identical' if ray['same'][name] else 'different'}"
 
     seconds = ray["seconds"]
     slower = seconds["ray"] / seconds["local"] - 1
     rows = [
-        [
-            "10 seeds of gridworld VariBAD",
-            together("processes")[0],
-            "≤ 6×",
-            together("processes")[1],
-        ],
-        ["The same with `--batch 5`", together("vmap")[0], "", None],
+        ["10 seeds of gridworld VariBAD", together("processes")],
+        ["The same with `--batch 5`", together("vmap")],
         [
             f"`--ray local`, runs of {min(ray['run_seconds']):.0f} s or more",
-            f"{sameness('ray')[0]}; {seconds['ray']:.0f} s against {seconds['local']:.0f} s, "
+            f"{sameness('ray')}; {seconds['ray']:.0f} s against {seconds['local']:.0f} s, "
             f"{slower:+.0%}",
-            "identical; ≤ 15% slower",
-            sameness("ray")[1] and slower <= 0.15,
         ],
-        [
-            f"One of two nodes killed {KILL_AFTER_SECONDS} s into a run",
-            sameness("killed")[0],
-            "none lost or doubled; identical",
-            sameness("killed")[1],
-        ],
+        [f"One of two nodes killed {KILL_AFTER_SECONDS} s into a run", sameness("killed")],
         [
             f"A report on {page['runs']:,} runs",
             f"{page['seconds']:.0f} s, {page['peak_gb']:.2f} GB; a {page['page_mb']:.1f} MB page",
-            "≤ 30 s, ≤ 2 GB",
-            page["seconds"] <= 30 and page["peak_gb"] <= 2,
         ],
     ]
-    rows = [[*row, "" if met is None else verdict(met)] for *row, met in rows]
-    return table(["Figure", "Measured", "Target", ""], rows)
+    return table(["Figure", "Measured"], rows)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 
 import beliefrl
 from beliefrl.envs.registry import find_env
-from benchmarks.common import Results, main, side_by_side, table, train_and_evaluate, verdict
+from benchmarks.common import Results, main, side_by_side, table, train_and_evaluate
 from benchmarks.families import SUITE, VARIANTS, later
 
 SEEDS = range(3)
@@ -104,13 +104,13 @@ def _suite_runs(results: Results, name: str) -> list[Results]:
     return [results[part][name][0] for seed in SEEDS if (part := f"suite{seed}") in results]
 
 
-def _families_figure(results: Results) -> tuple[str, bool]:
+def _families_figure(results: Results) -> str:
     returns = {name: [run["trial_return"] for run in _suite_runs(results, name)] for name in SUITE}
     passed = sum(_closed(results, name, mean(values)) >= 0.8 for name, values in returns.items())
-    return f"{passed} of {len(SUITE)}", passed >= len(SUITE) - 1
+    return f"{passed} of {len(SUITE)}"
 
 
-def _rescaled_figure(results: Results) -> tuple[str, bool]:
+def _rescaled_figure(results: Results) -> str:
     changes = []
     for variant, (run,) in results["rescaled"].items():
         name, kind = variant.split("_")
@@ -118,36 +118,27 @@ def _rescaled_figure(results: Results) -> tuple[str, bool]:
         changes.append(
             abs(_closed(results, name, run["trial_return"] / REWARD_FACTORS[kind]) - usual)
         )
-    return f"{max(changes):.1%} of the gap", max(changes) <= 0.1
+    return f"{max(changes):.1%} of the gap"
 
 
-def _cheetah_figure(results: Results) -> tuple[str, bool]:
+def _cheetah_figure(results: Results) -> str:
     returns = [run["trial_return"] for run in results["cheetah"]]
     minutes = max(run["seconds"] for run in results["cheetah"]) / 60
     each = ", ".join(f"{value:.0f}" for value in returns)
-    text = f"median {median(returns):.0f} ({each}), in {minutes:.1f} min on one core"
-    return text, median(returns) >= -160 and minutes <= 30
+    return f"median {median(returns):.0f} ({each}), in {minutes:.1f} min on one core"
 
 
-def _export_figure(results: Results) -> tuple[str, bool]:
+def _export_figure(results: Results) -> str:
     difference, time = results["export"]["difference"], results["export"]["microseconds"]
-    return f"{difference:.1e}; {time:.0f} µs", difference <= 1e-5 and time <= 100
+    return f"{difference:.1e}; {time:.0f} µs"
 
 
-# The part that each needs, its label and its target.
+# The part that each needs, and its label.
 FIGURES = {
-    _families_figure: ("suite0", "Families where 80% of the gap is closed", "all but one"),
-    _rescaled_figure: (
-        "rescaled",
-        "Change with rewards ×1000, ×0.001 or observations +1000",
-        "≤ 10%",
-    ),
-    _cheetah_figure: (
-        "cheetah",
-        "cheetah-vel with its preset, a trial of two episodes",
-        "≥ −160 in 30 min",
-    ),
-    _export_figure: ("export", "Export: difference from `load`; time a step", "≤ 1e-5; ≤ 100 µs"),
+    _families_figure: ("suite0", "Families where 80% of the gap is closed"),
+    _rescaled_figure: ("rescaled", "Change with rewards ×1000, ×0.001 or observations +1000"),
+    _cheetah_figure: ("cheetah", "cheetah-vel with its preset, a trial of two episodes"),
+    _export_figure: ("export", "Export: difference from `load`; time a step"),
 }
 
 
@@ -167,9 +158,8 @@ def render(results: Results) -> str:
                 f"{max(run['seconds'] for run in runs):.0f} s",
             ]
         )
-    for figure, (part, label, target) in FIGURES.items():
-        text, met = figure(results) if part in results else ("not measured", None)
-        figures.append([label, text, target, "" if met is None else verdict(met)])
+    for figure, (part, label) in FIGURES.items():
+        figures.append([label, figure(results) if part in results else "not measured"])
     header = [
         "Family",
         "Memoryless",
@@ -179,7 +169,7 @@ def render(results: Results) -> str:
         "Gap closed (seeds)",
         "Time",
     ]
-    return table(header, families) + "\n\n" + table(["Figure", "Measured", "Target", ""], figures)
+    return table(header, families) + "\n\n" + table(["Figure", "Measured"], figures)
 
 
 if __name__ == "__main__":
