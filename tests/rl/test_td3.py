@@ -42,10 +42,10 @@ from beliefrl.training.setup import plan
 KEY, NOW = jax.random.key(0), Stage(0.0, 0.2)
 
 
-def learner_for(observations, settings, method=MQL, actions=1):
+def learner_for(observations, settings, method=MQL, actions=1, bounds=(-1, 1)):
     spec = Spec(
         observation_space=describe_observations(observations),
-        action_space=describe_actions(spaces.Box(-1, 1, (actions,))),
+        action_space=describe_actions(spaces.Box(*bounds, (actions,))),
         episodes_per_trial=2,
         max_episode_steps=15,
         task_size=0,
@@ -189,6 +189,17 @@ def test_pooled_rows_have_no_order_and_a_repeated_action_has_a_gradient():
     norms = [np.linalg.norm(x, axis=1) for x in np.split(past - past[-1], [3], axis=1)]
     np.testing.assert_allclose(distances, np.mean(norms, axis=0), atol=1e-5)
     assert np.isfinite(jax.grad(lambda a: critic(seen(poses), a).sum())(action)).all()
+
+
+def test_the_critic_compares_past_actions_on_the_scale_of_the_action():
+    parts = spaces.Dict(past=spaces.Box(0, 10, (3, 1)))
+    settings = {"inputs.past_actions": "past", "context.steps": 0}
+    learner = learner_for(parts, settings, bounds=(0, 10))
+    state = learner.init(np.random.default_rng(0))
+    policy = learner.policy(state)
+    seen = policy.encoder(policy.window(policy.start(), jnp.array([0.0, 5.0, 10.0])))
+    distances = state.networks.critic.context(seen, jnp.ones((1, 1)))[0, 1::2]
+    np.testing.assert_allclose(distances, [2, 1, 0], atol=1e-5)
 
 
 def test_inertia_keeps_a_share_of_the_newest_action_and_shrinks_the_noise():

@@ -134,7 +134,9 @@ class WindowedLearner(AnnealingLearner):
 
     def init(self, rng: np.random.Generator) -> WindowedState:
         config, spec = self.config, self.spec
-        encoder = WindowEncoder(rng, self.layout, config.pixels, config.context, config.inputs)
+        encoder = WindowEncoder(
+            rng, self.layout, config.pixels, config.context, config.inputs, spec.action_space
+        )
         networks = self.algorithm.init(rng, encoder)
         scalars = np.array([0, config.acting.noise, config.acting.random_frames > 0])
         frames, noise, random = map(parameter, scalars)

@@ -30,12 +30,13 @@ class ContextEncoder(Module):
     sequence_model: SequenceModel | None
     layers: dict[str, Linear]
     config: InputPartsConfig = eqx.field(static=True)
+    action_units: tuple[tuple[float, ...], ...] = eqx.field(static=True)
     size: int = eqx.field(static=True)
 
     def __init__(
         self, rng: np.random.Generator, encoder: WindowEncoder, memory: MakeMemory, for_critic: bool
     ) -> None:
-        config = encoder.parts
+        config, self.action_units = encoder.parts, encoder.action_units
         self.config, self.trunk, self.sequence_model, self.layers = config, None, None, {}
         sight = encoder.pixels.trunk if encoder.pixels and encoder.convolutions else 0
         size = sight + encoder.normaliser.sizes["state"]
@@ -84,6 +85,9 @@ class ContextEncoder(Module):
     def _distances(
         self, rows: Float[Array, "batch row action"], action: Action
     ) -> Float[Array, "batch row 1"]:
+        """The rows are observed in the environment's units, and `action` runs from -1 to 1."""
+        centre, radius = np.array(self.action_units, np.float32)[:, None, None]
+        rows = (rows - centre) / radius
         borders = np.cumsum(self.config.action_groups, dtype=int)[:-1]
         squares = jnp.split((rows - action[:, None]) ** 2, borders, axis=-1)
         # A norm has no gradient at zero.

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from beliefrl.envs.images import ObservationPart
+from beliefrl.envs.spaces import Space, action_scaling
 from beliefrl.nets.convolution import ConvNet, Images, PixelConfig, random_shift
 from beliefrl.nets.layers import Module
 from beliefrl.nets.normaliser import Normaliser
@@ -80,6 +81,8 @@ class WindowEncoder(Module):
     context: ContextConfig = eqx.field(static=True)
     special: tuple[ObservationPart, ...] = eqx.field(static=True)
     """The parts that `inputs.*` name, with their places in a row."""
+    action_units: tuple[tuple[float, ...], ...] = eqx.field(static=True)
+    """The centre and the half-width of each action entry's range."""
 
     def __init__(
         self,
@@ -88,8 +91,10 @@ class WindowEncoder(Module):
         pixels: PixelConfig | None,
         context: ContextConfig,
         parts: InputPartsConfig,
+        action_space: Space,
     ) -> None:
         self.layout, self.pixels, self.context, self.parts = layout, pixels, context, parts
+        self.action_units = tuple(tuple(x.tolist()) for x in action_scaling(action_space)[:2])
         self.convolutions = None
         if pixels and layout.images:
             height, width, channels = layout.picture_shape
