@@ -129,23 +129,32 @@ def for_belief(spec: Spec) -> Settings:
     return {**for_memory(spec), **own}
 
 
+def plant_encoder(spec: Spec) -> dict[str, Any]:
+    """Changes to `encoder_defaults` for a regulator."""
+    # Narrow enough for a microcontroller's flash, and no worse for it.
+    narrow = {"state_embedding": 16, "action_embedding": 8} if is_small(spec) else {}
+    return narrow | ({"time_constant": _time_constant(spec)} if spec.continuing else {})
+
+
+def _time_constant(spec: Spec) -> int:
+    """Short enough to settle within a window. A slower memory keeps drifting through a long calm,
+    and on a motor it then raises its gain until the loop oscillates."""
+    return max(8, spec.trial_steps // 6)
+
+
 def _for_plants(spec: Spec) -> Settings:
     """For a job that never ends or a task that changes. A pool never forgets, so suits neither."""
     if not spec.continuing:
         return {"encoder.cell": "gru"} if spec.change_every else {}
-    window = spec.trial_steps
-    # A slower memory drifts on through a calm longer than any in training. On a motor it then
-    # raises its gain until the loop oscillates. This one settles within what training sees.
-    settings: dict[str, Any] = {"encoder.cell": "gru", "encoder.time_constant": max(8, window // 6)}
     if any(spec.action_categories) or _has_many_joints(spec):
-        return settings
-    # Holding a set point finely is learned last, and looks like a plateau beside the first gains.
-    settings |= {"run.stop": "frames", "run.frames": _PLANT_FRAMES}
-    # Narrow enough for a microcontroller's flash, and no worse for it.
-    settings |= (
-        {"encoder.state_embedding": 16, "encoder.action_embedding": 8} if is_small(spec) else {}
-    )
-    return settings | {
+        return {"encoder.cell": "gru", "encoder.time_constant": _time_constant(spec)}
+    window = spec.trial_steps
+    return {
+        "encoder.cell": "gru",
+        **{f"encoder.{name}": x for name, x in plant_encoder(spec).items()},
+        # Holding a set point finely is learned last, and looks like a plateau beside early gains.
+        "run.stop": "frames",
+        "run.frames": _PLANT_FRAMES,
         "policy.initial_log_std": -1.0,
         "ppo.entropy_weight": 0.005,
         "ppo.learning_rate": 2e-3,

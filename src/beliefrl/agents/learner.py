@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from beliefrl.core.method import Traits
+from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.normaliser import Normaliser
@@ -26,6 +27,10 @@ class AgentLearner:
     @property
     def traits(self) -> Traits:
         return Traits(remembers=self.config.encoder is not None)
+
+    def count(self, state: Any, trials: Trials) -> Any:
+        """The state with these trials added to its frames."""
+        return state.replace(frames=state.frames + trials.valid.sum())
 
     def progress(self, state: Any) -> Float[Array, ""]:
         return progress_between(state.frames, 0, self.config.run.frames)

@@ -15,7 +15,7 @@ from beliefrl.agents.policy import ContextPolicy, Memory, vae_update
 from beliefrl.agents.relabelling import drawn_steps, memories, transitions
 from beliefrl.core.method import Metrics
 from beliefrl.core.policy import Percept
-from beliefrl.core.trials import Trials
+from beliefrl.core.trials import Trials, flattened
 from beliefrl.envs.spaces import MASK
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import Module, parameter
@@ -85,7 +85,7 @@ class OffPolicyLearner(AgentLearner):
         policy, batch = transitions(policy, trials, relabel_key, intrinsic)
         row_key, loss_key = jax.random.split(step_key)
         rows = drawn_steps(trials, row_key, (td.updates, td.batch_steps))
-        batches = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[rows], batch)
+        batches = jax.tree.map(lambda leaf: leaf[rows], flattened(batch))
         before = TDState(state.critics | {"policy": policy.network}, state.targets, state.adam)
         after, metrics = policy.algorithm.update(before, batches, loss_key, Stage(progress))
         policy = policy.replace(network=after.networks.pop("policy"), progress=progress)
@@ -97,9 +97,6 @@ class OffPolicyLearner(AgentLearner):
     ) -> tuple[S, Metrics]:
         policy, adam, metrics = vae_update(state.policy, state.belief_adam, batches, progress, key)
         return state.replace(policy=policy, belief_adam=adam), metrics
-
-    def count(self, state: S, trials: Trials) -> S:
-        return state.replace(frames=state.frames + trials.valid.sum())
 
     def update_normalisers(self, state: S, trials: Trials) -> S:
         return self.count(state, trials).replace(policy=state.policy.with_step_moments(trials))

@@ -13,7 +13,7 @@ from beliefrl.agents.learner import AnnealingLearner, AnyBonus
 from beliefrl.agents.policy import vae_update
 from beliefrl.agents.ppo_policy import PPOPolicy
 from beliefrl.core.method import Metrics, Phase, Traits
-from beliefrl.core.trials import Trials, real_trials, with_length
+from beliefrl.core.trials import Trials, flattened, real_trials, with_length
 from beliefrl.nets.inputs import FROM_ENCODER
 from beliefrl.nets.layers import Module, parameter
 from beliefrl.nets.normaliser import RunningMeanStd
@@ -77,8 +77,7 @@ class OnPolicyLearner(AnnealingLearner, ABC):
         policy = state.policy.with_input_moments(
             behaviour.inputs_along(trials), trials.valid, ignored
         )
-        frames = state.frames + trials.valid.sum()
-        return state.replace(policy=policy.with_step_moments(trials), frames=frames)
+        return self.count(state, trials).replace(policy=policy.with_step_moments(trials))
 
     def store(self, state: S, trials: Trials) -> S:
         """Keep the real trials for the belief model."""
@@ -165,10 +164,7 @@ class OnPolicyLearner(AnnealingLearner, ABC):
         """Minibatches are of whole trials where the loss reaches through time, else of steps."""
         policy, config, run = state.policy, self.config.ppo, self.config.run
         evaluate = policy.evaluate_sequences if self.config.is_recurrent else policy.evaluate_steps
-        if self.config.is_recurrent:
-            batch = batch._replace(inputs=trials)
-        else:
-            batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), batch)
+        batch = batch._replace(inputs=trials) if self.config.is_recurrent else flattened(batch)
         if run.batch_steps and trials.valid.shape[1] < self.spec.trial_steps:
             config = ppo.for_short_trials(config, trials.valid.size, run.overlap)
         params, adam, metrics = ppo.improve(

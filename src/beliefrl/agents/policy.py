@@ -16,7 +16,7 @@ from beliefrl.belief.model import BeliefModel, LossTerm, as_vector
 from beliefrl.core.method import Metrics
 from beliefrl.core.policy import Belief, Percept, Policy
 from beliefrl.core.trials import Transition, Trials
-from beliefrl.envs.spaces import MASK, has_appended_mask
+from beliefrl.envs.spaces import MASK
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.inputs import SITUATION
 from beliefrl.nets.keyed import Tables
@@ -61,11 +61,8 @@ class ContextPolicy(Policy, Module):
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, rng: np.random.Generator, config: AgentConfig, spec: Spec) -> None:
-        self.config, self.spec, observations = config, spec, spec.observation_categories
-        if not config.policy.one_hot:
-            observations = (0,) * len(observations)
-        appended = sum(spec.action_categories) * has_appended_mask(spec.observation_space)
-        self.normaliser = Normaliser.create(observations, spec.action_categories, appended)
+        self.config, self.spec = config, spec
+        self.normaliser = Normaliser.for_family(spec, config.policy.one_hot)
         widths, self.own_memory = self.normaliser.sizes, None
         self.belief_model = config.belief_model(rng, widths, spec) if config.encoder else None
         if config.memory and self.belief_model:

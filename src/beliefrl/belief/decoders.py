@@ -26,6 +26,7 @@ from beliefrl.belief.step_decoder import (
 from beliefrl.core.trials import Transition
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
+from beliefrl.nets.distributions import combination_index
 from beliefrl.nets.layers import MLP, relu
 from beliefrl.nets.normaliser import Inputs, Normaliser
 from beliefrl.nets.parts import Sizes, Weighted
@@ -227,8 +228,7 @@ class RewardDecoder(TransitionDecoder):
 
     def _head(self, steps: Transition) -> Int[Array, "*batch step"]:
         entries = steps.next_observation if self.settings.reward_heads == "state" else steps.action
-        columns = jnp.unstack(entries.astype(int), axis=-1)
-        return jnp.ravel_multi_index(columns, self.head_counts, mode="clip")
+        return combination_index(entries, self.head_counts)
 
 
 class StateDecoder(TransitionDecoder):

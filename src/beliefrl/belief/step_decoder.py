@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from beliefrl.nets.layers import MLP, RELU_GAIN, Embedding, Linear, parameter, relu
+from beliefrl.nets.layers import MLP, RELU_GAIN, Embedding, Linear, parameter, relu, softplus
 
 RewardLikelihood = Literal["squared", "bernoulli", "categorical"]
 
@@ -128,8 +128,7 @@ def reward_coefficients(
     output = output[..., 0]
     if likelihood == "squared":
         return [output**2, -2 * output, jnp.ones_like(output)]
-    # softplus(x) = -log sigmoid(-x), written so that XLA vectorises it.
-    miss = (output + jnp.abs(output)) / 2 + jnp.log(1 + jnp.exp(-jnp.abs(output)))
+    miss = softplus(output)  # -log sigmoid(-output)
     return [miss, miss - output]
 
 

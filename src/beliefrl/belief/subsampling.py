@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from beliefrl.core.trials import at_times
+
 
 class Subsample(eqx.Module):
     """Which of the terms of a sum are computed."""
@@ -16,9 +18,7 @@ class Subsample(eqx.Module):
     subsampled: bool = eqx.field(static=True)
 
     def take(self, values: Float[Array, "trial time ..."]) -> Float[Array, "trial term ..."]:
-        if not self.subsampled:
-            return values
-        return jax.vmap(lambda row, index: row[index])(values, self.position)
+        return at_times(values, self.position) if self.subsampled else values
 
     def weights(self, reduction: Literal["mean", "sum"]) -> Float[Array, "trial term"]:
         weights = self.counted.astype(jnp.float32)

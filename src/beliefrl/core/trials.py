@@ -138,5 +138,21 @@ def swapped(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
 
 
+def flattened(tree: PyTree) -> PyTree:
+    """From axes (trial, time) to one axis of steps."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+
+
+def at_times(values: Array, time: Int[Array, "trial step"]) -> Array:
+    """Each trial's `values` at its own times."""
+    return jax.vmap(lambda row, index: row[index])(values, time)
+
+
+def in_batches(trials: Trials, count: int, size: int) -> Trials:
+    """`count` stacked batches of `size` trials, without info. Trials repeat if they run out."""
+    rows = np.resize(np.arange(len(trials.valid)), (count, size))
+    return jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
+
+
 def tree_where(condition: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)

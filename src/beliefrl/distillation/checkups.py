@@ -61,10 +61,8 @@ def _imagined_returns(
 
 
 def _chosen(student: Any, code: Code) -> Choice:
-    return (
-        jax.vmap(student.choose)(student.blueprint.visible(code))
-        * student.blueprint.acts(code)[:, None]
-    )
+    blueprint = student.blueprint
+    return jax.vmap(student.choose)(blueprint.visible(code)) * blueprint.acts(code)[:, None]
 
 
 def _paid(

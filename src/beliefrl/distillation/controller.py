@@ -20,6 +20,7 @@ from beliefrl.distillation.paths import Paths, arrange
 from beliefrl.distillation.relaxations import gumbel, logistic
 from beliefrl.envs.spaces import action_scaling, scaled_limits
 from beliefrl.envs.spec import Spec
+from beliefrl.nets.distributions import combinations
 from beliefrl.nets.layers import MLP, Module, parameter, relu
 from beliefrl.nets.normaliser import RunningMeanStd, feature_size, one_hot_features
 from beliefrl.verify.labels import Labels
@@ -91,8 +92,7 @@ class Blueprint:
         return jnp.concatenate(parts, axis=-1)
 
     def action_table(self) -> Float[np.ndarray, "choice action"]:
-        counts = self.spec.action_categories
-        return np.indices(counts, np.float32).reshape(len(counts), -1).T
+        return combinations(self.spec.action_categories)
 
     def choice_of(self, action: Float[Array, "batch action"]) -> Float[Array, "batch choice"]:
         """For discrete actions."""
@@ -128,9 +128,8 @@ class Controller(Policy, Module):
         latent, spec, visible = blueprint.config.latent, blueprint.spec, blueprint.visible_bits
         self.blueprint, self.tracker = blueprint, tracker
         frame = feature_size(spec.observation_categories)
-        size = (sum(tracker.input_sizes().values()) if tracker else frame) + (
-            latent.stack - 1
-        ) * frame
+        latest = sum(tracker.input_sizes().values()) if tracker else frame
+        size = latest + (latent.stack - 1) * frame
         self.moments, self.own_share = RunningMeanStd.unit(size), parameter(np.zeros(()))
         inputs = size + len(blueprint.labels.expressions)
         outputs = len(spec.action_categories) if latent.quantised else latent.bits

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from beliefrl.core.trials import Trials
+from beliefrl.core.trials import Trials, flattened
 
 _LONGEST_STAY = 32
 
@@ -69,4 +69,4 @@ def moves(paths: Paths, stay: float, key: PRNGKeyArray) -> tuple[Moves, Bool[Arr
     origin = jax.tree.map(lambda leaf: leaf[trial, jnp.minimum(place, places - 1)], paths)
     following = jnp.where(place == last, 0, jnp.minimum(place + 1, places - 1))
     made = Moves(origin, paths.state[trial, following], paths.labels[trial, following])
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (made, place <= last))
+    return flattened((made, place <= last))

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 
 from beliefrl.compiling import compile_program
 from beliefrl.core.trials import Transition
-from beliefrl.envs.spaces import has_appended_mask
 from beliefrl.envs.spec import Spec
 from beliefrl.estimation.alarm import Alarm, Signs, Valid, Watch
 from beliefrl.estimation.model import Evidence, TaskModel, model_inputs
@@ -41,8 +40,7 @@ class Estimator(NamedTuple):
 
     @staticmethod
     def create(rng: np.random.Generator, spec: Spec, sizes: Sizes) -> "Estimator":
-        appended = has_appended_mask(spec.observation_space) * sum(spec.action_categories)
-        scales = Normaliser.create(spec.observation_categories, spec.action_categories, appended)
+        scales = Normaliser.for_family(spec)
         return Estimator(
             scales, TaskModel(rng, scales, *sizes), Alarm.blank(sign_count(scales, sizes.fades))
         )

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from beliefrl.core.trials import Transition
 from beliefrl.nets.gru import GRU
-from beliefrl.nets.layers import Linear, Module, parameter, relu
+from beliefrl.nets.layers import Linear, Module, parameter, relu, sigmoid
 from beliefrl.nets.normaliser import Inputs, Normaliser
 from beliefrl.nets.scans import linear_scan
 
@@ -99,7 +99,7 @@ class TaskModel(Module):
         time = jnp.log(1 + kept.steps)
         amounts = jnp.log(1 + weights) - 0.5 * time
         x = jnp.concatenate([values / (1 + weights), amounts, kept.recent, 0.5 * time - 1], -1)
-        return jnp.concatenate([_soft(self.to_summary(x)), x], axis=-1)
+        return jnp.concatenate([_silu(self.to_summary(x)), x], axis=-1)
 
     def task(self, summary: Float[Array, "*batch summary"]) -> Float[Array, "*batch outputs"]:
         return self.to_task(summary)
@@ -128,7 +128,7 @@ class TaskModel(Module):
         return jnp.concatenate([kept, kept], axis=-1)
 
     def _added(self, x: Array, recent: Array) -> Float[Array, "*batch twice_pools"]:
-        hidden = _soft(self.features(jnp.concatenate([x, recent], axis=-1)))
+        hidden = _silu(self.features(jnp.concatenate([x, recent], axis=-1)))
         gates, values = jnp.split(self.to_pools(jnp.concatenate([x, hidden], -1)), 2, axis=-1)
         weights = relu(gates + 0.5) ** 2
         return jnp.concatenate([weights, weights * values], axis=-1)
@@ -142,11 +142,9 @@ def model_inputs(scales: Normaliser, steps: Transition) -> tuple[Inputs, Float[A
 
 
 def _read(scales: Normaliser) -> list[str]:
-    return ["state", "action", "change", "reward"] + ["next_state"] * any(
-        scales.observation_categories
-    )
+    names = ["state", "action", "change", "reward"]
+    return [*names, "next_state"] if any(scales.observation_categories) else names
 
 
-def _soft(x: Array) -> Array:
-    """SiLU, by tanh."""
-    return x * (0.5 + 0.5 * jnp.tanh(0.5 * x))
+def _silu(x: Array) -> Array:
+    return x * sigmoid(x)

@@ -84,11 +84,8 @@ class BlendConfig(VirtualConfig):
 
     def sampler_state(self, policy: Any, trials: int) -> Latents | None:
         """If steady, the final latent of the latest real trial in each place of the batch."""
-        return (
-            parameter(np.zeros((trials, policy.config.encoder.latent_size)))
-            if self.steady
-            else None
-        )
+        shape = (trials, policy.config.encoder.latent_size)
+        return parameter(np.zeros(shape)) if self.steady else None
 
     def gathered(
         self, sampler_state: Latents | None, policy: Any, trials: Trials, key: PRNGKeyArray

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 Action = Float[Array, "*batch action"]
 _FORBIDDEN = -1e9
@@ -45,6 +45,11 @@ class Categorical(NamedTuple):
 
 def combinations(counts: tuple[int, ...]) -> Float[np.ndarray, "combination choice"]:
     return np.indices(counts, np.float32).reshape(len(counts), -1).T
+
+
+def combination_index(choices: Action, counts: tuple[int, ...]) -> Int[Array, "*batch"]:
+    """The row of `combinations` that holds these choices."""
+    return jnp.ravel_multi_index(jnp.unstack(choices.astype(int), axis=-1), counts, mode="clip")
 
 
 def combination(choices: Action, counts: tuple[int, ...]) -> Float[Array, "*batch combination"]:

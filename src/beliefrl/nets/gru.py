@@ -53,9 +53,8 @@ class GRU(SequenceModel):
         time = np.arange(x.shape[1])
         passes = jnp.asarray(time % (backprop_steps or len(time)) != 0, jnp.float32)
         input_projection = jnp.split(self.from_input(x.swapaxes(0, 1)), 3, axis=-1)
-        return _unroll(self.most_kept, self.recurrent, input_projection, passes, carry).swapaxes(
-            0, 1
-        )
+        states = _unroll(self.most_kept, self.recurrent, input_projection, passes, carry)
+        return states.swapaxes(0, 1)
 
 
 def fast_last_summary(

@@ -77,6 +77,11 @@ def sigmoid(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 
+def softplus(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    # Unlike jax.nn.softplus, these operations vectorise on a CPU, and export.
+    return (x + jnp.abs(x)) / 2 + jnp.log(1 + jnp.exp(-jnp.abs(x)))
+
+
 def normalised(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
     centred = x - x.mean(axis=-1, keepdims=True)
     return centred / jnp.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5)

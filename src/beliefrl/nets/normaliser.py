@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from beliefrl.core.trials import Transition
+from beliefrl.envs.spaces import has_appended_mask
+from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import Module, parameter
 
 CLIP = 10.0
@@ -111,15 +113,15 @@ class Normaliser(Module):
     def create(
         observations: tuple[int, ...], actions: tuple[int, ...], appended: int = 0
     ) -> "Normaliser":
-        size = len(observations)
-        return Normaliser(
-            RunningMeanStd.unit(size),
-            RunningMeanStd.unit(size),
-            RunningMeanStd.unit(1),
-            observations,
-            actions,
-            appended,
-        )
+        size, unit = len(observations), RunningMeanStd.unit
+        return Normaliser(unit(size), unit(size), unit(1), observations, actions, appended)
+
+    @staticmethod
+    def for_family(spec: Spec, one_hot: bool = True) -> "Normaliser":
+        """Without `one_hot`, discrete observations are standardised like real ones."""
+        observations = tuple(count * one_hot for count in spec.observation_categories)
+        appended = sum(spec.action_categories) * has_appended_mask(spec.observation_space)
+        return Normaliser.create(observations, spec.action_categories, appended)
 
     @property
     def sizes(self) -> dict[str, int]:

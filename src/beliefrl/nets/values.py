@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from beliefrl.nets.distributions import TanhGaussian, combinations
+from beliefrl.nets.distributions import TanhGaussian, combination_index, combinations
 from beliefrl.nets.inputs import InputConfig
 from beliefrl.nets.layers import MLP, normalised, relu
 from beliefrl.settings.values import Common, Width
@@ -57,8 +57,7 @@ class ActionValues(eqx.Module):
         return value + advantages - advantages.mean(axis=-1, keepdims=True)
 
     def choice(self, action: Float[Array, "*batch action"]) -> Int[Array, "*batch"]:
-        columns = jnp.unstack(action.astype(int), axis=-1)
-        return jnp.ravel_multi_index(columns, self.counts, mode="clip")
+        return combination_index(action, self.counts)
 
     def action(self, choice: Int[Array, ""]) -> Float[Array, " action"]:
         table = combinations(self.counts)

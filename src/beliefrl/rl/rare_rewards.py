@@ -49,7 +49,7 @@ class RareRewardBonus(Module):
     def __init__(self, config: BonusConfig, spec: Spec) -> None:
         self.config, self.spec, self.visits = config, spec, parameter(np.zeros(_CELLS))
         self.places = parameter(np.zeros((_PLACES, len(spec.observation_categories))))
-        starts = (parameter(np.array(x)) for x in (0, 0, 0, 0, 0))
+        starts = (parameter(np.zeros(())) for _ in range(5))
         self.eventful, self.batches, self.largest_reward, self.found, self.fined = starts
         self.need = parameter(np.ones(()))
 

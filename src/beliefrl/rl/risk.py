@@ -50,9 +50,8 @@ class RiskCritic(Module):
         parts, adam, _ = descend(loss, parts, self.adam, jnp.zeros(_UPDATES), _ADAM)
         # Far below its aim a risk must count for little, or the agent would end up doing nothing.
         size = jnp.sqrt(masked_mean(found**2, valid) + 1)
-        return self.replace(network=parts["risk"], adam=adam), trials.info[
-            COST_WEIGHT
-        ] * found / size
+        updated = self.replace(network=parts["risk"], adam=adam)
+        return updated, trials.info[COST_WEIGHT] * found / size
 
 
 def _log_cost(network: MLP, x: Array) -> Steps:

@@ -1,6 +1,7 @@
 """Confidence limits that hold for every number of independent samples."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 
 import numpy as np
@@ -38,10 +39,7 @@ def samples_until(suits: Callable[[float, float], bool], probability: float, ris
     def enough(count: int) -> bool:
         return count >= MOST_SAMPLES or suits(*clopper_pearson(probability * count, count, risk))
 
-    too_few, plenty = 0, 1
+    plenty = 1
     while not enough(plenty):
-        too_few, plenty = plenty, 2 * plenty
-    while plenty - too_few > 1:
-        middle = (too_few + plenty) // 2
-        too_few, plenty = (too_few, middle) if enough(middle) else (middle, plenty)
-    return plenty
+        plenty *= 2
+    return bisect_left(range(plenty), True, lo=plenty // 2 + 1, key=enough)

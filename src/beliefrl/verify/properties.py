@@ -73,13 +73,9 @@ def satisfied(formula: Formula, labels: Mapping[str, np.ndarray]) -> np.ndarray:
     if kind == "true":
         return np.ones_like(next(iter(labels.values())))
     values = [satisfied(part, labels) for part in parts]
-    return (
-        ~values[0]
-        if kind == "!"
-        else values[0] & values[1]
-        if kind == "&"
-        else values[0] | values[1]
-    )
+    if kind == "!":
+        return ~values[0]
+    return values[0] & values[1] if kind == "&" else values[0] | values[1]
 
 
 def parse_property(text: str, labels: Sequence[str]) -> Property:

@@ -36,9 +36,8 @@ class Ranges(NamedTuple):
 
     def of_returns(self, fewest_steps: int, most_steps: int) -> Ends:
         extremes = np.outer(self.rewards, [fewest_steps, most_steps])
-        return max(float(extremes.min()), self.returns[0]), min(
-            float(extremes.max()), self.returns[1]
-        )
+        low, high = self.returns
+        return max(float(extremes.min()), low), min(float(extremes.max()), high)
 
     def imposed(self, walks: Walks) -> tuple[Walks, int]:
         """Also returns how many rewards were clipped."""

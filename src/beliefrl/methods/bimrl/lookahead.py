@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from beliefrl.belief.model import BeliefBatch, LossTerm, as_vector
 from beliefrl.belief.step_decoder import StepDecoder, gaussian_nll
-from beliefrl.core.trials import Transition, Trials
+from beliefrl.core.trials import Transition, Trials, at_times
 from beliefrl.errors import UsageError
 from beliefrl.methods.bimrl.levels import CoreConfig, Level
 from beliefrl.nets.distributions import Categorical
@@ -141,14 +141,10 @@ def futures(
 
     def future(offset: int) -> Future:
         within = jnp.minimum(time + offset, lengths - 1)
-        steps = jax.tree.map(lambda leaf: at(leaf, within), trials.steps)
+        steps = jax.tree.map(lambda leaf: at_times(leaf, within), trials.steps)
         return Future(steps, normaliser.of_steps(steps), within, time + offset < lengths)
 
     return [future(offset) for offset in range(count + 1)]
-
-
-def at(values: Array, time: Int[Array, "trial step"]) -> Array:
-    return jax.vmap(lambda row, index: row[index])(values, time)
 
 
 def _decoder(
@@ -271,7 +267,7 @@ class ValueModel(eqx.Module):
             value = prediction[..., 0]
             target, old = (
                 jnp.broadcast_to(
-                    at(jnp.pad(x, ((0, 0), (0, 1))), future.time + 1)[:, None], value.shape
+                    at_times(jnp.pad(x, ((0, 0), (0, 1))), future.time + 1)[:, None], value.shape
                 )
                 for x in (returns, critic)
             )

@@ -12,7 +12,7 @@ from beliefrl.agents.off_policy import OffPolicyLearner, OffPolicyState
 from beliefrl.agents.off_policy_config import OffPolicyConfig, on_beliefs_defaults
 from beliefrl.belief.model import BeliefConfig
 from beliefrl.core.method import Method, Metrics, Phase, RunConfig
-from beliefrl.core.trials import Trials
+from beliefrl.core.trials import Trials, in_batches
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.logs.mixing import MixingConfig
@@ -98,8 +98,7 @@ class OfflineVariBAD(OffPolicyLearner):
     ) -> tuple[BOReLState, Metrics]:
         """2. Improve the ELBO on the relabelled trials."""
         config, trials = self.config.belief, _relabelled(state, trials)
-        rows = np.resize(np.arange(len(trials.valid)), (config.updates, config.batch_trials))
-        batches = jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
+        batches = in_batches(trials, config.updates, config.batch_trials)
         progress = progress_between(state.frames, *self.config.phase_ends)
         return self.improve_belief(self.update_normalisers(state, trials), batches, progress, key)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from beliefrl.core.method import Metrics
-from beliefrl.core.trials import Transition, Trials
+from beliefrl.core.trials import Transition, Trials, flattened
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.layers import MLP, parameter, relu
 from beliefrl.nets.normaliser import Normaliser
@@ -57,13 +57,11 @@ class RewardModel(eqx.Module):
     def error(self, task: Int[Array, "*batch"], steps: Transition, normaliser: Normaliser) -> Array:
         output = self._output(task, steps, normaliser)
         if not self.values:
-            return (output - normaliser.reward_moments.standardise(steps.reward[..., None]))[
-                ..., 0
-            ] ** 2
+            target = normaliser.reward_moments.standardise(steps.reward[..., None])
+            return (output - target)[..., 0] ** 2
         values = jnp.broadcast_to(jnp.array(self.values), output.shape)
-        truth = jax.nn.one_hot(
-            jnp.abs(steps.reward[..., None] - values).argmin(-1), len(self.values)
-        )
+        nearest = jnp.abs(steps.reward[..., None] - values).argmin(-1)
+        truth = jax.nn.one_hot(nearest, len(self.values))
         return -(truth * jax.nn.log_softmax(output)).sum(axis=-1)
 
     def relabel(self, trials: Trials, normaliser: Normaliser) -> Trials:
@@ -94,24 +92,20 @@ def train_reward_model(
     key: PRNGKeyArray,
 ) -> tuple[RewardModel, AdamState, Metrics]:
     """Every step still has the reward that it was logged with, in the task `info["origin"]`."""
-    flat = jax.tree.map(
-        lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (trials.steps, trials.info["origin"])
-    )
+    flat = flattened((trials.steps, trials.info["origin"]))
     valid, tasks = trials.valid.ravel(), len(model.descriptions)
     little = jnp.nanquantile(jnp.where(valid, flat[0].reward, jnp.nan), 0.1, method="lower")
     row_key, task_key = jax.random.split(key)
     shape = (config.updates, -(-len(valid) // config.updates))
-    rows = jnp.nonzero(valid, size=len(valid))[0][
-        jax.random.randint(row_key, shape, 0, valid.sum())
-    ]
+    places = jnp.nonzero(valid, size=len(valid))[0]
+    rows = places[jax.random.randint(row_key, shape, 0, valid.sum())]
 
     def loss(params: dict[str, Any], drawn: Any) -> tuple[Array, Metrics]:
         steps, origin = jax.tree.map(lambda leaf: leaf[drawn[0]], flat)
-        error = params["reward_model"].error(origin, steps, normaliser).mean()
+        current = params["reward_model"]
+        error = current.error(origin, steps, normaliser).mean()
         elsewhere = steps._replace(reward=jnp.minimum(steps.reward, little))
-        doubt = (
-            params["reward_model"].error((origin + drawn[1]) % tasks, elsewhere, normaliser).mean()
-        )
+        doubt = current.error((origin + drawn[1]) % tasks, elsewhere, normaliser).mean()
         return error + config.pessimism * doubt, {"loss/reward_model": error}
 
     batches = (rows, jax.random.randint(task_key, shape, 1, tasks))

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.agents.config import OnPolicyConfig
-from beliefrl.agents.defaults import encoder_defaults, is_small, policy_defaults, trials_for
+from beliefrl.agents.defaults import encoder_defaults, plant_encoder, policy_defaults, trials_for
 from beliefrl.agents.imitation import distance, imitation_error
 from beliefrl.agents.learner import AgentLearner
 from beliefrl.agents.ppo_policy import PPOPolicy
 from beliefrl.core.method import Method, Metrics, Phase, RunConfig, Traits
-from beliefrl.core.trials import Trials
+from beliefrl.core.trials import Trials, in_batches
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.logs.control_law import LawConfig
@@ -147,7 +147,7 @@ class Hindsight(AgentLearner):
     ) -> tuple[HindsightState, Metrics]:
         plant = state.plant and state.plant.measured(*self._stretches(state, trials))
         policy = state.policy.with_step_moments(trials)
-        return _counted(state, trials).replace(policy=policy, plant=plant), {}
+        return self.count(state, trials).replace(policy=policy, plant=plant), {}
 
     def learn_model(
         self, state: HindsightState, trials: Trials, key: PRNGKeyArray
@@ -167,7 +167,7 @@ class Hindsight(AgentLearner):
             loss, plant.members._asdict(), state.plant_adam, batches, options
         )
         plant = plant.replace(members=Member(**params))
-        return _counted(state, trials).replace(plant=plant, plant_adam=adam), metrics
+        return self.count(state, trials).replace(plant=plant, plant_adam=adam), metrics
 
     def imitate(
         self, state: HindsightState, trials: Trials, key: PRNGKeyArray
@@ -186,7 +186,7 @@ class Hindsight(AgentLearner):
             loss, state.policy.ppo_params, state.imitation_adam, batches, options
         )
         policy = state.policy.with_params(params)
-        return _counted(state, trials).replace(policy=policy, imitation_adam=adam), metrics
+        return self.count(state, trials).replace(policy=policy, imitation_adam=adam), metrics
 
     def improve(
         self, state: HindsightState, trials: Trials, key: PRNGKeyArray
@@ -224,7 +224,7 @@ class Hindsight(AgentLearner):
             loss, state.policy.ppo_params, state.improvement_adam, drawn, options
         )
         policy = state.policy.with_params(params)
-        return _counted(state, trials).replace(policy=policy, improvement_adam=adam), metrics
+        return self.count(state, trials).replace(policy=policy, improvement_adam=adam), metrics
 
     def assess(self, state: HindsightState, trials: Trials, key: PRNGKeyArray) -> Metrics:
         losses = self._model_losses(state, state.plant.members, trials) if state.plant else {}
@@ -277,13 +277,8 @@ class Hindsight(AgentLearner):
         return imitation_error(policy, trials, jnp.asarray(guided)).mean(where=trials.valid)
 
 
-def _counted(state: HindsightState, trials: Trials) -> HindsightState:
-    return state.replace(frames=state.frames + trials.valid.sum())
-
-
 def _in_batches(trials: Trials, size: int) -> Trials:
-    rows = np.resize(np.arange(count := len(trials.valid)), (max(1, count // size), size))
-    return jax.tree.map(lambda leaf: leaf[rows], trials._replace(info={}))
+    return in_batches(trials, max(1, len(trials.valid) // size), size)
 
 
 def defaults(spec: Spec) -> HindsightConfig:
@@ -292,11 +287,7 @@ def defaults(spec: Spec) -> HindsightConfig:
     trials = batch * max(2, trials_for(spec, 25_600 * spec.trial_steps // steps) // batch)
     frames = max(batch * steps, 3200) // 3200 * 1_000_000
     inputs: Any = ("state", "memory") if spec.continuing else ("state", "clock", "memory")
-    encoder = replace(encoder_defaults(spec), previous_embedding=16, observation="flat")
-    if spec.continuing:
-        encoder = replace(encoder, time_constant=max(8, spec.trial_steps // 6))
-    if is_small(spec):
-        encoder = replace(encoder, state_embedding=16, action_embedding=8)
+    encoder = replace(encoder_defaults(spec), previous_embedding=16, **plant_encoder(spec))
     return HindsightConfig(
         run=RunConfig(frames=10 * frames, trials_per_iteration=trials, evaluation_trials=128),
         policy=policy_defaults(spec, *inputs),

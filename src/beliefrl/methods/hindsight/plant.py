@@ -235,9 +235,8 @@ class Plant(Module):
 
     def dynamics_inputs(self, steps: Transition, past: Float[Array, "*batch past lag"]) -> Array:
         """Of the next observation it reads only the replayed entries."""
-        outside = (steps.next_observation - steps.observation)[
-            ..., self._kept[len(self.predicted) :]
-        ]
+        replayed = np.array(self.config.replayed, int)
+        outside = (steps.next_observation - steps.observation)[..., replayed]
         flat = past.reshape(*past.shape[:-2], -1)
         return jnp.concatenate(
             [steps.observation[..., self._read], steps.action, outside, flat], -1

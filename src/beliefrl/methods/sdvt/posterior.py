@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from beliefrl.belief.encoder import Gaussians, Posterior, gaussian_kl
 from beliefrl.belief.subsampling import Subsample
-from beliefrl.nets.layers import MLP, Linear, relu
+from beliefrl.nets.layers import MLP, Linear, relu, softplus
 from beliefrl.nets.parts import Weighted
 from beliefrl.nets.sequences import Hidden
 from beliefrl.settings.values import NonNegative, Positive, Range, Width
@@ -90,9 +90,8 @@ class MixturePosterior(Posterior):
 
 def _gaussian(output: Float[Array, "*batch twice_latent"]) -> Gaussians:
     mean, raw = jnp.split(output, 2, axis=-1)
-    # softplus, in operations that export. The floor keeps the logarithm finite.
-    variance = (raw + jnp.abs(raw)) / 2 + jnp.log(1 + jnp.exp(-jnp.abs(raw)))
-    return mean, jnp.log(variance + 1e-6) / 2
+    # The floor keeps the logarithm finite.
+    return mean, jnp.log(softplus(raw) + 1e-6) / 2
 
 
 def categorical_kl(logits: Float[Array, "*batch subtask"]) -> Float[Array, "*batch"]:
