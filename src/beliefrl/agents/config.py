@@ -47,14 +47,14 @@ class AgentConfig(ComposedConfig):
 
     @property
     def decoded(self) -> set[str]:
-        """What the belief is trained to predict."""
+        """The targets that the decoders predict."""
         return {
             x for x in ("reward", "state", "task") if getattr(self.decoder, x, "none") != "none"
         }
 
     @property
     def subtasks(self) -> int:
-        """The components of its belief, if that is a mixture."""
+        """The number of mixture components in its belief; 0 for a single Gaussian."""
         return 0
 
     def belief_model(
@@ -194,7 +194,7 @@ class OnPolicyConfig(AgentConfig):
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether the policy's loss reaches back through time."""
+        """Whether the policy's loss is backpropagated through time."""
         return self.policy_trains_encoder or self.memory is not None
 
     @property

@@ -23,7 +23,7 @@ _MINIBATCH_FRAMES, _MAZE_ITERATION_FRAMES = 1024, 10_000
 _SHORT_TRIAL, _LONG_TRIAL, _FEW_ACTIONS = 50, 256, 3
 _LONGEST_FOR_A_GRU = 1000
 _FINE_FRAMES, _MOST_FRAMES = 3_200_000, 10_000_000
-"""Limits where the last part of the return comes slowly, in short trials and in long ones."""
+"""Frame budgets, for short and for long trials, where the return converges slowly."""
 _PLANT_FRAMES = 4_000_000
 
 
@@ -103,7 +103,7 @@ def for_speed(spec: Spec) -> Settings:
 
 
 def for_memory(spec: Spec) -> Settings:
-    """For an agent whose policy trains its memory: VariBAD and RL²."""
+    """Untuned settings for agents whose policy loss trains the memory: VariBAD and RL²."""
     if is_maze(spec):
         return {**for_speed(spec), **_for_plants(spec)}
     # A GRU learns more from order, but is slow over a minibatch of a few long trials.
@@ -143,7 +143,7 @@ def _time_constant(spec: Spec) -> int:
 
 
 def _for_plants(spec: Spec) -> Settings:
-    """For a job that never ends or a task that changes. A pool never forgets, so suits neither."""
+    """Settings for a continuing job or a changing task. Pooling never forgets, so it is off."""
     if not spec.continuing:
         return {"encoder.cell": "gru"} if spec.change_every else {}
     if any(spec.action_categories) or _has_many_joints(spec):

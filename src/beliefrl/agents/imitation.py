@@ -13,13 +13,13 @@ from beliefrl.core.trials import Trials, swapped
 from beliefrl.envs.spaces import scaled_limits
 
 _FINE = 0.01
-"""In half ranges. A larger error counts by its size and not its square, so small ones matter."""
+"""Where the pseudo-Huber loss turns from quadratic to linear, in scaled action units."""
 
 
 def without_noise(
     policy: PPOPolicy, memory: Memory, observation: Float[Array, "trial observation"]
 ) -> tuple[Float[Array, "trial action"], Float[Array, "trial action"]]:
-    """Each trial's likeliest action, and that before its limits."""
+    """Each trial's deterministic action: (after clipping, before clipping)."""
     act = jax.vmap(lambda own, percept: policy.act(own, percept, no_noise(policy)))
     action, notes = act(memory, Percept(observation))
     return action, notes.sampled_action
@@ -28,7 +28,7 @@ def without_noise(
 def imitation_error(
     policy: PPOPolicy, trials: Trials, guided: Bool[Array, "trial time"]
 ) -> Float[Array, "trial time"]:
-    """How far it is from each logged action, given the logged observations.
+    """The policy's error on each logged action, given the logged observations.
 
     Only after `guided` steps does it remember the logged action, and else its own. A policy that is
     always guided learns to repeat the last action, and drifts off once that is its own.
@@ -54,7 +54,7 @@ def imitation_error(
 def distance(
     policy: PPOPolicy, wanted: Float[Array, "*batch action"], taken: Float[Array, "*batch action"]
 ) -> Float[Array, "*batch"]:
-    """In half ranges. Where an action was at a limit, wanting more is no error."""
+    """Pseudo-Huber loss on scaled actions. Exceeding a bound that `taken` is at costs nothing."""
     limits = scaled_limits(policy.spec.action_space)
     low, high = (jnp.broadcast_to(x, taken.shape) for x in limits)
     beyond = ((taken >= high - 1e-4) & (wanted > high)) | ((taken <= low + 1e-4) & (wanted < low))

@@ -18,7 +18,7 @@ AnyBonus = Bonus | RareRewardBonus
 
 
 class AgentLearner:
-    """Its state has `frames`, which is only for the schedules; the loop keeps the exact count."""
+    """Base of the built-in learners. `state.frames` drives schedules; the loop counts exactly."""
 
     def __init__(self, config: Any, spec: Spec) -> None:
         config.check(spec)
@@ -43,7 +43,7 @@ class AgentLearner:
 
 
 class AnnealingLearner(AgentLearner):
-    """A learner whose schedules can be hurried to their end, so that it can stop on a plateau."""
+    """A learner whose schedules can be fast-forwarded, so that it can stop on a plateau."""
 
     def annealed(self, state: Any, progress: float) -> Any:
         return state.replace(frames=parameter(np.array(progress * self.config.run.frames)))

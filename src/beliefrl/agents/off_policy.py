@@ -54,7 +54,7 @@ class ValuePolicy(ContextPolicy):
 class OffPolicyState(Module):
     policy: ValuePolicy
     critics: Params
-    """Every network but the one that acts."""
+    """All trained networks except the one that acts."""
     targets: Params
     adam: AdamState
     belief_adam: Any

@@ -86,7 +86,7 @@ class OnPolicyLearner(AnnealingLearner, ABC):
         return state.replace(belief=state.belief.replace(buffer=buffer, task_moments=task_moments))
 
     def improve_belief(self, state: S, fresh: Trials, key: PRNGKeyArray) -> tuple[S, Metrics]:
-        """A few steps on the ELBO, with stored trials that are cut to the length of `fresh`."""
+        """A few gradient steps on the ELBO, on stored trials resized to the length of `fresh`."""
         (sample_key, loss_key), config = jax.random.split(key), self.config.belief
         drawn = self.sample(state, sample_key, (config.updates, config.batch_trials))
         drawn = drawn._replace(task=state.belief.task_moments.standardise(drawn.task))
@@ -161,7 +161,7 @@ class OnPolicyLearner(AnnealingLearner, ABC):
     def ppo_update(
         self, state: S, trials: Trials, batch: ppo.Batch, key: PRNGKeyArray
     ) -> tuple[S, Metrics]:
-        """Minibatches are of whole trials where the loss reaches through time, else of steps."""
+        """PPO's epochs. Minibatches are whole trials for a recurrent policy, and else steps."""
         policy, config, run = state.policy, self.config.ppo, self.config.run
         evaluate = policy.evaluate_sequences if self.config.is_recurrent else policy.evaluate_steps
         batch = batch._replace(inputs=trials) if self.config.is_recurrent else flattened(batch)

@@ -34,7 +34,7 @@ _MODULES, _ACTIVE = 4, 3
 class ComposedConfig(MethodConfig):
     bonus: BonusConfig = field(default_factory=BonusConfig)
     parts: tuple[tuple[str, Any], ...] = field(default=(), metadata=NOT_A_SETTING)
-    """The user's classes, each by the name of its section of settings."""
+    """(name of its settings section, class) for each part that the user added."""
 
     def parts_of(self, role: type[Part]) -> dict[str, Any]:
         return {name: kind for name, kind in self.parts if issubclass(kind, role)}
@@ -108,7 +108,7 @@ class _WithConstants(SequenceModel, ObservationEncoder, LossTerm):
 
 
 def _built(kind: Any, rng: np.random.Generator, settings: Any, sizes: Sizes) -> Part:
-    """Tried once on zeros, so that a mistake is named before training starts."""
+    """Builds a user's part and traces it once, so that mistakes show before training starts."""
     try:
         weights, rest = eqx.partition(part := kind(rng, settings, sizes), eqx.is_inexact_array)
         for path, leaf in jax.tree.leaves_with_path(rest):

@@ -43,7 +43,7 @@ class Memory(NamedTuple):
     tables: Tables | None = None
     """The slots of a keyed memory."""
     action: Float[Array, "*batch action"] | None = None
-    """The last one, if its rate of change is limited."""
+    """The last action, if its rate of change is limited."""
 
 
 class ContextPolicy(Policy, Module):
@@ -165,7 +165,7 @@ class ContextPolicy(Policy, Module):
     def action_noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array: ...
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape noise"]:
-        """The action's noise, then a mixture's, then that of a sample if the policy reads one."""
+        """Noise for the action, then for a mixture's composition, then for a latent sample."""
         if not self.belief_noise_size:
             return self.action_noise(key, shape)
         action_key, latent_key = jax.random.split(key)
@@ -220,7 +220,7 @@ class ContextPolicy(Policy, Module):
         }
 
     def percept(self, trials: Trials, *, after: bool = False) -> Percept:
-        """What it was shown at each step, or would be in the true state after it."""
+        """The percept at each step, or with `after` that of the true next state."""
         task = None
         if "task" in self.privileges:
             shape = (*trials.valid.shape, trials.task.shape[1])
@@ -250,7 +250,7 @@ class ContextPolicy(Policy, Module):
         return {"encoder": self.belief_model.encoder, "decoder": self.belief_model.terms}
 
     def with_params(self, params: Params) -> Self:
-        """A copy with these networks, by the names that they are trained under."""
+        """A copy with these networks, keyed as in `vae_params` and `ppo_params`."""
         fields, model = dict(params), self.belief_model
         # PPO trains the encoder as "memory", so that its two gradients are reported apart.
         if model and (encoder := fields.pop("encoder", None) or fields.pop("memory", None)):

@@ -27,17 +27,17 @@ _SHARES = 4
 
 
 class RolloutExtras(NamedTuple):
-    """What PPO needs in order to replay a decision."""
+    """What is stored at each step so that PPO can recompute the action's probability."""
 
     memory: Memory
     noise: Float[Array, "*batch noise"]
     sampled_action: Float[Array, "*batch action"]
-    """Before clipping."""
+    """The action before it was clipped."""
     log_prob: Float[Array, "*batch"]
 
 
 class PPOPolicy(ContextPolicy):
-    """Acts by PPO's actor, and can compute its decisions again for PPO's loss."""
+    """PPO's actor-critic as a policy. It can recompute its outputs on stored trials."""
 
     actor_critic: ActorCritic
     keyed: KeyedMemory | None
@@ -100,7 +100,7 @@ class PPOPolicy(ContextPolicy):
         return action, RolloutExtras(noted, noise, sampled, distribution.log_prob(sampled))
 
     def limited(self, wanted: Array, memory: Memory) -> Float[Array, " action"]:
-        """Within the bounds, and within `policy.max_change` of the episode's last action."""
+        """The action, clipped to its bounds and to `policy.max_change` from the last one."""
         radius = action_scaling(self.spec.action_space)[1]
         if memory.action is not None:
             most = np.float32(np.array(self.config.policy.max_change) / radius)

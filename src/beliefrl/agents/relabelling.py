@@ -32,7 +32,7 @@ def memories(policy: ContextPolicy, trials: Trials) -> tuple[Memory, Memory]:
 def transitions(
     policy: Any, trials: Trials, key: PRNGKeyArray, intrinsic: IntrinsicReward | None = None
 ) -> tuple[Any, Batch]:
-    """Also returns the policy with these trials in the scales of its inputs.
+    """(the policy with its input moments updated, the trials' one-step transitions)
 
     Each transition leads to the next one's state. The exception is a time limit where the policy
     has no clock: it leads to the true final state, and counts as if the episode went on.
@@ -55,7 +55,7 @@ def transitions(
 
 
 def drawn_steps(trials: Trials, key: PRNGKeyArray, shape: tuple[int, ...]) -> Int[Array, "..."]:
-    """Numbers of valid steps, counted along one trial after another. All are equally likely."""
+    """Uniformly drawn valid steps, as indices into the flattened (trial, time) axes."""
     valid = trials.valid.ravel()
     return jnp.nonzero(valid, size=len(valid))[0][uniform_places(key, shape, valid.sum())]
 
@@ -67,7 +67,7 @@ def transitions_from(
     span: int,
     intrinsic: IntrinsicReward | None,
 ) -> Batch:
-    """From the steps numbered `first`, each over `span` steps or to its episode's end.
+    """`span`-step transitions from the flat indices `first`, cut at the episode's end.
 
     The gradient of their inputs reaches the memory, and that of their next inputs does not.
     """
@@ -92,7 +92,7 @@ def transitions_from(
 
 
 def _successors(policy: Any, trials: Trials, before: Memory) -> tuple[Percept, Steps]:
-    """(what each step leads to, the discount on its value)"""
+    """(each step's next percept, the discount on that state's value)"""
     steps, limit = trials.steps, policy.spec.max_episode_steps
     carries_on = ~(
         steps.episode_end if "clock" in policy.config.policy.inputs else steps.terminated
@@ -138,7 +138,7 @@ def belief_rewards(
 
 
 def _reward_scale(policy: ContextPolicy) -> Float[Array, ""]:
-    """Their spread; or their size, while they have all been the same."""
+    """The rewards' standard deviation, or their magnitude while all have been equal."""
     moments = policy.normaliser.reward_moments
     size = jnp.abs(moments.mean[0])
     return jnp.where(moments.variance[0] > 0, jnp.maximum(moments.std[0], 0.1 * size), size + 1e-12)

@@ -28,7 +28,7 @@ Flags = Bool[Array, " trial"]
 
 @dataclass(frozen=True, kw_only=True)
 class VirtualConfig(ABC):
-    """A subclass says how imagined tasks are made."""
+    """Settings of virtual trials. A subclass defines how imagined tasks are sampled."""
 
     start_ratio: Fraction = 0.0
     """The share of trials that are virtual at the start."""
@@ -57,7 +57,7 @@ class VirtualConfig(ABC):
             raise UsageError("Virtual trials sample the latent. Set belief.latent to stochastic.")
 
     def sampler_state(self, policy: ContextPolicy, trials: int) -> PyTree:
-        """What imagined tasks are made from, at the start; a batch has so many `trials`."""
+        """The task sampler's initial state, for batches of this many `trials`."""
         return None
 
     def gathered(
@@ -80,7 +80,7 @@ class VirtualConfig(ABC):
     def latents(
         self, policy: ContextPolicy, memory: Memory, tasks: PyTree, noise: Array
     ) -> Latents:
-        """What each trial's next reward is decoded from."""
+        """The latent from which each trial's next reward is decoded."""
 
 
 class StepNoise(NamedTuple):
@@ -159,7 +159,7 @@ class VirtualLearner(OnPolicyLearner):
     def plan_virtual_trials(
         self, state: VirtualState, trials: Trials, behaviour: PPOPolicy, key: PRNGKeyArray
     ) -> tuple[VirtualState, Metrics]:
-        """Set the share of virtual trials in the next batch, and what their tasks are made from."""
+        """Update the task sampler, and set the share of virtual trials in the next batch."""
         if (virtual := state.virtual) is None:
             return state, {}
         metrics = {"virtual/ratio": virtual.ratio, "virtual/share": 1 - real_trials(trials).mean()}
@@ -197,7 +197,7 @@ def final_summaries(policy: Any, trials: Trials) -> Float[Array, "trial hidden"]
 
 
 def random_subsets(key: PRNGKeyArray, allowed: Bool[Array, "*batch n"], size: Any) -> Array:
-    """True at `size` of the allowed places along the last axis, or at all if there are fewer."""
+    """A mask of `size` random allowed entries along the last axis, or all if there are fewer."""
     scores = jnp.where(allowed, jax.random.uniform(key, allowed.shape), 2)
     return allowed & (scores.argsort(axis=-1).argsort(axis=-1) < size)
 

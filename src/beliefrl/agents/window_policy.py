@@ -98,7 +98,7 @@ class WindowPolicy(Policy):
 
 
 def _held_arrays(rows: Rows) -> Any:
-    """Without the empty ones, which an export could not hold."""
+    """The rows with each empty array replaced by None, since exports cannot hold those."""
     return Rows(*(jnp.asarray(leaf) if leaf.size else None for leaf in rows))  # type: ignore[arg-type]
 
 

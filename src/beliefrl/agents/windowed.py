@@ -97,7 +97,7 @@ class WindowedLearner(AnnealingLearner):
     def measure(
         self, state: WindowedState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[WindowedState, Metrics]:
-        """The loop's compiled update: only the scales and the schedule of the noise."""
+        """The loop's compiled update. It only moves the normalisers and the noise schedule."""
         encoder, steps, acting = state.networks.encoder, trials.steps, self.config.acting
         before, after = (
             encoder.plain(self.layout.vector(x, jnp))

@@ -205,7 +205,7 @@ class RewardDecoder(TransitionDecoder):
         steps: Transition,
         mask: Mask = None,
     ) -> Float[Array, "belief step"]:
-        """In the environment's own units."""
+        """Each step's expected reward under each latent, in the environment's units."""
         mean = self._mean(self._decode(model, latent, model.read(normaliser, steps), mask))
         mean = mean[:, self._head(steps)] if self.head_counts else mean
         if self.settings.reward == "squared":

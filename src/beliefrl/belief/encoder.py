@@ -89,14 +89,14 @@ def reward_delta(
 
 
 class Resumed(NamedTuple):
-    """A memory as each window of a continuing job found it."""
+    """The memory's state at the start of each window of a continuing job."""
 
     carry: PyTree
     summary: Hidden
     starts: Flags
     """Whether the window is its unit's first."""
     reward: Any
-    """The last one, standardised, if the memory reads the change in it."""
+    """The last reward, standardised, if the memory reads the change in reward."""
 
 
 class HistoryEncoder(Module):

@@ -97,7 +97,7 @@ class BeliefBatch:
     steps: Inputs
     """Normalised `state`, `action`, `reward`, `next_state`, `change`: (trial, step, width)."""
     weights: Float[Array, "trial #belief step"]
-    """What each step counts for each belief; 0 for padding."""
+    """The weight of each step in each belief's loss; 0 for padding."""
     transitions: Transition
     """The same steps in the environment's units."""
     trials: Trials
@@ -211,7 +211,7 @@ class BeliefModel(Module):
 
     @property
     def encoder(self) -> tuple[ObservationEncoder, HistoryEncoder, Posterior]:
-        """All but the loss terms: what acting needs."""
+        """The parts that acting needs: everything except the loss terms."""
         return self.observation_encoder, self.history, self.posterior
 
     def with_encoder(self, encoder: tuple[ObservationEncoder, HistoryEncoder, Posterior]) -> Self:

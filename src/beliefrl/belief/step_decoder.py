@@ -55,7 +55,7 @@ class StepDecoder(eqx.Module):
         return self.rest(relu(self.from_latent(latent)[..., None, :] + by_step))
 
     def mask(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array | None:
-        """Dropout for steps of this shape; None if it has none."""
+        """A dropout mask for steps of this shape; None without dropout."""
         if not self.dropout:
             return None
         kept = jax.random.uniform(key, (*shape, self.embedding.size)) >= self.dropout

@@ -11,7 +11,7 @@ from beliefrl.core.trials import at_times
 
 
 class Subsample(eqx.Module):
-    """Which of the terms of a sum are computed."""
+    """The indices of the sampled terms of a sum, and a mask of those that count."""
 
     position: Int[Array, "trial term"]
     counted: Bool[Array, "trial term"]

@@ -29,13 +29,13 @@ class Request(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """What chance gave one trial. Tasks are plain data."""
+    """The random draws behind one trial: its tasks, as plain data, and its seed."""
 
     task: Any
     seed: int | None = None
-    """That of its reset."""
+    """The seed that its environment was reset with."""
     changes: Sequence[tuple[int, Any]] = ()
-    """For each later task, the steps before it."""
+    """(steps so far, the new task) for each change of task within the trial."""
 
 
 class Collector(Protocol):
@@ -43,9 +43,9 @@ class Collector(Protocol):
 
     spec: Spec
     warnings: list[str]
-    """What looks wrong with the family, short of stopping a run."""
+    """Problems with the family that are not serious enough to stop a run."""
     caveats: list[str]
-    """Those among them that may make its trials unlike those of the user's own loop."""
+    """The warnings that mean its trials may differ from those of the user's own loop."""
     names: Names
     signature: list[float]
     """Numbers that change if the family's behaviour does; empty where there are none."""
@@ -53,7 +53,7 @@ class Collector(Protocol):
     def collect(self, policy: Policy, request: Request) -> Trials: ...
 
     def tasks_of(self, request: Request, trials: Trials) -> list[Drawn]:
-        """Of the batch that was collected last."""
+        """The draws behind each trial. Only valid for the batch that was collected last."""
 
     def label_with(self, labeller: Labeller) -> None:
         """From now on, `info["labels"]` has the labels from before and after each step."""

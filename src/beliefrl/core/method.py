@@ -116,7 +116,7 @@ class Learner(Protocol):
 
 
 class Traits(NamedTuple):
-    """What reports and warnings need to know about an agent. A learner may have it as `traits`."""
+    """Facts about an agent, for reports and warnings. A learner may expose them as `traits`."""
 
     remembers: bool = False
     """Whether the agent infers its task from its history."""
@@ -139,7 +139,7 @@ class LearnsFromLogs(Learner, Protocol):
 
 @runtime_checkable
 class JudgesTrials(Protocol):
-    """A learner with measures of its own for the trials of an evaluation."""
+    """A learner that adds metrics of its own to each evaluation."""
 
     def judge(self, state: PyTree, played: Trials, key: PRNGKeyArray) -> Metrics: ...
 
@@ -150,10 +150,10 @@ class ReplaysLogs(Protocol):
 
     @property
     def replays_from(self) -> int | None:
-        """The frames after which that is worth asking; None if the logs cannot support one."""
+        """The frame from which replays are meaningful; None if the logs cannot support them."""
 
     def replayed(self, state: PyTree, trials: Trials) -> tuple[Trials, Trials]:
-        """(the steps that were replayed, what the policy made of them by each of several models)"""
+        """(the logged steps, the policy's counterfactual steps under each of several models)"""
 
 
 @runtime_checkable
@@ -177,13 +177,13 @@ class HeedsLimits(Protocol):
     """A learner that can weigh the costs in `Trials.info` against the reward."""
 
     def under_limits(self, state: PyTree, rng: np.random.Generator) -> PyTree:
-        """The initial state, with what that needs."""
+        """The initial state, with a cost critic added."""
 
 
 @runtime_checkable
 class Imagines(Protocol):
     def imagination(self, state: PyTree) -> Imagination | None:
-        """What replaces rewards in some of the next trials of training."""
+        """The source of imagined rewards for the next batch; None if all trials are real."""
 
 
 @runtime_checkable
@@ -218,7 +218,7 @@ class Method:
     from_logs: bool = False
     """Whether it learns from logs. It then has `mixing` settings and a `LearnsFromLogs`."""
     reads_masks: bool = False
-    """Whether its policy keeps to `spec.mask`. If not, the observation comes without one."""
+    """Whether its policy obeys `spec.mask`. If not, observations come without a mask."""
     image_size: int = RunConfig.image_size
     """Its default for `run.image_size`, which is needed before the others can be derived."""
     untuned: Callable[[Spec], Settings] | None = None

@@ -42,7 +42,7 @@ class Policy(eqx.Module):
 
     @property
     def description(self) -> str:
-        """What decides its actions beside its arrays, for its hash."""
+        """Settings that affect its actions. They are hashed together with its arrays."""
         return ""
 
     @abstractmethod
@@ -93,12 +93,12 @@ class Branched(Protocol):
 
 
 def no_noise(policy: Policy) -> Float[Array, " noise"]:
-    """What makes one `act` deterministic."""
+    """Zero noise for one step, which makes `act` deterministic."""
     return jnp.zeros(jax.eval_shape(lambda: policy.noise(jax.random.key(0), ())).shape)
 
 
 def privileged(policy: Policy, task: Any, task_id: Any) -> dict[str, Any]:
-    """What the policy has asked to be told of its task, as fields of `Percept`."""
+    """The fields of `Percept` that reveal the task, as far as the policy asks for them."""
     known = {"task": task, "task_id": task_id}
     return {name: value for name, value in known.items() if name in policy.privileges}
 
@@ -111,7 +111,7 @@ class Imagination(eqx.Module):
 
     @abstractmethod
     def draw(self, policy: Policy, key: PRNGKeyArray, count: int, steps: int) -> tuple[Any, Any]:
-        """(what holds through the batch, noise with a first axis of time)"""
+        """(draws that are fixed for the batch, per-step noise with time as its first axis)"""
 
     @abstractmethod
     def rewards(

@@ -27,7 +27,7 @@ class Stream(IntEnum):
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
-    """Randomness that depends on nothing else, so a checkpoint has none to store."""
+    """A generator that depends only on its arguments, so checkpoints need not store it."""
     return np.random.default_rng([int(stream), index, seed])
 
 
@@ -40,10 +40,10 @@ def draw_key(rng: np.random.Generator) -> KeyData:
 
 
 def key_variant(key: Any, index: Any) -> Any:
-    """The data of another key for each index, and of the same one for 0."""
+    """Key data that differs for each index; index 0 leaves the key as it is."""
     return key ^ np.array([0, 1], np.uint32) * index
 
 
 def with_key_data(function: Callable[..., Any], place: int) -> Callable[..., Any]:
-    """The same function, taking `draw_key`'s data where it took a key."""
+    """Wraps `function` so that its argument at `place` is raw key data in place of a key."""
     return lambda *x: function(*x[:place], jax.random.wrap_key_data(x[place]), *x[place + 1 :])

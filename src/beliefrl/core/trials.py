@@ -44,7 +44,7 @@ class Trials(NamedTuple):
     """Position in the split's list of tasks; 0 where tasks are sampled."""
     info: dict[str, Float[Array, "trial time ..."]]
     extras: PyTree
-    """What the policy noted at each step for its own update."""
+    """Per-step outputs of the policy that its update needs, such as log probabilities."""
 
     @property
     def trial_end(self) -> Bool[Array, "trial time"]:
@@ -82,7 +82,7 @@ def zero_padding(valid: Bool[Array, "trial time"], tree: PyTree) -> PyTree:
 
 
 def with_length(trials: Trials, length: int) -> Trials:
-    """Cut or padded in time, which may follow more axes than one."""
+    """The trials, cut or padded to `length` steps. They may have several batch axes."""
     axis, missing = trials.valid.ndim - 1, length - trials.valid.shape[-1]
 
     def resize(leaf: Array) -> Array:
@@ -97,7 +97,7 @@ def with_length(trials: Trials, length: int) -> Trials:
 
 
 def loosely_padded(trials: Trials, limit: int) -> Trials:
-    """To one of a few lengths, for a compiled function that is called on many batches."""
+    """Padded to one of a few lengths, so that a jitted function rarely recompiles."""
     length = trials.valid.shape[1]
     return with_length(trials, min(limit, max(32, 1 << (length - 1).bit_length())))
 

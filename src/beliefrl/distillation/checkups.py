@@ -23,7 +23,7 @@ def local_errors(
     codes: Bool[Array, "trial place code"],
     key: PRNGKeyArray,
 ) -> Metrics:
-    """Of the student's transition and reward networks, in the environment's units."""
+    """Local losses and the value gap of the student's networks, in the environment's units."""
     size, moved = codes.shape[-1], ~visited.is_reset[:, :-1].ravel()
     code, following = (1.0 * x.reshape(-1, size) for x in (codes[:, :-1], codes[:, 1:]))
     choice = _chosen(student, code)

@@ -67,7 +67,7 @@ class Blueprint:
 
     @property
     def reward_range(self) -> tuple[float, float] | None:
-        """As declared, and widened to the 0 that is paid between episodes."""
+        """The declared range of rewards, widened to include the 0 between episodes."""
         declared = self.labels.reward_range or self.spec.reward_values or self.spec.reward_range
         return (min(0, *declared), max(0, *declared)) if declared else None
 
@@ -87,7 +87,7 @@ class Blueprint:
         return jnp.prod(1 - code[..., self.label_bits - 2 : self.label_bits], axis=-1)
 
     def visible(self, code: Code) -> Float[Array, "*batch visible"]:
-        """What the controller may read: it has to run without the user's label function."""
+        """The bits that the controller reads. It must run without the user's label function."""
         parts = [code[..., : len(self.labels.expressions)], code[..., self.label_bits :]]
         return jnp.concatenate(parts, axis=-1)
 
@@ -95,7 +95,7 @@ class Blueprint:
         return combinations(self.spec.action_categories)
 
     def choice_of(self, action: Float[Array, "batch action"]) -> Float[Array, "batch choice"]:
-        """For discrete actions."""
+        """The one-hot latent action of each discrete action."""
         return (action[:, None] == self.action_table()[None]).all(axis=-1).astype(jnp.float32)
 
 
@@ -113,7 +113,7 @@ class Controller(Policy, Module):
     """Encodes the state as a few bits and acts on those alone, so it can be model-checked."""
 
     tracker: ContextPolicy | None
-    """A teacher with memory. What it would act on, its belief included, is then the state."""
+    """A copy of a teacher with memory. Its policy inputs, belief included, are then the state."""
     moments: RunningMeanStd
     encoder: MLP
     chooser: MLP
@@ -277,7 +277,7 @@ class Controller(Policy, Module):
         return paths._replace(labels=paths.labels.at[..., -1].set(1 - paths.labels[..., -1]))
 
     def _frames(self, memory: Memory, observation: Array) -> Float[Array, "stack observation"]:
-        """An episode's first observation stands in for those before it."""
+        """The stack of observations. An episode's first one is repeated to fill it."""
         if memory.earlier is None:
             return observation[None]
         earlier = jnp.where(memory.running > 0, memory.earlier, observation[None])

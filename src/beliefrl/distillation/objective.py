@@ -33,7 +33,7 @@ class Loss(NamedTuple):
     total: Float[Array, ""]
     metrics: Metrics
     of_moves: Float[Array, " batch"]
-    """What loss priorities go by."""
+    """Each move's loss, for prioritised replay."""
 
 
 class Objective(ABC):
@@ -66,7 +66,7 @@ class Objective(ABC):
         """`policy_only` is for the phase in which the bits are frozen."""
 
     def first_turn(self) -> PyTree:
-        """The state of `learns` and `next_turn`."""
+        """The initial state of the schedule of which parts learn, for `learns`."""
         return None
 
     def learns(self, part: str, turn: PyTree, update: Array) -> ArrayLike:
@@ -81,14 +81,14 @@ class Objective(ABC):
         return {}
 
     def context(self, code: Code, choice: Choice) -> Float[Array, "batch context"]:
-        """What the transition and reward models are given."""
+        """The input of the transition and reward models."""
         return jnp.concatenate([2 * code - 1, choice * (self.latent.form == "mdp")], axis=-1)
 
     def reward_context(self, code: Code, choice: Choice, following: Code) -> Array:
         return jnp.concatenate([self.context(code, choice), 2 * following - 1], axis=-1)
 
     def reward_limits(self, student: Any) -> Limits:
-        """In the standardised units of the reward model."""
+        """The range that rewards are clipped to, standardised; None if they are not."""
         if not self.latent.clips_rewards:
             return None
         moments = student.reward_moments
@@ -100,7 +100,7 @@ class Objective(ABC):
         return -model["reward"].log_prob(context, reward[:, None], self.reward_limits(student))
 
     def expected_reward(self, student: Any, context: Array) -> Float[Array, "*batch"]:
-        """In the environment's units."""
+        """The reward model's mean, in the environment's units."""
         mean = student.model["reward"].mean(context, self.reward_limits(student))[..., 0]
         return student.reward_moments.mean[0] + student.reward_moments.std[0] * mean
 
@@ -121,12 +121,12 @@ class Objective(ABC):
 
 
 def bit_logits(controller: Controller, state: Array, labels: Array) -> Float[Array, "*batch bit"]:
-    """The reset state has no observation, and its learned bits are 0."""
+    """Logits of the learned bits. Those of the reset state are fixed to give 0."""
     return jnp.where(labels[..., -1:] > 0.5, -MOST_LOGIT, controller.logits(state, labels))
 
 
 def both_logits(controller: Controller, moves: Moves) -> Float[Array, "2 batch bit"]:
-    """Before and after each move."""
+    """`bit_logits` before and after each move."""
     states = jnp.stack([moves.origin.state, moves.next_state])
     return bit_logits(controller, states, jnp.stack([moves.origin.labels, moves.next_labels]))
 
@@ -147,7 +147,7 @@ def imitation_cost(controller: Controller, code: Code, advice: Array) -> Float[A
 
 
 def action_logits(model: Model, code: Code, origin: Paths) -> Float[Array, "2 batch choice"]:
-    """The action encoder's, for the teacher's action and for the executed one."""
+    """The action encoder's logits, for the teacher's action and for the executed one."""
     inputs = [jnp.concatenate([2 * code - 1, x], axis=-1) for x in (origin.advice, origin.action)]
     return model["action_encoder"](jnp.stack(inputs))
 

@@ -30,7 +30,7 @@ from beliefrl.verify.labels import Labels
 
 _REPLAY_BYTES = 2**26
 _DIGITS = (7, 6, 6, 6)
-"""For each entry of an action with one entry, two, and so on."""
+"""Bits for each action entry, where the action has one entry, two, three or four."""
 
 
 class Distillation(NamedTuple):

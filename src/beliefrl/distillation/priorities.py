@@ -33,7 +33,7 @@ class Priorities(NamedTuple):
     def draw(
         self, key: PRNGKeyArray, shape: tuple[int, int], exponent: float, correction: ArrayLike
     ) -> tuple[Int[Array, "update batch"], Float[Array, "update batch"]]:
-        """Places with p ~ priority^exponent, and the weights (batch's least p / p)^correction."""
+        """Indices with p ~ priority^exponent, and importance weights (least p / p)^correction."""
         size = (self.priority > 0).sum()
         if not exponent:
             return uniform_places(key, shape, size), jnp.ones(shape)

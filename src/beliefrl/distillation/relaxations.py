@@ -1,4 +1,4 @@
-"""Continuous stand-ins for bits and choices (Maddison, Mnih and Teh, 2017)."""
+"""Concrete relaxations of bits and choices (Maddison, Mnih and Teh, 2017)."""
 
 import math
 

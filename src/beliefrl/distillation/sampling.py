@@ -29,6 +29,8 @@ class Played(NamedTuple):
 
 
 class Sampler:
+    """Plays independent trials of a controller, and encodes their states as codes."""
+
     def __init__(
         self, collector: Collector, controller: Controller, split: Split, most: int
     ) -> None:
@@ -80,7 +82,7 @@ class Gallery:
             self._worst = _shown(played, int(returns.argmin()))
 
     def chosen(self, rates: Sequence[float]) -> dict[str, Shown]:
-        """By caption. A counterexample goes against the threshold, or else is the rarer outcome."""
+        """Trials by caption. Each goes against its threshold, or else has the rarer outcome."""
         assert self._worst is not None
         found = {}
         for index, (asked, rate) in enumerate(zip(self._properties, rates, strict=True)):

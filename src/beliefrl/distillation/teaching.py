@@ -120,7 +120,7 @@ def plan_distillation(
 
 
 def configured(config: Any, settings: Mapping[str, Any]) -> Any:
-    """Whoever sets something about learned bits gets learned bits, and their usual number."""
+    """`config` with `settings`. One that concerns learned bits turns quantisation off."""
     learning = {"latent.bits", "latent.stochastic_embedding", *section(settings, "imitation.")}
     asked = settings.get("latent.quantised", learning.isdisjoint(settings))
     if config.latent.quantised and not read_value("latent.quantised", asked, bool):
@@ -129,7 +129,7 @@ def configured(config: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def with_teacher(setup: Setup, teacher: Any, labels: Any) -> Setup:
-    """A reopened run that can go on training."""
+    """A reopened run with its teacher and labels attached, so that it can resume training."""
     facts = setup.record.distillation
     if not facts:
         if teacher is not None or labels is not None:
@@ -204,7 +204,7 @@ def _name(env: Any) -> str | None:
 
 
 def _as_taught(env: Env, name: str | None, teacher: Teacher, settings: Mapping[str, Any]) -> Env:
-    """With the settings that a teaching run had. Without memory, each episode is its own trial."""
+    """`env` with the teacher run's settings. Without memory, each episode is its own trial."""
     inherited = {}
     if teacher.record is not None and name is not None and teacher.record.env == name:
         inherited = dict(teacher.record.env_settings)

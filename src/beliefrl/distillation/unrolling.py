@@ -23,7 +23,7 @@ _MOST_STATES = 2**17
 def network_model(
     student: Student, objective: Objective, starts: Codes, reward_range: tuple[float, float]
 ) -> LatentModel:
-    """On the codes that can be reached from `starts`.
+    """The networks as a finite model, over the codes that can be reached from `starts`.
 
     The networks give every code some chance, so each row is the frequencies of a fixed number of
     draws. A certificate measures its losses against these rows, and so stays sound.

@@ -1,4 +1,4 @@
-"""The alarm: running means of the signs of a wrong model, against their usual extremes."""
+"""The alarm: running means of residual statistics (signs), against their usual extremes."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ Valid = Bool[np.ndarray, "trial time"]
 class Watch(NamedTuple):
     means: Float[Array, "rate sign"]
     surprise: Float[Array, "1"]
-    """The most so far in the trial, which may fade. Above 1, the alarm is on."""
+    """The highest score so far in the trial, which may decay. Above 1, the alarm is on."""
 
 
 class Alarm(NamedTuple):
@@ -54,7 +54,7 @@ class Alarm(NamedTuple):
 
 
 def fit_alarm(signs: Signs, valid: Valid) -> Alarm:
-    """Weighs the signs against each other. `with_threshold` must follow, on other trials."""
+    """Fits each sign's offset and scale. `with_threshold` must follow, on other trials."""
     offsets, highest = signs[valid].mean(axis=0), np.zeros(())
     for means, goes_on in zip(_means(signs - offsets), valid.T, strict=True):
         highest = np.maximum(highest, means * goes_on[:, None, None, None])

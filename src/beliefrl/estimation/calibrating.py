@@ -36,7 +36,7 @@ class Known(NamedTuple):
     valid: Bool[np.ndarray, "trial time"]
     tasks: list[Any]
     which: Int[np.ndarray, "trial time+1"]
-    """After so many steps, the task under which the last was taken."""
+    """After t steps, the index in `tasks` of the task in which the last step was taken."""
 
     @staticmethod
     def of(trials: Trials, drawn: list[Drawn], spec: Spec) -> "Known":
@@ -58,7 +58,7 @@ class Known(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """Not yet calibrated."""
+    """An estimator that is trained, but not yet calibrated."""
 
     estimator: Estimator
     facts: dict[str, Any]
@@ -198,7 +198,7 @@ def _scaled(scales: Normaliser, known: Known) -> Normaliser:
 def _calibration(
     readout: Readout, outputs: Any, valid: Any, truth: np.ndarray, stages: list[int]
 ) -> dict[str, Any]:
-    """By stage: how far to trust its outputs, and where the truth really falls among quantiles."""
+    """By stage: the best factor on the outputs, and the recalibrated quantile levels."""
     lengths, trusts, levels = valid.sum(axis=1), [], []
     for first, following in zip(stages, [*stages[1:], lengths.max() + 1], strict=True):
         times = np.unique(np.linspace(first, following - 1, _STEPS_A_STAGE).astype(int))

@@ -34,6 +34,8 @@ class Replayed(NamedTuple):
 
 
 class Estimator(NamedTuple):
+    """Estimates the task and raises the alarm, from the steps alone."""
+
     scales: Normaliser
     model: TaskModel
     alarm: Alarm
@@ -71,7 +73,7 @@ class Estimator(NamedTuple):
         return jnp.concatenate([watch.surprise, kept.steps, outputs])
 
     def replay(self, steps: Transition) -> Replayed:
-        """Of trials no longer than the horizon. In chunks of one shape, which compile once."""
+        """Runs on whole trials up to the horizon, in chunks of one shape that compile once."""
         count, length = steps.reward.shape
         shape, parts = (max(1, _CHUNK_STEPS // self.model.horizon), self.model.horizon), []
         for start in range(0, count, shape[0]):

@@ -23,7 +23,7 @@ _ROUND, _RATE, _ORTHOGONAL, _EARLY = 25, 4e-3, 1.5, 1.3
 
 
 class Targets(NamedTuple):
-    """What the model should say of each task. The real parameters' outputs come first."""
+    """The training targets for each task. The real parameters' outputs come first."""
 
     ranks: Float[Any, "*task real"]
     choices: Float[Any, "*task option"]
@@ -65,7 +65,7 @@ def fit(
 
 
 def _halved(weights: Array) -> Array:
-    """Matrices keep 16 bits, which a microcontroller has room for. Calibration comes after this."""
+    """Rounds matrices to float16, to fit a microcontroller. Calibration comes after this."""
     if weights.ndim < 2:
         return weights
     rounded = np.asarray(weights).astype(np.float16)
@@ -74,7 +74,7 @@ def _halved(weights: Array) -> Array:
 
 @cache
 def _round() -> Any:
-    """Its shapes do not depend on the number of trials, so the next run finds it compiled."""
+    """A compiled round of updates. Its shapes ignore the number of trials, so it caches well."""
 
     def descended(parts: Any, state: Any, scales: Any, priors: Any, batches: Any, rate: Any) -> Any:
         def loss(parts: Any, batch: Any) -> Any:

@@ -22,7 +22,7 @@ _RECENT_STEPS, _LOG_RATES, _TIME_CONSTANTS = 8, (-6, -1), 3
 
 
 class Evidence(NamedTuple):
-    """What is kept of a trial. Sums of weighted values give exact posteriors in simple cases."""
+    """The task model's memory. Sums of weighted values give exact posteriors in simple cases."""
 
     recent: Float[Array, "*batch recent"]
     sums: Float[Array, "*batch twice_pools"]
@@ -31,6 +31,8 @@ class Evidence(NamedTuple):
 
 
 class TaskModel(Module):
+    """A small GRU and gated sums over the trial, with heads for the task and the next step."""
+
     recent: GRU
     features: Linear
     to_pools: Linear
@@ -88,7 +90,7 @@ class TaskModel(Module):
         )
 
     def at(self, x: Float[Array, "trial time inputs"], times: Int[Array, "trial some"]) -> Evidence:
-        """`unroll` at some times only. Products are faster than picking, most of all backwards."""
+        """`unroll` at some times only. Products are faster than gathers, most of all backwards."""
         recent, ago = self.recent.unroll(x), times[..., None] - jnp.arange(x.shape[1])[None, None]
         added, last = self._added(x, recent), 1.0 * (ago == 1)
         sums = (1.0 * (ago > 0)) @ added if self.fading is None else last @ self._summed(added)

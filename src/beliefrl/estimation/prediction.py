@@ -12,7 +12,7 @@ from beliefrl.estimation.model import NEXT_COMPONENTS
 from beliefrl.nets.normaliser import Inputs, Normaliser
 
 _SHARPEST = 0.01
-"""In spreads of a change. A step without noise would otherwise draw all the fitting to itself."""
+"""The least predicted scale, standardised. Noiseless steps would otherwise dominate the loss."""
 _MOST_PAIRS = 64
 
 
@@ -45,7 +45,7 @@ class Prediction:
         return total / (len(self._scales.observation_categories) + 1)
 
     def signs(self, steps: Transition, fades: bool) -> Float[Array, "*batch sign"]:
-        """Numbers whose mean moves if the plant is not as the model has it."""
+        """Residual statistics, whose means shift if the plant differs from the model."""
         weights, came = self._weights, self._came
         mean, spread = (weights * self._means).sum(0), 1 / (weights / self._spreads).sum(0)
         # Where the truth fell in the prediction: uniform from -1 to 1, if the model is right.
@@ -89,6 +89,6 @@ def _of_choices(kinds: tuple[int, ...], logits: Array, seen: Inputs) -> tuple[Ar
 
 
 def _picked(x: Array, wanted: list[bool]) -> Array:
-    """Along the last axis. By slices, which an export can hold."""
+    """The wanted entries of the last axis. It uses slices, which an export can hold."""
     edges = np.flatnonzero(np.diff([False, *wanted, False])).reshape(-1, 2).tolist()
     return jnp.concatenate([x[..., start:stop] for start, stop in edges or [[0, 0]]], axis=-1)

@@ -83,6 +83,8 @@ class Controllers(Policy):
 
 
 class ControllersLearner:
+    """Trains one `SingleTask` learner for each task, by mapping its update over them."""
+
     def __init__(self, config: ControllersConfig, spec: Spec) -> None:
         self._config, self._tasks, run = config, spec.train_tasks or 1, config.run
         spec.require_one_task("collecting logs")

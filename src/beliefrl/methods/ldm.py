@@ -46,7 +46,7 @@ class LatentDynamicsMixture(VirtualLearner):
     def update(
         self, state: VirtualState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[VirtualState, Metrics]:
-        """Virtual `trials` were paid by the reward decoder, for blends of real ones' beliefs."""
+        """Virtual `trials` have decoded rewards, for blends of the real trials' latents."""
         (policy_key, belief_key), behaviour = jax.random.split(key), state.policy
         # 1. Improve the policy and its own memory by PPO, on real and virtual trials alike.
         imagined = with_imagined_rewards(trials)

@@ -85,7 +85,7 @@ class RecurrentOffPolicy(OnlineLearner):
         return state, metrics | remembered | learned
 
     def _improve_memory(self, state: Any, key: PRNGKeyArray) -> tuple[Any, Metrics]:
-        """Each step runs the memory along a few trials, and the critic's loss reaches it."""
+        """Gradient steps that unroll the memory on a few trials, and train it by the TD loss."""
         policy, config = state.policy, self.config.recurrent
 
         def loss(parts: Params, key: PRNGKeyArray, targets: Params) -> Any:
@@ -99,7 +99,7 @@ class RecurrentOffPolicy(OnlineLearner):
         return state.replace(belief_adam=moments), metrics
 
     def _improve_networks(self, state: Any, key: PRNGKeyArray) -> tuple[Any, Metrics]:
-        """Many cheap steps, on what the memory makes of many trials in one pass."""
+        """Many cheap gradient steps with the memory frozen, after one unroll on many trials."""
         (draw_key, loss_key), updates = jax.random.split(key), self.config.td.updates
         batches = self._draw(state, draw_key, self.config.replay.batch_trials, (updates,))
 

@@ -34,7 +34,7 @@ class HyperMLP(eqx.Module):
     """A tanh network with the parameters W e + b, for the context e (Beck et al., 2022)."""
 
     base: MLP
-    """b"""
+    """b, the weights for a context of zero."""
     generators: list[Float[Array, "inputs_plus_1 context outputs"]]
     """W, for each layer; the last row generates its bias."""
 

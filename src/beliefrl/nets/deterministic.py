@@ -1,4 +1,4 @@
-"""A deterministic actor and twin critics, each with its own reading of what is seen."""
+"""TD3's deterministic actor and twin critics, each with its own context encoder."""
 
 from typing import Any, ClassVar
 
@@ -56,7 +56,7 @@ class ContextEncoder(Module):
         self.size = size
 
     def summary(self, seen: EncodedWindow) -> dict[str, Vectors]:
-        """`sight`, `state` and `context`, as far as it has them."""
+        """Those that exist of `sight` (image features), `state` and `context`."""
         found = {} if seen.state is None else {"state": seen.state}
         if self.trunk is not None and seen.sight is not None:
             found["sight"] = self.trunk(seen.sight)

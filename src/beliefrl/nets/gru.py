@@ -13,7 +13,7 @@ from beliefrl.nets.layers import Linear, parameter, sigmoid
 from beliefrl.nets.sequences import Hidden, SequenceModel
 
 Gates = list[Hidden]
-"""The input's share of the reset, keep and new gates. Slices of one array would not vectorise."""
+"""Input projections of the reset, keep and new gates. Slices of one array would not vectorise."""
 
 
 class GRU(SequenceModel):

@@ -59,7 +59,7 @@ class KeyedMemory(eqx.Module):
 
     @property
     def size(self) -> int:
-        """The features that it recalls of each action."""
+        """The number of features that it recalls for each action."""
         own = (1 + _CHANNELS) * (2 if self._keys else 1) + self._entry_size
         return own + _CHANNELS * len(self._neighbours)
 
@@ -103,7 +103,7 @@ class KeyedMemory(eqx.Module):
         return jnp.concatenate([chosen, *(chosen * x for x in values)], axis=-1)
 
     def _features(self, anywhere: Array, here: Array | None, observation: Array) -> Slots:
-        """Sums become means that shrink to zero, beside the weight that the prior still has."""
+        """Each slot's means, shrunk towards zero, and the weight of that prior."""
         features = self._entries(observation)
         for sums in (anywhere,) if here is None else (here, anywhere):
             count, *rest = jnp.split(sums, _CHANNELS, axis=-1)
@@ -121,7 +121,7 @@ class KeyedMemory(eqx.Module):
         return [1.0 * (self._own(observation) == value) for value in range(self._entry_size)]
 
     def _own(self, observation: Array) -> Array:
-        """Without its action mask."""
+        """The observation without its action mask."""
         if (mask := self.spec.mask) is None:
             return observation
         return jnp.concatenate([observation[..., : mask.start], observation[..., mask.stop :]], -1)
@@ -139,14 +139,14 @@ class KeyedMemory(eqx.Module):
 
     @property
     def _entry_size(self) -> int:
-        """The values of an entry, where the observation has one for each action, as a board has."""
+        """The values that a square can take, if there is one square per action; else 0."""
         entries = self.spec.state_categories
         is_board = len(entries) == slot_count(self.spec) and self._states > MOST_SLOTS
         return entries[0] if is_board and len(set(entries)) == 1 else 0
 
     @property
     def _neighbours(self) -> list[Float[np.ndarray, "action action"]]:
-        """Where an action is several choices: those one off in one choice, and in two."""
+        """Adjacency matrices of joint actions that differ by 1 in one choice, and in two."""
         places = combinations(self.spec.action_categories)
         if places.shape[1] == 1:
             return []
@@ -183,7 +183,7 @@ def _keyed_sums(
 
 
 class SlotReader(eqx.Module):
-    """Scores each action from its own slots, in the light of the policy's other inputs."""
+    """Scores each action from its own slots, conditioned on the policy's other inputs."""
 
     of_slots: Float[Array, "feature width"]
     of_context: Linear

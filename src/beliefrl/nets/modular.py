@@ -95,7 +95,7 @@ def _by_module(
 
 
 def lowest(scores: Float[Array, " n"], count: int) -> Bool[Array, " n"]:
-    """Which are the `count` lowest; ties go to the earlier. It needs no sort, so it exports."""
+    """A mask of the `count` lowest scores, earlier ones first. It needs no sort, so it exports."""
     own, other = scores[:, None], scores[None]
     ahead = (other < own) | ((other == own) & np.tri(len(scores), k=-1, dtype=bool))
     return ahead.sum(axis=1, dtype=jnp.float32) < count

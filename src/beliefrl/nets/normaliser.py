@@ -107,7 +107,7 @@ class Normaliser(Module):
     observation_categories: tuple[int, ...] = eqx.field(static=True)
     action_categories: tuple[int, ...] = eqx.field(static=True)
     appended: int = eqx.field(static=True, default=0)
-    """The entries of an action mask that comes apart from the observation, and ends its vector."""
+    """The length of the action mask that is appended to the observation, if there is one."""
 
     @staticmethod
     def create(
@@ -139,7 +139,7 @@ class Normaliser(Module):
         return one_hot_features(observation, scaled, self.observation_categories)
 
     def next_observation(self, steps: Transition) -> Float[Array, "*batch size"]:
-        """With the mask from before the step: an agent in use learns the next only as it acts."""
+        """The next observation with the old mask: a deployed agent gets the new one in `act`."""
         if not (entries := self.appended):
             return steps.next_observation
         parts = steps.next_observation[..., :-entries], steps.observation[..., -entries:]
@@ -157,7 +157,7 @@ class Normaliser(Module):
         }
 
     def variances(self, name: str) -> Float[Array, " size"]:
-        """What undoes the scaling of a squared error in `change` or `next_state`."""
+        """Factors that put a squared error in `change` or `next_state` back in raw units."""
         if name == "change":
             return self.change_moments.variance
         pairs = zip(self.observation_moments.variance, self.observation_categories, strict=True)

@@ -1,4 +1,4 @@
-"""The networks of off-policy learning: action values, and the actor that climbs them."""
+"""The networks of off-policy learning: Q-networks, twin critics and SAC's actor."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""From a window to what actor and critic both read. Acting and replay share this code."""
+"""The encoder that TD3's actor and critic share, in acting and in replay."""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
@@ -150,7 +150,7 @@ class WindowEncoder(Module):
         return seen._replace(past_sight=sight.reshape(*images.shape[:2], -1))
 
     def _stacked(self, window: Window, row: int) -> Images:
-        """An episode's first image stands in for those before it."""
+        """The frame stack at `row`. An episode's first image is repeated to fill it."""
         assert self.pixels is not None
         images = [window.image[:, row]]
         for back in range(1, self.pixels.stack):

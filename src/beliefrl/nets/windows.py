@@ -1,4 +1,4 @@
-"""A trial as rows, and the latest rows as all that an agent with a fixed window knows.
+"""A trial stored as rows, and the fixed window of latest rows that a TD3 agent reads.
 
 Each decision is one row. An episode's final observation is one more, with no action or reward.
 """

@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The present values of all that changes over a run."""
+    """The current values of the schedules."""
 
     progress: ArrayLike
     """From 0 to 1. It sets the learning rate, and DQN's epsilon."""

@@ -1,4 +1,4 @@
-"""Rewards for exploring, which an agent learns from but never sees or is scored on."""
+"""Intrinsic rewards, which an agent learns from but never sees or is scored on."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -77,12 +77,12 @@ class BonusConfig:
 
 
 class Surprise(NamedTuple):
-    """What curiosity needs from an agent."""
+    """An agent's prediction errors, from which the curiosity bonus is computed."""
 
     errors: Mapping[str, Steps]
     """Each decoder's loss on each step, under the belief before it."""
     key_of: Callable[[Array], Array] | None = None
-    """Maps states to where their distances count; by default, a random network does."""
+    """Embeds states for measuring distances; by default a random network does that."""
 
 
 class IntrinsicReward(NamedTuple):
@@ -213,7 +213,7 @@ class Bonus(Module):
 def cell_hashes(
     normaliser: Normaliser, observation: Float[Array, "trial time size"], resolution: float
 ) -> UInt32[Array, "trial time"]:
-    """Equal for observations whose real numbers share cells so many standard deviations wide."""
+    """A hash of each observation, with real entries binned at `resolution` standard deviations."""
     real = np.array(normaliser.observation_categories) == 0
     cells = normaliser.observation_moments.standardise(observation) / resolution
     codes = jnp.where(real[None, None], jnp.floor(cells), observation)

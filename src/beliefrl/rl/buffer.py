@@ -12,7 +12,7 @@ from beliefrl.envs.spec import Spec
 
 
 class Buffer(NamedTuple):
-    """First in, first out, along the first axis of `rows`."""
+    """A ring buffer along the first axis of `rows`."""
 
     rows: PyTree
     cursor: Int[Array, ""]
@@ -27,7 +27,7 @@ class Buffer(NamedTuple):
         return Buffer.empty(blank_trials(spec, capacity, length))
 
     def lengthened(self, steps: int) -> "Buffer":
-        """With room for trials of so many steps. `add` makes it too, but is then compiled twice."""
+        """Padded to hold trials of `steps` steps. `add` can pad too, but then compiles twice."""
         if steps <= self.rows.valid.shape[-1]:
             return self
         return self._replace(rows=jax.device_put(with_length(jax.device_get(self.rows), steps)))
@@ -37,7 +37,7 @@ class Buffer(NamedTuple):
         return len(jax.tree.leaves(self.rows)[0])
 
     def places_for(self, kept: Bool[Array, " new"]) -> Int[Array, " new"]:
-        """Where `add` puts each row: past the end, if it is not kept or later ones displace it."""
+        """The index at which `add` writes each row; out of range for rows that it drops."""
         order = kept.cumsum()
         stays = kept & (order > order[-1] - self.capacity)
         return jnp.where(stays, (self.cursor + order - 1) % self.capacity, self.capacity)

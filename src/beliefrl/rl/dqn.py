@@ -49,7 +49,7 @@ class DQN(OneLossAlgorithm):
         return {"policy": ActionValues(rng, self.layers, inputs, self.counts)}
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:
-        """Whether to explore, and which action."""
+        """Two uniform numbers: whether to explore, and which random action to take."""
         draws, hold = jax.random.uniform(key, (*shape, 2)), self.config.hold
         return draws[..., np.arange(shape[-1]) // hold, :] if shape and hold > 1 else draws
 

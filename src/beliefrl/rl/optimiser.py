@@ -58,7 +58,7 @@ def adam_state(parts: PyTree, flat: bool = True) -> AdamState:
 def adam_step(
     adam: Adam, weights: PyTree, gradient: PyTree, state: AdamState, parts: Params | None = None
 ) -> tuple[PyTree, Any]:
-    """To be orthogonalised, `weights` must be the one vector of `parts`."""
+    """One Adam step. With `adam.orthogonal`, `weights` must be `parts` flattened to a vector."""
     direction, moved = optax.scale_by_adam(adam.momentum).update(gradient, state)
     if adam.orthogonal:
         direction = orthogonalised(cast(Array, direction), parts, adam.orthogonal)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 _NARROWEST, _WIDEST, _ROUNDS = 16, 64, 4
 _QUINTIC = (3.4445, -4.775, 2.0315)
-"""Jordan et al.'s. Each round moves the singular values towards 1."""
+"""Jordan et al.'s Newton-Schulz coefficients. Each round moves singular values towards 1."""
 
 
 def orthogonalised(step: Float[Array, " weight"], like: PyTree, size: float) -> Array:
@@ -36,7 +36,7 @@ def orthogonalised(step: Float[Array, " weight"], like: PyTree, size: float) -> 
 
 
 def _blocks(like: PyTree) -> list[Int[np.ndarray, "rows columns"]]:
-    """The places of their entries in the flat step. None has more rows than columns."""
+    """Each block's indices into the flat step, transposed if it has more rows than columns."""
     leaves, blocks = jax.tree.leaves(like), []
     for leaf, end in zip(leaves, itertools.accumulate(x.size for x in leaves), strict=True):
         if leaf.ndim == 2 and min(leaf.shape) >= _NARROWEST:

@@ -82,7 +82,7 @@ class PPOConfig:
 
 
 class Batch(NamedTuple):
-    """What PPO learns from. The first axis is the one that minibatches divide."""
+    """PPO's training data. Minibatches are taken along the first axis."""
 
     inputs: PyTree
     action: Float[Array, "*batch action"]
@@ -148,7 +148,7 @@ def estimate(
 def against_twins(
     advantage: Steps, valid: Bool[Array, "trial time"], explores: Bool[Array, "trial time"]
 ) -> Steps:
-    """Standardised advantages, less what a twin's share with them.
+    """Standardised advantages, with the twin trial's as a control variate.
 
     Luck, such as a jump of the set point, moves both alike, and the twin's does not depend on this
     action. So it is a baseline (Mao et al., 2019), here with the weight that leaves least variance.
@@ -179,7 +179,7 @@ def _lambda(config: PPOConfig, progress: ArrayLike) -> Any:
 
 
 def decoupled(batch: Batch, log_prob: Steps) -> Batch:
-    """For a batch that an earlier policy played; `log_prob` is under the present one.
+    """Decoupled PPO, for a batch from an earlier policy. `log_prob` is under the current one.
 
     The ratio is clipped around the present policy, and the advantages are weighted by how much
     more it likes their actions (Hilton, Cobbe and Schulman, 2022).

@@ -23,7 +23,7 @@ _STEP_SHARE, _NEAR, _STAY = 0.1, 0.03, 30
 
 
 class RareRewardBonus(Module):
-    """Until something pays, it pays for new states. Then it pays for being near those that paid.
+    """A count-based bonus until a reward is found, and then one for being near rewarded states.
 
     A trial is eventful if any of its rewards is not the usual one, or an episode of it terminates
     early. The bonus fades as the share of those rises from a quarter to a half, and never returns.
@@ -32,7 +32,7 @@ class RareRewardBonus(Module):
     """
 
     need: Float[Array, ""]
-    """From 1 down to 0."""
+    """The factor on the bonus, which only falls, from 1 to 0."""
     eventful: Float[Array, ""]
     """The recent share of eventful trials."""
     batches: Float[Array, ""]
@@ -70,7 +70,7 @@ class RareRewardBonus(Module):
         return updated, paid, {"bonus/need": updated.need}
 
     def after(self, normaliser: Normaliser, trials: Trials) -> Self:
-        """With a batch of new trials taken in."""
+        """The statistics after a new batch of trials."""
         return jax.lax.cond(self.need > 0, lambda: self._after(normaliser, trials), lambda: self)
 
     def paid(self, normaliser: Normaliser, trials: Trials, progress: ArrayLike) -> IntrinsicReward:
@@ -110,7 +110,7 @@ class RareRewardBonus(Module):
         )
 
     def _ends_early(self, trials: Trials) -> Bool[Array, "trial time"]:
-        """That tells trials apart only if steps cost or pay something."""
+        """Terminations. They count only with a reward, as they otherwise change no return."""
         steps = trials.steps
         return steps.terminated & (steps.reward != 0) & (self.spec.max_episode_steps > 1)
 

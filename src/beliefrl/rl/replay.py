@@ -20,7 +20,7 @@ class Stored(NamedTuple):
     depth: Int[np.ndarray, " row"]
     """Rows since its trial began."""
     terminal: Float[np.ndarray, " row"]
-    """1 for a final observation after which nothing follows."""
+    """1 for the final observation of a terminated episode."""
     bonus: Float[np.ndarray, " row"] | None
     """The exploration bonus, kept apart since a context must read the reward alone."""
 
@@ -59,7 +59,7 @@ class Replay:
         return jax.tree.map(lambda leaf: leaf.take(places, axis=0, mode="wrap"), self._stored)
 
     def draw(self, rng: np.random.Generator, shape: Any, latest: int | None = None) -> Places:
-        """Uniformly among the decisions whose windows are whole, or among the `latest` rows."""
+        """Uniform draws of decisions with complete windows, within the `latest` rows if given."""
         first = self.oldest + self.layout.lookback * (self.oldest > 0)
         first = max(first, self.added - (latest or self.added))
         places = rng.integers(first, self.added, shape)

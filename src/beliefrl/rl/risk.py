@@ -20,7 +20,7 @@ _LAMBDA, _MOST_LOG = 0.8, 15
 
 
 class RiskCritic(Module):
-    """The log of the discounted cost, fitted by Poisson's loss, which resolves small chances."""
+    """Predicts the log of the discounted cost. Its Poisson loss resolves small probabilities."""
 
     network: MLP
     adam: AdamState
@@ -32,7 +32,7 @@ class RiskCritic(Module):
     def advantages(
         self, x: Float[Array, "trial time inputs"], trials: Trials, discount: float, goes_on: bool
     ) -> tuple[Self, Steps]:
-        """The critic after this batch, and what to take off standardised advantages.
+        """(the updated critic, the cost advantages to subtract from standardised advantages)
 
         `goes_on` says that the plant runs on after a trial's last step, unless that terminated it.
         """

@@ -72,7 +72,7 @@ class TD3State(Module):
 
 
 class Proximal(NamedTuple):
-    """What adaptation makes of both losses: mean_i(weight_i L_i) + pull |theta - anchor|^2."""
+    """In adaptation, each loss becomes mean_i(weight_i L_i) + pull |theta - anchor|^2."""
 
     weights: Float[Array, " batch"]
     pull: Float[Array, ""]
@@ -147,7 +147,7 @@ class TD3(Algorithm):
     def actor_value(
         self, critic: Critic, seen: EncodedWindow, mean: Action, noise: Action, now: Stage
     ) -> Float[Array, " batch"]:
-        """What the actor climbs."""
+        """The value that the actor maximises."""
         return critic(seen, mean)[0]
 
     def target(
@@ -170,7 +170,7 @@ class TD3(Algorithm):
         key: PRNGKeyArray,
         now: Stage,
     ) -> tuple[TD3State, EncodedWindow, Metrics]:
-        """Also returns the batch as it was encoded before the step."""
+        """One step on the TD error. Also returns the batch as encoded before that step."""
 
         def loss(parts: Any) -> tuple[Array, Any]:
             seen = state.encoder.replace(convolutions=parts[1])(batch.inputs, key)
@@ -221,7 +221,7 @@ def fresh_moments(encoder: WindowEncoder, actor: Actor, critic: Critic) -> list[
 
 
 def perturbed(mean: Action, noise: Action, most: float) -> Action:
-    """Within the bounds, but with the gradient that it would have without them."""
+    """`mean` plus clipped noise, clipped to the bounds with a straight-through gradient."""
     action = mean + jnp.clip(noise, -most, most)
     return action + stop_gradient(jnp.clip(action, -_BOUND, _BOUND) - action)
 

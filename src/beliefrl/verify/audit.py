@@ -23,7 +23,7 @@ _PILOT_RISK = 1e-3
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
-    """All that must be fixed before the first fresh trial."""
+    """The terms of a certificate, which must be fixed before the first fresh trial."""
 
     properties: Sequence[Property]
     label_names: Sequence[str]
@@ -40,7 +40,7 @@ class Terms:
 
     @property
     def other_risk(self) -> float:
-        """Of each one-sided limit: two for the return, three for the losses, three for bounds."""
+        """The risk of each one-sided limit: two on the return, three on losses, three on bounds."""
         share = 1 - _PROPERTIES_SHARE * bool(self.properties)
         return (1 - self.confidence) * share / _OTHER_LIMITS
 
@@ -50,14 +50,14 @@ class Terms:
         return np.array(decided, bool).reshape(-1, len(walks.lengths))
 
     def trials_needed(self, pilot: Sequence[Walks]) -> int:
-        """For the precision, at the least favourable rates that the pilot's trials allow."""
+        """Trials needed for the precision, at the worst rates that the pilot's trials allow."""
         outcomes = np.concatenate([*map(self.outcomes, pilot)], axis=1)
         rates = (np.clip(0.5, *clopper_pearson(x.sum(), len(x), _PILOT_RISK)) for x in outcomes)
         return max((samples_for(self.precision, x, self.property_risk) for x in rates), default=0)
 
 
 class Audit:
-    """A state that the model lacks counts as one that pays 0 and leads nowhere that occurs."""
+    """Measures a model on real trials. A state that it lacks pays 0 and predicts nothing."""
 
     def __init__(self, model: LatentModel, terms: Terms) -> None:
         self._model, self._terms = model, terms

@@ -9,7 +9,7 @@ from beliefrl.text import aligned
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
-    """The real value lies between `low` and `high`. `latent` is only the model's opinion."""
+    """The real value lies between `low` and `high`. `latent` is the model's estimate of it."""
 
     formula: str
     latent: float | None
@@ -20,13 +20,13 @@ class Claim:
     verdict: str | None = None
     """For a property with a threshold: holds, fails or undecided."""
     episodes_to_decide: int | None = None
-    """For an undecided one, at the observed rate; None if no number would do."""
+    """Episodes that would decide it at the observed rate; None if decided, or if none would."""
     episodes_needed: int | None = None
-    """For an interval as narrow as the certificate's `precision`, at the observed rate."""
+    """Episodes for an interval as narrow as the certificate's `precision`, at the observed rate."""
     region: str | None = None
     """The tasks that it is about; None for the whole family."""
     episodes: int | None = None
-    """Those that it rests on, where that may be fewer than the certificate's."""
+    """The episodes behind this claim, which may be fewer than the certificate's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Bound:
     name: str
     value: float
     trivial: float
-    """What holds for any model at all."""
+    """The bound that holds for any model."""
     vacuous: bool
 
 
@@ -100,7 +100,7 @@ def certificate_of(content: dict[str, Any]) -> Certificate:
 
 
 def grounds(certificate: Certificate) -> dict[str, list[str]]:
-    """What it rests on, by title."""
+    """The certificate's environment, checks and assumptions, as lines by title."""
     lists = {
         "Played on": [f"{name}: {text}" for name, text in certificate.played_on.items()],
         "Checked": [*certificate.checks],
@@ -126,7 +126,7 @@ def about_model(certificate: Certificate) -> str:
 
 
 def tables(certificate: Certificate) -> list[list[tuple[str, ...]]]:
-    """Each starts with its header."""
+    """The tables of claims, losses and bounds. Each starts with its header row."""
     if certificate.reward_loss is None or certificate.transition_loss is None:
         return [_without_a_model(certificate)]
     claims = [
@@ -177,6 +177,6 @@ def _without_a_model(certificate: Certificate) -> list[tuple[str, ...]]:
 
 
 def _rounded(limit: float, direction: int) -> str:
-    """To five digits and outwards, so that a printed limit is as sound as the exact one."""
+    """Rounded outwards to five digits, so that a printed limit is as sound as the exact one."""
     context = Context(prec=5, rounding=ROUND_CEILING if direction > 0 else ROUND_FLOOR)
     return f"{float(context.create_decimal(repr(limit))):.5g}"

@@ -12,7 +12,7 @@ MOST_SAMPLES = 10**12
 
 
 def clopper_pearson(hits: float, count: int, risk: float) -> tuple[float, float]:
-    """Holds a probability except with the chance `risk`."""
+    """The exact two-sided interval for a probability, at confidence 1 - `risk`."""
     low = betaincinv(hits, count - hits + 1, risk / 2) if hits > 0 else 0
     high = betaincinv(hits + 1, count - hits, 1 - risk / 2) if hits < count else 1
     return float(low), float(high)
@@ -21,7 +21,7 @@ def clopper_pearson(hits: float, count: int, risk: float) -> tuple[float, float]
 def bernstein(
     samples: Float[np.ndarray, " sample"], least: float, most: float, risk: float
 ) -> tuple[float, float]:
-    """Each limit holds the mean except with the chance `risk` (Maurer and Pontil, 2009)."""
+    """Empirical Bernstein bounds on a mean; each fails with `risk` (Maurer and Pontil, 2009)."""
     count, log = len(samples), math.log(2 / risk)
     margin = math.sqrt(2 * samples.var(ddof=1) * log / count)
     margin += 7 * (most - least) * log / (3 * (count - 1))
@@ -29,12 +29,12 @@ def bernstein(
 
 
 def samples_for(width: float, probability: float, risk: float) -> int:
-    """The fewest whose Clopper-Pearson interval is this narrow, if they hit at that rate."""
+    """The fewest samples for a Clopper-Pearson interval this narrow, at this hit rate."""
     return samples_until(lambda low, high: high - low <= width, probability, risk)
 
 
 def samples_until(suits: Callable[[float, float], bool], probability: float, risk: float) -> int:
-    """The fewest whose interval suits, up to `MOST_SAMPLES`."""
+    """The fewest samples whose interval satisfies `suits`, up to `MOST_SAMPLES`."""
 
     def enough(count: int) -> bool:
         return count >= MOST_SAMPLES or suits(*clopper_pearson(probability * count, count, risk))

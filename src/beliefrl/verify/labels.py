@@ -32,7 +32,7 @@ LabelSource = Callable[..., Any] | Mapping[str, Any] | str | os.PathLike[str]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Labels:
-    """Plain data, so that a run can store it."""
+    """The labels' definitions, as plain data that a run can store."""
 
     definitions: dict[str, str] = field(default_factory=dict)
     """Named quantities that later expressions may use."""
@@ -70,7 +70,7 @@ class Labels:
         return self.definitions | self.expressions | dict.fromkeys(self.function_names, called)
 
     def as_source(self) -> dict[str, Any]:
-        """What `read_labels` makes these from again."""
+        """A table from which `read_labels` rebuilds these, apart from `return_range`."""
         if self.function_names and self.function is None:
             raise UsageError(
                 "This run's label function was given in Python. Give it again with labels= or "
@@ -126,7 +126,7 @@ def shipped_labels() -> dict[str, Any]:
 
 
 def read_labels(source: LabelSource) -> tuple[Labels, Callable[..., Any] | None]:
-    """Also returns the function, if there is one. Its names are not yet known."""
+    """(the labels, any label function). `checked_labels` adds the function's names."""
     if callable(source):
         return Labels(), source
     if isinstance(source, Mapping):

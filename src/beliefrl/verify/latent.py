@@ -32,7 +32,7 @@ def reset_after(codes: Codes, labels: int) -> Codes:
 
 
 class Walks(NamedTuple):
-    """Each trial's states, and then its reset state up to the last place."""
+    """Each trial's sequence of codes, padded with its reset state."""
 
     codes: Int[np.ndarray, "trial place"]
     rewards: Float[np.ndarray, "trial place"]
@@ -42,7 +42,7 @@ class Walks(NamedTuple):
 
     @staticmethod
     def of(codes: Codes, rewards: np.ndarray, labels: int) -> "Walks":
-        """From codes in which the reset state has only its own bit."""
+        """Built from codes whose reset state has only the `reset` bit set."""
         over = (codes >> labels - 1 & 1).astype(bool)
         lengths = (~over).sum(axis=1)
         last = np.take_along_axis(codes, lengths[:, None] - 1, axis=1)
@@ -63,7 +63,7 @@ class Walks(NamedTuple):
         return lfilter([1], [1, -discount], self.rewards[:, ::-1])[:, ::-1]
 
     def pasts(self, labels: int, remembered: bool) -> Int[np.ndarray, "trial place"]:
-        """The step, above one bit for each label that has changed so far; 0 in a reset state."""
+        """The step count, packed above a bit for each label that has changed; 0 after reset."""
         own = self.codes & (1 << labels - 2) - 1
         changed = np.bitwise_or.accumulate(own ^ own[:, :1], axis=1)
         return (np.arange(own.shape[1]) << labels - 2 | changed) * (self.playing & remembered)
@@ -85,7 +85,7 @@ class LatentModel:
     """The same states with all latent actions, where those are known."""
 
     def states_of(self, walks: Walks) -> Int[np.ndarray, "trial place"]:
-        """-1 where the model has no such state."""
+        """The model's state at each place, or -1 where it has none."""
         pasts = walks.pasts(len(self.chain.labels), self.remembered)
         tables = np.unique(self.codes), np.unique(self.pasts)
         keys = _keys(self.codes, self.pasts, *tables)

@@ -55,12 +55,12 @@ class Property(NamedTuple):
         return "holds" if all(met) else "undecided" if any(met) else "fails"
 
     def episodes_to_decide(self, rate: float, risk: float) -> int | None:
-        """If they satisfy it at `rate`. None where that is the threshold itself."""
+        """Episodes needed for a verdict if they satisfy it at `rate`; None at the threshold."""
         count = samples_until(lambda *limits: self.verdict(*limits) != "undecided", rate, risk)
         return count if count < MOST_SAMPLES else None
 
     def after_init(self) -> str:
-        """For a model with one extra state, "init", before the start; not negated."""
+        """The formula, not negated, for a model with an extra first state, `init`."""
         bound = "" if self.last is None else f"[{self.first + 1},{self.last + 1}]"
         hold, target = _written(self.hold), _written(self.target)
         return f'P=? [("init" | {hold}) U{bound} (!"init" & {target})]'

@@ -40,7 +40,7 @@ class Ranges(NamedTuple):
         return max(float(extremes.min()), low), min(float(extremes.max()), high)
 
     def imposed(self, walks: Walks) -> tuple[Walks, int]:
-        """Also returns how many rewards were clipped."""
+        """(the walks with clipped rewards, how many were clipped). A declared range must hold."""
         clipped = np.where(walks.paid, np.clip(walks.rewards, *self.rewards), 0)
         outside, totals = clipped != walks.rewards, clipped.sum(axis=1)
         if outside.any() and not self.clips:

@@ -17,7 +17,7 @@ _FIRST_LOOK, _TINY = 16, 1e-15
 
 
 def anytime_interval(hits: int, count: int, risk: float) -> tuple[float, float]:
-    """Holds a probability at every count at once, except with the chance `risk` (Robbins, 1970).
+    """A confidence sequence: valid at all counts at once, except with `risk` (Robbins, 1970).
 
     It has each p for which the likelihood, averaged over Jeffreys' prior, is less than 1 / risk
     times that of p. Under the true p that ratio is a martingale, and Ville's inequality bounds it.
@@ -38,7 +38,7 @@ def anytime_interval(hits: int, count: int, risk: float) -> tuple[float, float]:
 
 @dataclass
 class Tally:
-    """One property, on all trials or on those of a region."""
+    """The running count and interval of one property, on all trials or on a region's."""
 
     asked: Property
     region: str | None
@@ -80,7 +80,7 @@ class Tally:
 def mean_return(
     returns: Float[np.ndarray, " trial"], ends: Sequence[float], risk: float, formula: str
 ) -> Claim:
-    """From the first 16, 32, 64 or more. Each such count has its own share of the risk."""
+    """From the first 16, 32, 64, ... returns. Each such count has its own share of the risk."""
     look = max(0, int(math.log2(len(returns) / _FIRST_LOOK)))
     first = returns[: _FIRST_LOOK << look]
     low, high = ends

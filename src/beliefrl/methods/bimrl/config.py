@@ -41,7 +41,7 @@ class BranchConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class BIMRLConfig(OnPolicyConfig):
-    """All four are off by default."""
+    """Adds BIMRL's four sections, which are all off by default."""
 
     core: CoreConfig = field(default_factory=CoreConfig)
     recall: RecallConfig = field(default_factory=RecallConfig)

@@ -125,7 +125,7 @@ class LookaheadConfig:
 
 
 class Future(NamedTuple):
-    """Chosen steps of each trial, moved on by one offset."""
+    """The steps that lie a fixed offset after the sampled steps of each trial."""
 
     steps: Transition
     features: StepFeatures

@@ -32,7 +32,7 @@ class CoreState(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What the memory's read of one step attended to."""
+    """The attention weights of one read, on the slots and on the two stores."""
 
     slots: Float[Array, " slot"]
     stores: Float[Array, "2"]
@@ -210,7 +210,7 @@ class BIMRLPolicy(PPOPolicy):
         return jax.vmap(along)(trials.steps)
 
     def level_inputs(self, name: LevelName, trials: Trials) -> tuple[Array, Array | None]:
-        """(a level's embedded steps, the level above it), from the notes of acting."""
+        """(a level's embedded steps, the states of the level above), from `trials.extras`."""
         noted, features = trials.extras.memory, self.normaliser.of_steps(trials.steps)
         belief = _next(self.belief_vector(noted))
         x = self.levels[name].embed(features, trials.steps.episode_end, belief)

@@ -63,7 +63,7 @@ class RecallConfig:
 
 
 class Slots(NamedTuple):
-    """What steps write. The last two are for the Hebbian store."""
+    """The keys and values that steps write. The last two fields are for the Hebbian store."""
 
     key: Float[Array, "*slot key"]
     value: Float[Array, "*slot value"]
@@ -72,7 +72,7 @@ class Slots(NamedTuple):
 
 
 class Cues(NamedTuple):
-    """What steps ask with."""
+    """The queries to the two stores."""
 
     episodic: Float[Array, "*batch head key"]
     hebbian: Float[Array, "*batch key"] | None
@@ -96,7 +96,7 @@ class Hebbian(eqx.Module):
 
 
 class Recall(eqx.Module):
-    """A step reads, then the level moves, then the step is written."""
+    """The episodic and Hebbian stores. Each step reads them, updates the level, and writes."""
 
     address: Embedding
     to_key: Linear
@@ -187,7 +187,7 @@ class Recall(eqx.Module):
     def write(
         self, stores: Stores, new: Slots, used: Float[Array, " slot"], ended: Bool[Array, ""]
     ) -> Stores:
-        """An agent that outlasts its episode writes no more."""
+        """Fills the next slot, if any is left. At an episode's end, consolidates and empties."""
         index = jnp.arange(self.capacity, dtype=np.float32)
         here = (index == stores.count)[:, None]
         slots = jax.tree.map(lambda old, x: jnp.where(here, x[None], old), stores.slots, new)
@@ -205,7 +205,7 @@ class Recall(eqx.Module):
         usage: Float[Array, " slot"],
         filled: Bool[Array, " slot"],
     ) -> Weights:
-        """Take in the slots that were read most for their age."""
+        """Writes the slots with the most attention per step of age into the Hebbian weights."""
         assert self.hebbian and slots.lasting_key is not None and slots.lasting_value is not None
         age = filled.sum(dtype=jnp.float32) - np.arange(len(usage), dtype=np.float32)
         score = jnp.where(filled, usage / jnp.maximum(age, 1), -1)

@@ -1,4 +1,4 @@
-"""The agent where logs with no dither show a PID: that very controller."""
+"""The agent for logs of a PID with no dither: a copy of that PID."""
 
 from typing import Any, NamedTuple
 

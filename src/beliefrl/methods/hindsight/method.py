@@ -37,7 +37,7 @@ from beliefrl.settings.tree import NOT_A_SETTING
 from beliefrl.settings.values import Count, Fraction, Frames, NonNegative, Positive, Rare
 
 _WINDOWS = 2
-"""A continuing agent plays this many in a row, so that it learns what follows its first one."""
+"""Windows of a continuing job in one trial, so that the agent learns to run past the first."""
 _MOST_GUIDED = 8
 _OVERSHOOT = 0.01
 
@@ -124,7 +124,7 @@ class HindsightState(Module):
 
 
 class Hindsight(AgentLearner):
-    """For the logs of one controller, which show little beside what that controller does."""
+    """Offline RL from one controller's logs: fit a model, imitate, then improve in replays."""
 
     @property
     def traits(self) -> Traits:

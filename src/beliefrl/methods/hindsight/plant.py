@@ -1,4 +1,4 @@
-"""A model of how each logged unit answers to its actions, and of what a step pays.
+"""Models of each logged unit's dynamics and of its reward.
 
 Each is a regression y = m(x) + Phi(x) z + noise, whose networks are shared by all units. The latent
 z is one unit's own. Given a stretch of its log, z has a Gaussian posterior in closed form (Harrison
@@ -22,7 +22,7 @@ from beliefrl.settings.values import Count, Frames, Natural, Positive, Range, Ra
 
 _RIDGE, _ROUNDING = 1e-4, 4e-6
 _DEGREES = 4.0
-"""Of the Student-t likelihood, with which an odd stretch cannot outweigh the others."""
+"""Degrees of freedom of the Student-t likelihood, which limits the weight of outliers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Whitening(NamedTuple):
 
     @staticmethod
     def of(rows: Float[Array, "row size"], counts: Bool[Array, " row"]) -> "Whitening":
-        """Constant columns become zeros."""
+        """Fitted to the rows where `counts` holds. Constant columns map to zero."""
         first, mask = rows[counts.argmax()][None], counts[:, None]
         mean = first + (rows - first).mean(axis=0, where=mask, keepdims=True)
         centred = jnp.where(mask, rows - mean, 0) / jnp.sqrt(counts.sum())
@@ -79,7 +79,7 @@ class Whitening(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """All that a regression takes from the first batch: a least-squares fit, and its units."""
+    """A least-squares fit to the first batch, and the whitening of its inputs and residuals."""
 
     inputs: Whitening
     slopes: Float[Array, "inputs outputs"]
@@ -118,7 +118,7 @@ class Fit(NamedTuple):
 
 
 class Regression(Module):
-    """Works in the units of its `Scales`."""
+    """y = m(x) + Phi(x) z, on inputs and residuals that `Scales` has whitened."""
 
     linear: Float[Array, "inputs terms"]
     network: MLP
@@ -221,7 +221,7 @@ class Plant(Module):
         return self._kept if self.config.reads_replayed else self._kept[: len(self.predicted)]
 
     def lag(self, steps: Transition) -> Float[Array, "*batch lag"]:
-        """What a step leaves for later ones to read. Its last entry marks that there was one."""
+        """A step as history for later ones: its change, its action, and a 1 that padding lacks."""
         change = (steps.next_observation - steps.observation)[..., self._read]
         return jnp.concatenate([change, steps.action, jnp.ones_like(change[..., :1])], axis=-1)
 
@@ -234,7 +234,7 @@ class Plant(Module):
         return jnp.where(same[..., None], self.lag(steps)[:, earlier.clip(0)], 0)
 
     def dynamics_inputs(self, steps: Transition, past: Float[Array, "*batch past lag"]) -> Array:
-        """Of the next observation it reads only the replayed entries."""
+        """The dynamics model's inputs. Of the next observation, only replayed entries count."""
         replayed = np.array(self.config.replayed, int)
         outside = (steps.next_observation - steps.observation)[..., replayed]
         flat = past.reshape(*past.shape[:-2], -1)
@@ -266,7 +266,7 @@ class Plant(Module):
         return self.replace(dynamics_scales=dynamics, reward_scales=reward, spreading=spreading)
 
     def fits(self, member: Member, steps: Transition, pasts: Array, counts: Array) -> list[Fit]:
-        """Those of the dynamics, and of the reward."""
+        """The posteriors of the dynamics model and of the reward model."""
         scales = (self.dynamics_scales, self.reward_scales)
         parts = zip(member, scales, self.problems(steps, pasts), strict=True)
         return [model.fit(*units.scaled(*problem), counts) for model, units, problem in parts]

@@ -17,7 +17,7 @@ from beliefrl.core.trials import Transition, Trials, swapped
 from beliefrl.methods.hindsight.plant import Member, Plant
 
 _FARTHEST = 8.0
-"""From the log, in standard deviations. It keeps the numbers of an unstable loop finite."""
+"""The most that a replay may leave the log, in standard deviations, so that it stays finite."""
 _STEEPEST = 0.3
 
 
@@ -28,13 +28,13 @@ class Stretches(NamedTuple):
 
     @staticmethod
     def of(plant: Plant, trials: Trials, continuing: bool) -> "Stretches":
-        """A running plant has a past, so there the first steps serve only as that."""
+        """In a continuing job, the first `lags` steps serve only as the model's history."""
         whole = Stretches(trials.steps, plant.pasts(trials.steps), trials.valid)
         return jax.tree.map(lambda x: x[:, plant.config.lags * continuing :], whole)
 
     @property
     def size(self) -> Array:
-        """At least 1, though short stretches may have no step left."""
+        """The number of valid steps, or 1 if there are none."""
         return jnp.maximum(self.valid.sum(), 1)
 
     def mean(self, values: Float[Array, "trial time"]) -> Array:
@@ -55,7 +55,7 @@ def replay(
     key: PRNGKeyArray | None,
     mismatch: float = 0.0,
 ) -> Replayed:
-    """With a key, each unit is drawn from its posterior, and else it is the likeliest one."""
+    """A counterfactual rollout. Each unit's latent is sampled with a key, and else the mean."""
     fits = plant.fits(member, *logged)
     unit, payer = (fit.mean for fit in fits)
     gain, offset = (jnp.zeros_like(logged.steps.action[:, 0]),) * 2
@@ -105,7 +105,7 @@ def replay(
 
 @jax.custom_vjp
 def _tamed(x: Array) -> Array:
-    """Its gradient is clipped, since that of an unstable loop grows without bound."""
+    """The identity with a clipped gradient, since an unstable loop's grows without bound."""
     return x
 
 

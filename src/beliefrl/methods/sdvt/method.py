@@ -36,7 +36,7 @@ class SubtaskDecomposition(VirtualLearner):
     def update(
         self, state: VirtualState, trials: Trials, key: PRNGKeyArray
     ) -> tuple[VirtualState, Metrics]:
-        """Virtual `trials` were paid by the decoder, for made-up compositions of subtasks."""
+        """Virtual `trials` have decoded rewards, for sampled compositions of subtasks."""
         (policy_key, belief_key), behaviour = jax.random.split(key), state.policy
         # 1. Improve the policy by PPO on belief and composition, in real and virtual trials.
         imagined = with_imagined_rewards(trials)
