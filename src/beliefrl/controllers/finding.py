@@ -101,6 +101,14 @@ def find_controller(given: Any, role: str) -> Controller:
     return Controller(name, fingerprint, lambda spec: _called(read(path, spec), spec, role))
 
 
+def is_single_episode_export(given: Any) -> bool:
+    """Whether it is the export of an agent whose trials had one episode."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    path = Path(given).expanduser()
+    return (path / _EXPORT).is_file() and _export_facts(path).get("job", {}).get("episodes") == 1
+
+
 def of_stored(
     path: Path, make: Make, fingerprint: str, role: str, *own: spaces.Space
 ) -> Controller:
@@ -134,24 +142,27 @@ def _of_run(path: Path, role: str) -> Controller:
     return Controller(str(path), policy_hash(policy), fitted)
 
 
-def _of_export(path: Path, role: str) -> Controller:
-    """ONNX is played by our own runner, so none of the folder's code is executed. C is compiled."""
+def _export_facts(path: Path) -> dict[str, Any]:
     import_extra("onnxruntime", "onnx")
     from beliefrl.deploy import export_runner
 
-    facts = read_versioned(path / _EXPORT, export_runner.EXPORT_VERSION)
+    return read_versioned(path / _EXPORT, export_runner.EXPORT_VERSION)
+
+
+def _of_export(path: Path, role: str) -> Controller:
+    """ONNX is played by our own runner, so none of the folder's code is executed. C is compiled."""
+    facts = _export_facts(path)
+    from beliefrl.deploy import export_runner
+
     names = ("controller", "observation_space", "action_space")
     if not facts.keys() >= set(names):
         raise DamagedFile(f"{path / _EXPORT} is damaged. Export the run again.")
     fingerprint, *own = (facts[name] for name in names)
+    make: Make = partial(export_runner.Agent, path, estimates=False)
     if (path / SOURCES[0]).is_file():
-        found = of_stored(
-            path, partial(CompiledAgent, compiled(path), facts), fingerprint, role, *own
-        )
-        return found._replace(examine=lambda *_: [])
-    return of_stored(
-        path, lambda: export_runner.Agent(path, estimates=False), fingerprint, role, *own
-    )
+        make = partial(CompiledAgent, compiled(path), facts)
+    # Our own agents share no state, and the examination would run them past their trial.
+    return of_stored(path, make, fingerprint, role, *own)._replace(examine=lambda *_: [])
 
 
 def _of_calls(name: str | None, make: Make, role: str) -> Controller:

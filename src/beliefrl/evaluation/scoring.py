@@ -87,9 +87,7 @@ def score(
             steps, valid, *_ = loosely_padded(trials, spec.trial_steps)
             table |= jax.device_get(_final_beliefs()(policy, steps, valid))
         tables.append({name: values for name, values in table.items() if values is not None})
-        longest = max(
-            longest, int(sum_by_episode(trials, trials.valid, spec.episodes_per_trial).max())
-        )
+        longest = max(longest, longest_episode(trials, spec))
         labels.append(schedule.labels(trials) if schedule.labels else {})
         drawn += collector.tasks_of(request, trials) if schedule.keeps_tasks else []
         labelled = {name: x for name, x in trials.info.items() if name == "labels"}
@@ -142,6 +140,10 @@ def independent_trials(
         ids = rng.integers(collector.spec.task_count(split) or 1, size=size, dtype=np.int32)
         request = Request(draw_key(rng), split, ids, deterministic=True, trimmed=True)
         yield request, jax.device_get(collector.collect(policy, request)._replace(extras=None))
+
+
+def longest_episode(trials: Trials, spec: Spec) -> int:
+    return int(sum_by_episode(trials, trials.valid, spec.episodes_per_trial).max())
 
 
 def with_all_classes(headline: Evaluation, scored: Mapping[Split, Scored]) -> Evaluation:

@@ -29,6 +29,7 @@ from beliefrl.store.sources import ENVIRONMENT, REWARD, Sources, files_behind
 from beliefrl.training.setup import Setup, env_sources, make_collector
 
 _EPISODES, _LIMIT = "env.episodes_per_trial", "env.max_episode_steps"
+TRIAL_LENGTHS = ("episodes_per_trial", "max_episode_steps")
 _SPACES = ("observation_space", "action_space")
 
 
@@ -51,7 +52,8 @@ def reopen(
     config, learner = rebuild_learner(record, method)
     before = folder.read_sources()
     if env is None and not record.has_simulator:
-        return Setup(record, config, learner, None, None, None, None, before.as_now(method), before)
+        sources = before.as_now(method)
+        return Setup(record, config, learner, None, None, sources=sources, trained_with=before)
     if env is None and record.env is None:
         raise UsageError(
             f"This run's environment, {record.env_label}, was built in Python. "
@@ -65,11 +67,11 @@ def reopen(
         if _EPISODES not in flatten(found, "env."):
             raise UsageError("A protocol needs a family with an env.episodes_per_trial setting.")
         settings[_EPISODES] = episodes
-    family = override(found, settings, "env.")
+    family = unaltered = override(found, settings, "env.")
     if altered is not None:
         family, is_other = altered(family), True
     collector = make_collector(family, config.run, masks=record.spec.mask is not None)
-    now = env_sources(env, found, family, collector)
+    now = env_sources(env, found, unaltered, collector)
     if record.has_simulator:
         expected = record.spec
         if episodes is not None:
@@ -107,6 +109,7 @@ def reopen(
         env_changes=tuple(changes),
         is_other_env=is_other,
         measured=measured,
+        unaltered_env=unaltered,
     )
 
 
@@ -177,11 +180,13 @@ def _differences(before: Spec, now: Spec) -> dict[str, str]:
 
 
 def _about_sizes(before: Spec, now: Spec, edited: list[str]) -> list[str]:
-    lengths, unlike = ("episodes_per_trial", "max_episode_steps"), _differences(before, now)
+    unlike = _differences(before, now)
     notes = [
-        f"The environment is not as in training: {unlike[x]}." for x in edited if x not in lengths
+        f"The environment is not as in training: {unlike[x]}."
+        for x in edited
+        if x not in TRIAL_LENGTHS
     ]
-    if unlike.keys() & set(lengths) and not (before.continuing and now.episodes_per_trial == 1):
+    if unlike.keys() & TRIAL_LENGTHS and not (before.continuing and now.episodes_per_trial == 1):
         notes.append(
             f"Trials now have {now.episodes_per_trial} × {now.max_episode_steps:,} steps at most. "
             f"The agent was trained on {before.episodes_per_trial} × {before.max_episode_steps:,}."

@@ -91,6 +91,8 @@ class Setup:
     """The references on the test tasks, if they were measured again."""
     baselines: tuple[Player, ...] = ()
     limits: Limits | None = None
+    unaltered_env: Env | None = None
+    """A reopened run's `env` before `--vary` and `--steps` were applied."""
 
     @property
     def changes(self) -> list[str]:

@@ -23,7 +23,7 @@ from beliefrl.store.estimates import remember, remembered
 from beliefrl.store.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.training.calibration import FALSE_ALARMS, LEAST_TRIALS, Asked, calibrate_agent
 from beliefrl.training.display import Display
-from beliefrl.training.reopening import reopen, require_fit, require_same
+from beliefrl.training.reopening import TRIAL_LENGTHS, reopen, require_fit, require_same
 from beliefrl.training.setup import Setup
 from beliefrl.verify.labels import Labels
 
@@ -80,8 +80,7 @@ def calibrate(
                 "and this is another. To score the agent on it, use evaluate."
             )
         if record.has_simulator:
-            lengths = ("episodes_per_trial", "max_episode_steps")
-            require_same(record.spec, setup.collector.spec, lengths)
+            require_same(record.spec, setup.collector.spec, TRIAL_LENGTHS)
         warn(*setup.changes)
         setup = with_baselines(setup, run, baseline)
         asked = _asked(folder, setup, labels, false_alarms)._replace(trials=trials)

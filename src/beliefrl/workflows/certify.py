@@ -22,6 +22,7 @@ from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError, warn
 from beliefrl.evaluation.protocols import OWN
 from beliefrl.jax_options import with_our_options
+from beliefrl.settings.tree import flatten
 from beliefrl.settings.values import Count, Natural, Range, read_range, read_value
 from beliefrl.store import certificates
 from beliefrl.store.agents import load_agent, policy_hash
@@ -215,7 +216,7 @@ def certify(
             model=about_model,
             assumptions=caveats.assumptions(terms.ranges, system, spec, split, seed),
             warnings=(*caveats.warnings(silent, audit.clipped, audit.varied), *setup.warnings),
-            played_on=played_on(setup.env, spec, setup.sources, system, split),
+            played_on=played_on(flatten(setup.env, "env."), spec, setup.sources, system, split),
             checks=plain_loop.checks(unit) if plain_loop else (caveats.PURE,),
             **found,
             **fixed,

@@ -13,12 +13,12 @@ from beliefrl.collection.states import some_states
 from beliefrl.controllers.calling import batch_for, calling
 from beliefrl.core.collector import Request
 from beliefrl.core.randomness import Stream
-from beliefrl.core.trials import Trials, sum_by_episode
+from beliefrl.core.trials import Trials
 from beliefrl.envs.spec import Split
 from beliefrl.errors import UsageError
 from beliefrl.evaluation.label_rates import LabelReader
 from beliefrl.evaluation.regions import Region
-from beliefrl.evaluation.scoring import independent_trials
+from beliefrl.evaluation.scoring import independent_trials, longest_episode
 from beliefrl.store.sources import LABELS
 from beliefrl.training.display import Display
 from beliefrl.verify import caveats
@@ -84,9 +84,7 @@ def certify_directly(subject: Subject, asked: Asked, shown: bool) -> Certificate
             walks, more = ranges.imposed(_walks(trials, count))
             returns += walks.rewards.sum(axis=1).tolist()
             clipped += more
-            longest = max(
-                longest, int(sum_by_episode(trials, trials.valid, spec.episodes_per_trial).max())
-            )
+            longest = max(longest, longest_episode(trials, spec))
             cut_short |= bool(trials.steps.truncated.any())
             done = len(returns) >= most or (tallies and all(x.settled for x in tallies))
             _require_found(tallies, len(returns), bool(done))
@@ -118,7 +116,7 @@ def certify_directly(subject: Subject, asked: Asked, shown: bool) -> Certificate
         ),
         assumptions=caveats.assumptions(ranges, subject.system, spec, asked.split, asked.seed),
         warnings=(*warnings, *(reader.warnings if reader else ()), *subject.warnings),
-        played_on=played_on(subject.env, spec, sources, subject.system, asked.split),
+        played_on=played_on(subject.env_settings, spec, sources, subject.system, asked.split),
         checks=checks,
     )
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from beliefrl.collection.adapting import Adapted
 from beliefrl.controllers.baselines import players, states_of
+from beliefrl.controllers.finding import is_single_episode_export
 from beliefrl.controllers.fingerprints import fingerprint
 from beliefrl.core.collector import Collector
 from beliefrl.core.method import GivenMethod, RunConfig
@@ -22,7 +23,7 @@ from beliefrl.store.agents import load_agent, policy_hash
 from beliefrl.store.folder import Folder, PathLike, Run, given_or_held
 from beliefrl.store.sources import ENVIRONMENT, LABELS, Sources
 from beliefrl.store.user_code import WHOLE
-from beliefrl.training.reopening import reopen, require_fit, require_same
+from beliefrl.training.reopening import TRIAL_LENGTHS, reopen, require_fit, require_same
 from beliefrl.training.setup import env_label, env_sources, make_collector
 from beliefrl.workflows.adapt import Changes, open_adapter, score_adapted
 
@@ -30,11 +31,15 @@ _USUAL = RunConfig(evaluation_trials=64)
 
 
 class Subject(NamedTuple):
+    """A controller and the environment that it is played in."""
+
     env: Env
+    env_settings: dict[str, Any]
+    """Includes those of a recipe, which `--vary` replaces with a plain family."""
     collector: Collector
     settings: RunConfig
     score: Callable[[Schedule, bool], Scored]
-    """Told whether to add the references."""
+    """Its second argument says whether to add the reference returns."""
     about: str
     frames: int
     warnings: tuple[str, ...]
@@ -94,7 +99,7 @@ def of_run(
         policy, facts = load_agent(folder, checkpoint, setup.learner, branch)
         require_fit(setup, own := policy)
         if adapt and record.has_simulator:
-            require_same(record.spec, collector.spec, ("episodes_per_trial", "max_episode_steps"))
+            require_same(record.spec, collector.spec, TRIAL_LENGTHS)
         if not record.has_simulator:
             policy = Adapted(policy, record.spec, collector.spec)
         adapter, frames = None, facts["frames"]
@@ -118,19 +123,19 @@ def of_run(
         about += f"; the {branch or policy.default_branch} branch"
     if setup.is_other_env and isinstance(env, str):
         about += f"; played on {env}"
-    warnings = (*setup.changes, *collector.caveats)
     return Subject(
-        setup.env,
-        collector,
-        setup.config.run,
-        scored,
-        about,
-        frames,
-        warnings,
-        policy,
-        lambda: policy_hash(own),
-        record.env_label if env is None else env_label(env),
-        setup.sources,
+        env=setup.env,
+        env_settings=flatten(setup.unaltered_env, "env.") | flatten(setup.env, "env."),
+        collector=collector,
+        settings=setup.config.run,
+        score=scored,
+        about=about,
+        frames=frames,
+        warnings=(*setup.changes, *collector.caveats),
+        policy=policy,
+        fingerprint=lambda: policy_hash(own),
+        system=record.env_label if env is None else env_label(env),
+        sources=setup.sources,
     )
 
 
@@ -142,8 +147,12 @@ def of_controller(
         raise UsageError(f"Unknown option {min(stray)!r}. Only env.* settings can be given here.")
     if env is None:
         raise UsageError("Only a run knows its environment. Give this controller one with --env.")
-    family = override(found := find_env(env), settings, "env.")
-    family = altered(family) if altered else family
+    found = find_env(env)
+    if is_single_episode_export(given) and "episodes_per_trial" in flatten(found):
+        # Distillation from a teacher without memory cuts the family's trials to one episode.
+        settings.setdefault("env.episodes_per_trial", 1)
+    unaltered = override(found, settings, "env.")
+    family = altered(unaltered) if altered else unaltered
     collector = make_collector(family, _USUAL)
     (player,) = players([given], "controller", collector.spec, states_of(family, collector.spec))
 
@@ -151,28 +160,27 @@ def of_controller(
         references = collector.references(schedule.split) if with_references else {}
         return player.score(collector, schedule, references)
 
-    warnings = (*player.warnings, *collector.caveats)
-    sources = env_sources(env, found, family, collector)
     return Subject(
-        family,
-        collector,
-        _USUAL,
-        scored,
-        player.name,
-        0,
-        warnings,
-        player.policy,
-        lambda: fingerprint(given),
-        env_label(env),
-        sources,
+        env=family,
+        env_settings=flatten(unaltered, "env.") | flatten(family, "env."),
+        collector=collector,
+        settings=_USUAL,
+        score=scored,
+        about=player.name,
+        frames=0,
+        warnings=(*player.warnings, *collector.caveats),
+        policy=player.policy,
+        fingerprint=lambda: fingerprint(given),
+        system=env_label(env),
+        sources=env_sources(env, found, unaltered, collector),
     )
 
 
 def played_on(
-    env: Env | None, spec: Spec, sources: Sources, system: str, split: Split
+    env_settings: dict[str, Any], spec: Spec, sources: Sources, system: str, split: Split
 ) -> dict[str, str]:
     """The environment, its settings, and the SHA-256 of each of the user's files behind it."""
-    settings = flatten(env, "env.") | {
+    settings = env_settings | {
         "env.episodes_per_trial": spec.episodes_per_trial,
         "env.max_episode_steps": spec.max_episode_steps,
     }
