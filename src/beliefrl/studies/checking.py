@@ -149,12 +149,10 @@ class Checker:
         settings = {name: x for name, x in study.settings.items() if name in own}
         settings |= _frames(study) | env.settings | _frames(env) | entry.settings | _frames(entry)
         stored = self._stored.get(cell_key(env.name, entry.name))
-        # One that is older than the judging of logs goes on without that.
-        unjudged = {"data.judge": False} if data and stored and "data.judge" not in stored else {}
-        begun = as_begun(method, entry.preset, _name(env), spec, stored)
+        begun = as_begun(method, entry.preset, _name(env), spec, stored, has_data=bool(data))
         entry, settings = dataclasses.replace(entry, preset=begun.preset), begun.settings | settings
         # Methods and seeds are compared at equal budgets.
-        setup = tried(settings := {"run.stop": "frames"} | unjudged | settings)
+        setup = tried(settings := {"run.stop": "frames"} | settings)
         if study.evaluate.split == "both" and not setup.record.spec.task_classes:
             raise UsageError("evaluate.split = both needs a family with classes. Use test.")
         if (
@@ -178,7 +176,7 @@ class Checker:
         cell = self._cell(
             setup,
             env,
-            facts | {name: x for name, x in of_data.items() if name not in unjudged},
+            facts | of_data,
             [entry.method, reward],
             [Path(data)] if data else [],
             kind="train",

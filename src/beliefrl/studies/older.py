@@ -8,20 +8,28 @@ from beliefrl.methods.registry import EVERY_ENV, preset_settings, untuned_settin
 from beliefrl.settings.tree import flatten
 
 _FIRST_RELEASE = "0.1.0"
-"""The preset that has a family's earlier default, where that has changed."""
+"""The preset that keeps a family's old defaults, where they have changed."""
 
 
 class Begun(NamedTuple):
     preset: str
     settings: dict[str, Any]
     unstored: tuple[str, ...] = ()
-    """Those of the settings that are not at their default, and yet no change to the study."""
+    """Settings that keep the old behaviour, and so must not count as a change to the study."""
 
 
 def as_begun(
-    method: Configurable, preset: str, env: str | None, spec: Spec, stored: Settings | None
+    method: Configurable,
+    preset: str,
+    env: str | None,
+    spec: Spec,
+    stored: Settings | None,
+    has_data: bool = False,
 ) -> Begun:
-    """What keeps a cell as it was. `stored` has its facts, which lack every later setting."""
+    """The preset and settings under which a stored cell goes on unchanged.
+
+    `stored` has the cell's facts, which lack every setting that was added later.
+    """
     if stored is None:
         return Begun(preset, {})
     defaults = flatten(method.defaults(spec))
@@ -37,6 +45,7 @@ def as_begun(
     if (untuned := untuned_settings(method, preset, env, spec).keys()) - stored.keys():
         settings = {name: defaults[name] for name in untuned} | preset_settings(method, preset, env)
     settings |= {name: defaults[name] for name in later_in(preset)}
-    if stored.get("core.levels") and "core.competes" not in stored:
-        return Begun(preset, settings | {"core.competes": False}, ("core.competes",))
-    return Begun(preset, settings)
+    # These switches are on by default, and were added later.
+    applies = {"core.competes": stored.get("core.levels"), "data.judge": has_data}
+    off = tuple(name for name in applies if applies[name] and name not in stored)
+    return Begun(preset, settings | dict.fromkeys(off, False), off)
