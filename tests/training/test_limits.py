@@ -10,7 +10,7 @@ from gymnasium import spaces
 from helpers import refusal
 
 import beliefrl
-from beliefrl.training.penalties import Limit, Penalty
+from beliefrl.training.penalties import Limit, Multiplier
 
 LABELS = {"hot": "obs[0] > 0.3"}
 
@@ -84,10 +84,10 @@ def test_violations_and_blame_match_their_definitions_on_every_path(text, violat
 
 @pytest.mark.parametrize("needed", [0.2, 3, 100])
 def test_the_weight_settles_where_the_rate_meets_its_aim(needed):
-    penalty, rng = Penalty(), np.random.default_rng(0)
+    multiplier, rng = Multiplier(), np.random.default_rng(0)
     for _ in range(1000):
-        penalty.update(rng.random(64) < 0.02 * needed / penalty.weight, 0.02, 1e-3)
-    assert penalty.weight == pytest.approx(needed, rel=0.4)
+        multiplier.update(rng.random(64) < 0.02 * needed / multiplier.weight, 0.02, 1e-3)
+    assert multiplier.weight == pytest.approx(needed, rel=0.4)
 
 
 @pytest.mark.parametrize(

@@ -36,13 +36,13 @@ from beliefrl.store.folder import ESTIMATE, PLATEAU, UNEVALUATED, Folder
 from beliefrl.store.record import Record
 from beliefrl.store.shards import Shards
 from beliefrl.store.step_log import Piece, save_pieces, unpadded
-from beliefrl.training.penalties import Penalty
+from beliefrl.training.penalties import Multiplier
 from beliefrl.training.tensorboard import write_events
 from beliefrl.training.trial_sources import Players
 from beliefrl.training.wandb import Tracker
 
 _EVENTS_PER_CHECKPOINT, _PADDING, _BEHIND = 10, "padding", "behind"
-_UNITS, _PENALTIES = "units", "penalties"
+_UNITS, _MULTIPLIERS = "units", "penalties"
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Restored(NamedTuple):
     behind: Players | None
     """Who plays the next batch, if that overlaps with the last update."""
     units: Units | None = None
-    penalties: list[Penalty] | None = None
+    multipliers: list[Multiplier] | None = None
 
 
 def restore(folder: Folder, learner: Learner, spec: Spec, initial: PyTree) -> Restored:
@@ -91,9 +91,9 @@ def restore(folder: Folder, learner: Learner, spec: Spec, initial: PyTree) -> Re
     unevaluated = facts.pop(UNEVALUATED, None)
     stored = [arrays.get(f"{_UNITS}.{name}") for name in Units._fields]
     units = None if stored[0] is None else Units._make(stored)
-    penalties = [Penalty(**x) for x in facts.pop(_PENALTIES, ())]
+    multipliers = [Multiplier(**x) for x in facts.pop(_MULTIPLIERS, ())]
     return Restored(
-        state, Progress(**facts), shards, unevaluated, padding, plateau, behind, units, penalties
+        state, Progress(**facts), shards, unevaluated, padding, plateau, behind, units, multipliers
     )
 
 
@@ -174,8 +174,8 @@ class Saver:
         if now.plateau is not None:
             facts[PLATEAU] = dataclasses.asdict(now.plateau)
         facts[_PADDING] = dataclasses.asdict(now.padding)
-        if now.penalties:
-            facts[_PENALTIES] = [dataclasses.asdict(x) for x in now.penalties]
+        if now.multipliers:
+            facts[_MULTIPLIERS] = [dataclasses.asdict(x) for x in now.multipliers]
         arrays = named(now.state) | named({_BEHIND: now.behind, _UNITS: now.units})
         save_tree(folder.checkpoint_file(progress.frames), arrays, facts)
         with writing(folder.path):

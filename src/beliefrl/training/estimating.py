@@ -25,8 +25,11 @@ _STEPS, _MOST_TRIALS = 60_000, 1024
 _LAST, _TOLERATED = 8, 0.05
 
 
-class Estimator:
-    """Each estimate replays the same trials, so that they differ by the agent alone."""
+class OffPolicyEvaluator:
+    """Estimates an agent's return by replaying logged trials in learned models.
+
+    Each call replays the same trials, so that estimates differ by the agent alone.
+    """
 
     def __init__(self, setup: Setup, learner: ReplaysLogs) -> None:
         offline = setup.offline

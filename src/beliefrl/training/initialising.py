@@ -38,7 +38,7 @@ _ROUNDS, _REMEMBERED, _STEPS, _BATCH_FRAMES = 32, 8, 2048, 1600
 _RATE = 4e-3
 
 
-class _Taught(Policy):
+class _DAggerPolicy(Policy):
     """The student, with the teacher watching each step and noting what it would have done."""
 
     student: Any
@@ -101,13 +101,14 @@ def with_start(setup: Setup, run: PathLike, method: GivenMethod) -> tuple[Setup,
     return dataclasses.replace(setup, record=dataclasses.replace(setup.record, init=about)), start
 
 
-def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
+def imitate_start(setup: Setup, start: Start, fresh: Restored) -> Restored:
     """The frames that this plays count as the run's first. It is then evaluated and saved."""
     learner, collector = cast(OnPolicyLearner, setup.learner), setup.collector
     assert collector is not None
     spec, count = setup.record.spec, setup.config.run.trials_per_iteration
     state = learner.lengthened(_with_weights(fresh.state, start.weights), spec.trial_steps)
-    adam, lessons = adam_state(_pupil(state.policy).ppo_params), deque[Any](maxlen=_REMEMBERED)
+    adam = adam_state(_with_trained_memory(state.policy).ppo_params)
+    dataset = deque[Any](maxlen=_REMEMBERED)
     # Their updates need trials that are played in ways of their own.
     is_plain = not (isinstance(learner, Branches | Imagines) or setup.limits)
     phases = (learner.phases[0], learner.phases[-1 if is_plain else 0])
@@ -120,16 +121,16 @@ def taught(setup: Setup, start: Start, fresh: Restored) -> Restored:
     state = state.replace(policy=_with_belief(state.policy, learning_rate=pace))
     for done in range(rounds):
         rng = generator(setup.record.seed, Stream.INIT, 1 + done)
-        players = _Taught(state.policy, start.teacher, jnp.asarray(done < rounds // 4))
+        players = _DAggerPolicy(state.policy, start.teacher, jnp.asarray(done < rounds // 4))
         tasks = rng.integers(spec.train_tasks or 1, size=count).astype(np.int32)
         played = collector.collect(players, Request(draw_key(rng), "train", tasks, False))
         trials = played._replace(extras=played.extras[0])
         state = (update if done else measure)(state, trials, draw_key(rng))[0]
-        lessons.extend([jax.device_get(played)] * (1 if done else _REMEMBERED))
+        dataset.extend([jax.device_get(played)] * (1 if done else _REMEMBERED))
         size = int(np.clip(_BATCH_FRAMES // spec.trial_steps, 4, 64))
         rows = rng.integers(_REMEMBERED * count, size=(_STEPS // max(rounds, 4), size))
         rate = np.float32(_RATE * (1 - done / rounds) * min(1, (done + 1) / 2))
-        policy, adam = imitate(state.policy, adam, joined(lessons), rows, rate)
+        policy, adam = imitate(state.policy, adam, joined(dataset), rows, rate)
         state, frames = state.replace(policy=policy), frames + int(np.sum(played.valid))
     return fresh._replace(
         state=state.replace(policy=state.policy.replace(config=own)),
@@ -146,7 +147,7 @@ def _with_belief(policy: Any, **settings: Any) -> Any:
     return policy.replace(config=dataclasses.replace(policy.config, belief=belief))
 
 
-def _pupil(policy: Any) -> Any:
+def _with_trained_memory(policy: Any) -> Any:
     """Imitation trains the memory too, even where PPO does not."""
     return _with_belief(policy, policy_gradient=True)
 
@@ -160,13 +161,13 @@ def _with_weights(state: Any, source: Policy | None) -> Any:
     return state.replace(policy=jax.tree.unflatten(jax.tree.structure(state.policy), leaves))
 
 
-def _imitate(policy: Any, adam: AdamState, lessons: Trials, rows: Array, rate: Array) -> Any:
-    pupil = _pupil(policy)
+def _imitate(policy: Any, adam: AdamState, dataset: Trials, rows: Array, rate: Array) -> Any:
+    student = _with_trained_memory(policy)
 
     def loss(params: Params, drawn: Array) -> tuple[Array, Any]:
-        trials = jax.tree.map(lambda leaf: leaf[drawn], lessons)
+        trials = jax.tree.map(lambda leaf: leaf[drawn], dataset)
         notes, shown = trials.extras
-        actions = pupil.evaluate_sequences(params, trials._replace(extras=notes))[0]
+        actions = student.evaluate_sequences(params, trials._replace(extras=notes))[0]
         if any(policy.spec.action_categories):
             errors = -actions.log_prob(shown)
         else:
@@ -174,5 +175,5 @@ def _imitate(policy: Any, adam: AdamState, lessons: Trials, rows: Array, rate: A
         return (error := errors.mean(where=trials.valid)), {"error": error}
 
     options = Adam(rate, max_grad_norm=1.0, orthogonal=1.0)
-    params, adam, _ = descend(loss, pupil.ppo_params, adam, rows, options)
+    params, adam, _ = descend(loss, student.ppo_params, adam, rows, options)
     return policy.with_params(params), adam

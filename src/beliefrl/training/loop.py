@@ -23,7 +23,7 @@ from beliefrl.training.checkpoints import Progress, Restored, Saver
 from beliefrl.training.display import Display
 from beliefrl.training.iterating import Iteration, SeedStep, Updated, UpdateInputs
 from beliefrl.training.monitoring import Monitor
-from beliefrl.training.penalties import Enforcer
+from beliefrl.training.penalties import Lagrangian
 from beliefrl.training.setup import Setup
 from beliefrl.training.stopping import Stopper
 from beliefrl.training.trial_sources import Players
@@ -39,8 +39,8 @@ class Training:
         self.state, self.progress, self._shards, self._unevaluated = start[:4]
         self._padding, self._behind = start.padding, start.behind
         self._fleet = Fleet(start.units) if start.units else setup.new_fleet()
-        self.limits = setup.limits and Enforcer(
-            setup.limits, start.penalties, self._fleet is not None
+        self.limits = setup.limits and Lagrangian(
+            setup.limits, start.multipliers, self._fleet is not None
         )
         self.plateau = None
         if setup.config.run.stop == "plateau":
@@ -85,7 +85,7 @@ class Training:
         if self.limits is not None:
             ages = self._fleet.saved.ages if self._fleet else np.zeros(len(trials.valid))
             frames = self.setup.config.run.frames
-            trials = self.limits.penalised(jax.device_get(trials), ages > 0, frames)
+            trials = self.limits.with_costs(jax.device_get(trials), ages > 0, frames)
         if self._fleet is not None:
             self._fleet.saved = self._fleet.latest
         key = draw_key(generator(self.setup.record.seed, Stream.UPDATE, self.progress.iteration))
@@ -166,7 +166,7 @@ class Training:
             self.plateau,
             self._behind,
             self._fleet.saved if self._fleet else None,
-            self.limits.penalties if self.limits else None,
+            self.limits.multipliers if self.limits else None,
         )
         self._saver.checkpoint(now, self.setup.learner.policy(self.state))
 
@@ -175,8 +175,10 @@ class Training:
             self.save()
 
     def _warn_of_outliers(self, trials: Trials) -> None:
+        if self._has_warned:
+            return
         sizes = np.abs(np.asarray(trials.steps.reward)).sum(axis=1)
-        if not self._has_warned and 0 < _OUTLIER * (usual := np.median(sizes)) < sizes.max():
+        if 0 < _OUTLIER * (usual := np.median(sizes)) < sizes.max():
             self._has_warned = True
             warn(
                 f"One trial's rewards add up to a size of {sizes.max():.3g}, and a usual one's to "

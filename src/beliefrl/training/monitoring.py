@@ -25,7 +25,7 @@ from beliefrl.evaluation.scoring import (
     with_all_classes,
 )
 from beliefrl.store.metrics import Row
-from beliefrl.training.estimating import Estimator
+from beliefrl.training.estimating import OffPolicyEvaluator
 from beliefrl.training.setup import Setup
 
 
@@ -62,7 +62,8 @@ class Monitor:
         self._estimator, self._replays_from = None, math.inf
         can_estimate = setup.collector is None and setup.offline and setup.offline.held_out
         if can_estimate and isinstance(learner, ReplaysLogs) and learner.replays_from is not None:
-            self._estimator, self._replays_from = Estimator(setup, learner), learner.replays_from
+            self._estimator = OffPolicyEvaluator(setup, learner)
+            self._replays_from = learner.replays_from
         self._references: References | None = None
         self._baselines: dict[str, Scored] = {}
 

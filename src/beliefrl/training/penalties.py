@@ -22,7 +22,7 @@ from beliefrl.verify.properties import Property, parse_property, satisfied
 _LEAST_LIMIT = 4e-4
 """Below this, a whole training would see only a few violations."""
 _AIM = 0.25
-"""As a share of the limit. A rate that is at its limit could never be certified."""
+"""The target rate, as a share of the limit. A rate at the limit could never be certified."""
 _GAIN = 14.0
 """The most that the log of a weight moves over a whole run."""
 _WEIGHTS = (0.01, 300.0)
@@ -75,50 +75,56 @@ class Limits(NamedTuple):
 
 
 @dataclass
-class Penalty:
-    """A checkpoint stores it."""
+class Multiplier:
+    """A limit's Lagrange multiplier and its recent rate of violations. Checkpoints store it."""
 
     weight: float = 3.0
-    """Of the cost's advantages beside the reward's, which are both standardised. It starts high,
+    """Weighs the cost's advantages against the reward's; both are standardised. It starts high,
     since a policy that has settled far beyond a limit gets no signal to come back."""
     violations: float = 0.0
     trials: float = 0.0
-    """These two fade, so their ratio is the recent rate."""
+    """Both counts decay, so their ratio is the recent rate."""
 
     @property
     def rate(self) -> float:
         return self.violations / max(self.trials, 1)
 
     def update(self, violated: Bool[np.ndarray, " trial"], aim: float, share: float) -> None:
-        """`share` is the part of the run that this batch is."""
+        """Moves the weight towards the rate `aim`. `share` is this batch's share of the run."""
         kept = math.exp(-max(len(violated) * aim / _EVENTS, share / _MOST_LAG))
         self.violations = kept * self.violations + float(violated.sum())
         self.trials = kept * self.trials + len(violated)
-        # With half an event on both sides, a few trials without any say little.
+        # Half a pseudo-count on both sides, so that a few clean trials move the weight little.
         error = math.log((self.violations + 0.5) / (aim * self.trials + 0.5))
         # It falls at half the speed, since a lull may be luck.
         step = _GAIN * share * np.clip(error if error > 0 else error / 2, -0.5, 1)
         self.weight = float(np.clip(self.weight * math.exp(step), *_WEIGHTS))
 
 
-class Enforcer:
-    """A continuing job must keep each limit at its start-ups and later, so it has a penalty for
-    each. Otherwise its many calm windows would hide the risky first ones."""
+class Lagrangian:
+    """Adds the limits' costs to each batch, for the risk critic, and updates their multipliers.
 
-    def __init__(self, limits: Limits, penalties: list[Penalty] | None, continuing: bool) -> None:
-        self._reader, stages = limits.reader, _STAGES[: 1 + continuing]
+    A continuing job has two multipliers for each limit: one for start-ups and one for later
+    windows. Otherwise its many calm windows would hide the risky first ones.
+    """
+
+    def __init__(
+        self, limits: Limits, multipliers: list[Multiplier] | None, continuing: bool
+    ) -> None:
+        self._limits, stages = limits, _STAGES[: 1 + continuing]
         self._parts = [*itertools.product(enumerate(limits.each, 1), stages)]
-        self.penalties = penalties or [Penalty() for _ in self._parts]
+        self.multipliers = multipliers or [Multiplier() for _ in self._parts]
 
-    def penalised(self, trials: Trials, later: Bool[np.ndarray, " trial"], frames: int) -> Trials:
+    def with_costs(self, trials: Trials, later: Bool[np.ndarray, " trial"], frames: int) -> Trials:
         """`later` marks the windows that are not their unit's first. `frames` are the run's."""
-        paths, valid = self._reader.paths(trials), np.asarray(trials.valid)
+        paths, valid = self._limits.reader.paths(trials), np.asarray(trials.valid)
+        outcomes = [limit.costs(paths) for limit in self._limits.each]
         costs, weights = [], []
-        for ((_, limit), stage), penalty in zip(self._parts, self.penalties, strict=True):
-            (violated, blamed), rows = limit.costs(paths), later == bool(stage)
+        for ((number, limit), stage), multiplier in zip(self._parts, self.multipliers, strict=True):
+            (violated, blamed), rows = outcomes[number - 1], later == bool(stage)
             aim = _AIM * limit.allowed
-            penalty.update(violated[rows], aim, valid.sum() / frames)
-            weights.append(np.float32(penalty.weight) * (valid & rows[:, None]))
+            multiplier.update(violated[rows], aim, valid.sum() / frames)
+            weights.append(np.float32(multiplier.weight) * (valid & rows[:, None]))
             unit = np.float32(math.sqrt(aim * len(valid) / valid.sum()))
             costs.append(weights[-1] * _by_step(blamed, trials) / unit)
         heaviest = np.max(weights, axis=0)
@@ -128,16 +134,16 @@ class Enforcer:
 
     def metrics(self) -> Row:
         row: Row = {}
-        for ((number, _), stage), penalty in zip(self._parts, self.penalties, strict=True):
-            row[f"limit/{stage}violations_{number}"] = penalty.rate
-            row[f"limit/{stage}weight_{number}"] = penalty.weight
+        for ((number, _), stage), multiplier in zip(self._parts, self.multipliers, strict=True):
+            row[f"limit/{stage}violations_{number}"] = multiplier.rate
+            row[f"limit/{stage}weight_{number}"] = multiplier.weight
         return row
 
 
 def _by_step(
     blamed: Bool[np.ndarray, "trial place"], trials: Trials
 ) -> Float[np.ndarray, "trial time"]:
-    """Each step answers for the state that it led to, and the last for all after the path's end."""
+    """Charges each step for the state that it led to, and the last for all later places."""
     valid = np.asarray(trials.valid)
     ends = np.asarray(trials.steps.episode_end) & valid
     places = np.minimum(

@@ -15,7 +15,7 @@ from beliefrl.store.folder import Folder, PathLike
 from beliefrl.training.checkpoints import Restored, Saver, discard_after, restore
 from beliefrl.training.display import Display
 from beliefrl.training.estimating import conclude
-from beliefrl.training.initialising import Start, taught
+from beliefrl.training.initialising import Start, imitate_start
 from beliefrl.training.loop import Training, run_loop
 from beliefrl.training.memory_limits import initial_state, out_of_memory_explained
 from beliefrl.training.setup import Setup, plan
@@ -89,7 +89,7 @@ def _started(folder: Folder, setup: Setup, init: Start | None = None) -> Iterato
             "reads it. Use varibad or rl2, without a keyed memory."
         )
     fresh = restore(folder, setup.learner, record.spec, state)
-    fresh = taught(setup, init, fresh) if init else fresh
+    fresh = imitate_start(setup, init, fresh) if init else fresh
     with folder.created(setup.record, setup.sources):
         yield fresh
 
