@@ -39,7 +39,7 @@ def compared(own: Scored, name: str, other: Scored, rows: Rows | None = None) ->
 def in_detail(own: Scored, baselines: Mapping[str, Scored], whole: str) -> Evaluation:
     """`own` must have kept its tasks. `whole` names a task that is no dict."""
     parameters = within_limit(find_parameters(own.tasks, whole))
-    varying = [x for x in parameters if len(x.options or "two") > 1]
+    varying = [x for x in parameters if not x.options or len(x.options) > 1]
     worst = tuple(
         WorstTask(
             task=own.drawn[row].task,

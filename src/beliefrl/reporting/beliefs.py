@@ -65,11 +65,9 @@ def reward_map(run: RunData, trial: Replay) -> Picture | None:
 
 def _by_place(run: RunData, trial: Replay) -> Picture | None:
     spec = run.record.spec
-    xs, ys = (place_mesh(spec, run.examples, axis) for axis in range(2))
-    places = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
+    xs, ys, asked = place_grid(spec, run.examples)
     times = _telling_times(trial)
-    still = np.zeros((len(places), len(spec.action_categories)))
-    rewards = decoded_rewards(run.policy, trial, times, queries(places, still, places))
+    rewards = decoded_rewards(run.policy, trial, times, asked)
     if rewards is None:
         return None
     rows = math.ceil(len(times) / _COLUMNS)
@@ -131,6 +129,7 @@ def _by_action(policy: Policy, spec: Spec, trial: Replay) -> Picture | None:
 
 
 def queries(observation: Any, action: Any, next_observation: Any) -> Transition:
+    """Transitions to ask the reward decoder about, with zero rewards and no episode ends."""
     zeros = np.zeros(len(action), np.float32)
     fields: Any = [
         np.asarray(x, np.float32) for x in (observation, action, zeros, next_observation)
@@ -138,7 +137,15 @@ def queries(observation: Any, action: Any, next_observation: Any) -> Transition:
     return Transition(*fields, *[zeros > 0] * 2)
 
 
-def place_mesh(spec: Spec, examples: Trials, axis: int) -> Float[np.ndarray, " point"]:
+def place_grid(spec: Spec, examples: Trials) -> tuple[np.ndarray, np.ndarray, Transition]:
+    """The axes of a grid over two-entry observations, and a query for each of its points."""
+    xs, ys = (_place_mesh(spec, examples, axis) for axis in range(2))
+    places = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
+    still = np.zeros((len(places), len(spec.action_categories)))
+    return xs, ys, queries(places, still, places)
+
+
+def _place_mesh(spec: Spec, examples: Trials, axis: int) -> Float[np.ndarray, " point"]:
     """Every value of a discrete entry; else the range that the example trials cover."""
     if count := spec.observation_categories[axis]:
         return np.arange(count, dtype=float)

@@ -1,8 +1,6 @@
 """The part of the page about a distilled controller."""
 
-import base64
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -37,11 +35,6 @@ def section(run: RunData) -> Iterator[str]:
         yield html.picture(
             codes.trial(blueprint.bit_names, example, f"A real {unit} that {caption}")
         )
-    yield _video(path / VIDEO, f"The {unit} that {evidence.captions[0]}.")
-
-
-def _video(file: Path, caption: str) -> str:
-    if not file.is_file():
-        return ""
-    source = "data:image/gif;base64," + base64.b64encode(file.read_bytes()).decode()
-    return html.image("Video", source, caption, "video")
+    if (video := path / VIDEO).is_file():
+        caption = f"The {unit} that {evidence.captions[0]}."
+        yield html.image("Video", video.read_bytes(), caption, "gif")

@@ -1,6 +1,5 @@
 """What all figures share. They never touch pyplot, so the user's own figures are left alone."""
 
-import base64
 import io
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -45,7 +44,7 @@ def shared_legend(figure: Figure) -> None:
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=5)
 
 
-def data_url(figure: Figure) -> str:
+def as_png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=140, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return buffer.getvalue()

@@ -1,11 +1,12 @@
 """Pieces of the page. All text is escaped here."""
 
+import base64
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
 from pathlib import Path
 
-from beliefrl.reporting.drawing import Picture, data_url
+from beliefrl.reporting.drawing import Picture, as_png
 from beliefrl.store.files import write_atomically
 
 
@@ -21,11 +22,13 @@ def write_page(path: Path, title: str, body: Iterable[str]) -> None:
 
 
 def picture(shown: Picture | None) -> str:
-    return "" if shown is None else image(shown.title, data_url(shown.figure), shown.caption)
+    return "" if shown is None else image(shown.title, as_png(shown.figure), shown.caption)
 
 
-def image(title: str, source: str, caption: str, kind: str = "plot") -> str:
-    title = escape(title)
+def image(title: str, content: bytes, caption: str, format: str = "png") -> str:
+    """A figure with the image embedded. A GIF is styled as a video."""
+    title, kind = escape(title), "video" if format == "gif" else "plot"
+    source = f"data:image/{format};base64,{base64.b64encode(content).decode()}"
     return (
         f'<h2>{title}</h2><figure><img class="{kind}" alt="{title}" src="{source}">'
         f"<figcaption>{escape(caption)}</figcaption></figure>"

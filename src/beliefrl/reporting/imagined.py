@@ -15,7 +15,7 @@ from beliefrl.compiling import compile_program
 from beliefrl.core.policy import observe_batch
 from beliefrl.core.trials import Transition, Trials
 from beliefrl.evaluation.scoring import CLASS_EXAMPLES
-from beliefrl.reporting.beliefs import place_mesh, queries
+from beliefrl.reporting.beliefs import place_grid
 from beliefrl.reporting.drawing import WIDTH, Picture
 from beliefrl.reporting.replay import memories
 from beliefrl.reporting.source import RunData
@@ -91,10 +91,8 @@ def _imagine(policy: Any, trials: Trials, asked: Transition) -> Array:
 def _by_place(run: RunData, trials: Trials) -> Picture:
     spec, policy = run.record.spec, run.policy
     assert isinstance(policy, ContextPolicy)
-    xs, ys = (place_mesh(spec, trials, axis) for axis in range(2))
-    places = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
-    still = np.zeros((len(places), len(spec.action_categories)))
-    rewards = imagined_rewards(policy, trials, queries(places, still, places))
+    xs, ys, asked = place_grid(spec, trials)
+    rewards = imagined_rewards(policy, trials, asked)
     figure = Figure(figsize=(WIDTH, 3.2), layout="constrained")
     panels = figure.subplots(2, _TASKS // 2, subplot_kw={"xticks": [], "yticks": []})
     for axes, values in zip(panels.flat, rewards, strict=True):

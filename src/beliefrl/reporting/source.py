@@ -15,7 +15,7 @@ from beliefrl.evaluation.results import Evaluation
 from beliefrl.evaluation.scoring import EXAMPLES
 from beliefrl.store.agents import load_examples, load_policy, rebuild_learner
 from beliefrl.store.estimates import load_assessment
-from beliefrl.store.folder import ESTIMATE, LATEST, Folder, PathLike
+from beliefrl.store.folder import Folder, PathLike, logged_estimate
 from beliefrl.store.metrics import read_columns
 from beliefrl.store.record import Record
 
@@ -56,11 +56,9 @@ class RunData:
     def read(run: PathLike, method: GivenMethod | None) -> "RunData":
         folder = Folder(run)
         record = folder.read_record()
-        best = record.settings.get("run.default_agent") == "best"
         _, learner = rebuild_learner(record, method if ":" in record.method else None)
-        (policy, facts), (examples, evaluation) = folder.read_agent(
-            None if best else LATEST,
-            lambda file: (load_policy(file, learner), load_examples(file, record.spec)),
+        (policy, facts), (examples, evaluation) = folder.read_shown_agent(
+            lambda file: (load_policy(file, learner), load_examples(file, record.spec))
         )
         return RunData(
             name=str(folder.path),
@@ -75,5 +73,5 @@ class RunData:
             traits=traits_of(learner),
             caveats=folder.read_sources().caveats,
             assessment=load_assessment(folder),
-            estimate=LoggedEstimate.of(facts[ESTIMATE]) if ESTIMATE in facts else None,
+            estimate=logged_estimate(facts),
         )

@@ -72,9 +72,12 @@ class Run:
         folder = Folder(self)
         if not folder.evaluated_agents():
             return None
-        is_best = folder.read_record().settings.get("run.default_agent") == "best"
-        facts = folder.read_agent(None if is_best else LATEST, load_facts)
-        return LoggedEstimate.of(facts[ESTIMATE]) if ESTIMATE in facts else None
+        return logged_estimate(folder.read_shown_agent(load_facts))
+
+
+def logged_estimate(facts: dict[str, Any]) -> LoggedEstimate | None:
+    """The return that was estimated from logs, if an agent's facts have one."""
+    return LoggedEstimate.of(facts[ESTIMATE]) if ESTIMATE in facts else None
 
 
 def given_or_held(run: PathLike, name: str, given: Any) -> Any:
@@ -125,8 +128,8 @@ class Folder:
 
         def score(path: Path) -> float:
             facts = load_facts(path)
-            if ESTIMATE in facts:
-                return LoggedEstimate.of(facts[ESTIMATE]).lead.low
+            if estimate := logged_estimate(facts):
+                return estimate.lead.low
             return (facts["evaluation"] or {}).get("trial_return", -math.inf)
 
         return sorted(self.evaluated_agents().values(), key=score)[::-1]
@@ -137,6 +140,11 @@ class Folder:
             with suppress(MissingFile):
                 return read(self._choose_agent(checkpoint))
         return read(self._choose_agent(checkpoint))
+
+    def read_shown_agent(self, read: Callable[[Path], Result]) -> Result:
+        """Reads the best agent if the run loads that by default, or else the latest evaluated."""
+        is_best = self.read_record().settings.get("run.default_agent") == "best"
+        return self.read_agent(None if is_best else LATEST, read)
 
     def choose_agent(self, checkpoint: str | int | None) -> Path:
         """`last`, `best`, the frames of an evaluation, or None for the run's own default."""

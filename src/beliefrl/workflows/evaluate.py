@@ -28,7 +28,6 @@ from beliefrl.store.score_files import write_scores
 from beliefrl.workflows.adapt import Changes
 from beliefrl.workflows.subjects import alteration, of_controller, of_run
 
-__all__ = ["Evaluation", "evaluate"]
 Splits = Literal["train", "test", "both"]
 
 

@@ -178,8 +178,7 @@ def data_convert(
     to = Destination.choose(out, read_value("format", format, Format | None))
     settings = _data_config(config)
     require_rewards(logs := _read(data, settings, reward))
-    for note in logs.notes:
-        warn(note)
+    warn(*logs.notes)
     write_logs(logs, to, settings)
     return to.path
 

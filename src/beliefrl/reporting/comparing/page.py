@@ -1,6 +1,5 @@
 """A comparison's page, and beside it a folder with its figures and tables."""
 
-import base64
 import io
 import warnings
 from html import escape
@@ -42,8 +41,7 @@ def write_comparison(results: Results, page: Path) -> str:
         warnings.filterwarnings("ignore", "Glyph")
         for name, picture in Figures(compared).all().items():
             files |= {f"{name}.{kind}": _saved(picture, kind) for kind in _SAVING}
-            source = "data:image/png;base64," + base64.b64encode(files[f"{name}.png"]).decode()
-            body.append(html.image(picture.title, source, picture.caption))
+            body.append(html.image(picture.title, files[f"{name}.png"], picture.caption))
     body += map(_shown, tables.values())
     _replace_files(folder, files)
     html.write_page(page, _title(compared), body)
