@@ -262,3 +262,40 @@ def test_a_late_letter_decides_the_encoding(tmp_path):
     for encoding in ("cp1252", "utf-8", "utf-16-be", "utf-32"):
         (file := tmp_path / "a.csv").write_bytes(as_text(rows).encode(encoding))
         assert read(file).tasks == ["Köln €", "a"]
+
+
+def test_a_hidden_sheet_is_named_and_not_read(tmp_path, clean):
+    with pd.ExcelWriter(file := tmp_path / "a.xlsx") as book:
+        FRAME.to_excel(book, sheet_name="Logs", index=False)
+        FRAME.assign(task=FRAME.task + " old").to_excel(book, sheet_name="Copy", index=False)
+        book.sheets["Copy"].sheet_state = "hidden"
+    logs = read(file)
+    assert logs.fingerprint() == clean.fingerprint()
+    assert logs.notes == ["These sheets are hidden and are not read: Copy."]
+
+
+def test_a_sheets_error_is_no_empty_cell(tmp_path):
+    frame = FRAME.astype({"action": object})
+    # An empty action here would mark a final observation.
+    frame.loc[1, "action"] = "#DIV/0!"
+    frame.to_excel(file := tmp_path / "a.xlsx")
+    with pytest.raises(UsageError, match="row 3, column action is '#DIV/0!'"):
+        read(file)
+
+
+def test_the_decimal_mark_is_for_a_sheets_text_and_leaves_its_numbers_alone(tmp_path):
+    frame = FRAME.assign(reward=["1,5", *[1.125] * (len(FRAME) - 1)])
+    frame.assign(obs_0=0, obs_1=0, next_obs_0=0, next_obs_1=0).to_excel(file := tmp_path / "a.xlsx")
+    assert read(file, decimal="comma").steps.reward[:2].tolist() == [1.5, 1.125]
+
+
+def test_hdf5_names_that_are_not_utf8_stay_apart_and_rows_may_be_arrays(tmp_path):
+    with h5py.File(file := tmp_path / "a.h5", "w") as stored:
+        stored["task"] = np.repeat([x.encode("cp1251") for x in ("юг", "яр")], 2)
+        stored.update(actions=np.ones(4), rewards=np.ones(4), timeouts=[False, True] * 2)
+        stored["obs"] = np.ones(4)
+    assert len(read(file).tasks) == 2
+    with h5py.File(file, "a") as stored:
+        del stored["obs"]
+        stored.create_dataset("obs", (4,), np.dtype(("f4", (2,))))[:] = np.eye(4, 2)
+    np.testing.assert_array_equal(read(file).steps.observation, np.eye(4, 2))

@@ -219,7 +219,8 @@ def _text(value: Any) -> str:
         value = float(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    # Escapes keep names in another encoding apart.
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     # After a space, a CSV reader does not see the quotation marks as such.
     quoted = text.startswith(' "') and text.endswith('"')

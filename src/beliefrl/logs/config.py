@@ -38,7 +38,7 @@ class ColumnNames:
 class DataConfig:
     columns: ColumnNames = field(default_factory=ColumnNames)
     decimal: Literal["auto", "point", "comma"] = "auto"
-    """The decimal mark of a CSV file. The other mark then groups thousands."""
+    """The decimal mark of numbers that are stored as text. The other mark then groups thousands."""
     encoding: str | None = None
     """Of a CSV file that is neither Unicode nor Western European, such as cp1251 or shift_jis."""
     dates: Literal["auto", "day_first", "month_first"] = "auto"

@@ -103,7 +103,7 @@ def _open(file: Path, config: DataConfig) -> list[Source]:
     if not file.stat().st_size:
         raise UsageError(f"{file} is empty.")
     if _has_suffix(file, _SHEETS):
-        return open_xlsx(file, config.columns)
+        return open_xlsx(file, config)
     if _has_suffix(file, (".npy",)):
         raise UsageError(f"{file} is a single array. Give the folder that holds it and the others.")
     for suffixes, opener in ((_PARQUET, open_parquet), (_HDF5, open_hdf5), ((".npz",), open_npz)):

@@ -19,7 +19,9 @@ def open_hdf5(path: Path) -> Source:
         is_column = isinstance(item, h5py.Dataset) and not name.startswith("metadata/")
         if is_column and not (item.is_virtual or item.external):
             is_text = h5py.check_string_dtype(item.dtype)
-            layouts[name] = Layout(item.shape or (), np.dtype(str) if is_text else item.dtype)
+            # HDF5 also has types that are arrays themselves.
+            shape = (item.shape or ()) + item.dtype.shape
+            layouts[name] = Layout(shape, np.dtype(str) if is_text else item.dtype.base)
 
     with h5py.File(path, "r", locking=False) as file:
         file.visititems(note)
