@@ -3,7 +3,9 @@
 import math
 import subprocess
 import sys
+import zipfile
 from contextlib import closing
+from pathlib import Path
 
 import fmpy
 import numpy as np
@@ -36,7 +38,7 @@ class Block{n}(Fmi{n}Slave):
     def do_step(self, time, size):
         wanted = self.gain * self.power - self.first
         self.rise = wanted + (self.rise - wanted) * math.exp(-size / self.lag)
-        return True
+        return self.power < 9
 """
 PLANT = """
 fmu = "Block2.fmu"
@@ -107,6 +109,23 @@ def test_noise_reaches_the_observations_alone_and_a_condition_ends_the_run(folde
     assert np.std([x[0][0] - x[4]["block.T"] for x in noisy]) == pytest.approx(0.1, rel=0.2)
     assert [x[4]["block.T"] for x in clean] == [x[4]["block.T"] for x in noisy]
     assert [x[2] for x in noisy].index(True) == math.ceil(4 * math.log(27.5)) - 1
+
+
+def test_a_model_that_ends_its_simulation_ends_the_episode(folder):
+    with closing(find_env(plant(folder)).family().make_env({})) as env:
+        for _ in range(2):
+            env.reset(seed=0)
+            assert [env.step(np.array([x]))[2] for x in (2.0, 9.0)] == [False, True]
+
+
+def test_a_library_that_cannot_be_loaded_leaves_the_working_folder_alone(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with zipfile.ZipFile("Block2.fmu") as whole, zipfile.ZipFile("Broken.fmu", "w") as broken:
+        for name in whole.namelist():
+            broken.writestr(name, b"" if name.startswith("binaries") else whole.read(name))
+    with pytest.raises(Exception, match="Failed to load"):
+        played(plant(folder, PLANT.replace("Block2", "Broken")))
+    assert Path.cwd() == folder
 
 
 def test_a_file_as_windows_saves_it_means_the_same(folder):

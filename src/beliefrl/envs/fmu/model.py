@@ -3,6 +3,7 @@
 import ctypes
 import tempfile
 from collections.abc import Callable
+from contextlib import chdir, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,9 @@ class Model:
 
         self.close()
         archive, self._steps = self._archive, 0
-        self._instance = instantiate_fmu(archive.folder, archive.description, "CoSimulation")
+        # FMPy enters the library's folder, and stays there if it cannot load the library.
+        with chdir("."):
+            self._instance = instantiate_fmu(archive.folder, archive.description, "CoSimulation")
         if not self._is_third:
             self._instance.setupExperiment(startTime=0.0)
         self.write({k: x for k, x in values.items() if archive.variables[k].causality != "input"})
@@ -75,9 +78,16 @@ class Model:
 
     def advance(self, seconds: float) -> bool:
         """Returns whether the model has ended its simulation."""
-        said = self._instance.doStep(self._steps * seconds, seconds)
-        self._steps += 1
-        return bool(self._is_third and said[1])
+        time, self._steps = self._steps * seconds, self._steps + 1
+        if self._is_third:
+            return bool(self._instance.doStep(time, seconds)[1])
+        try:
+            self._instance.doStep(time, seconds)
+        except Exception as error:
+            if not self._has_ended(error):
+                raise
+            return True
+        return False
 
     def write(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -93,6 +103,15 @@ class Model:
             # Keeps the library loaded, which saves most of the next start.
             self._library = ctypes.CDLL(instance.dll._name)
             instance.freeInstance()
+
+    def _has_ended(self, error: Exception) -> bool:
+        """An FMI 2 model ends its simulation by discarding a step, and says so if it is asked."""
+        from fmpy import fmi1, fmi2
+
+        with suppress(fmi1.FMICallException):
+            discarded = getattr(error, "status", None) == fmi2.fmi2Discard
+            return discarded and self._instance.getBooleanStatus(fmi2.fmi2Terminated)
+        return False
 
     def _accessor(self, verb: str, name: str) -> Callable[..., Any]:
         variable = self._archive.variables[name]

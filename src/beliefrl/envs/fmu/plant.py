@@ -117,12 +117,12 @@ class FmuEnv(gymnasium.Env):
         wiring, rng = self._wiring, self.np_random
         self._given.update(zip(wiring.actions, action.tolist(), strict=True))
         self._model.write(self._inputs())
-        stopped = self._model.advance(self._seconds)
+        self._runs = not self._model.advance(self._seconds)
         true = self._defined(signals := self._model.read(wiring.read) | self._given)
         for name, (values, every) in wiring.set_points.items():
             if every and rng.random() * every < 1:
                 signals[name] = self._given[name] = values.draw(rng)
-        ends = stopped or bool(wiring.terminate and wiring.terminate(true))
+        ends = not self._runs or bool(wiring.terminate and wiring.terminate(true))
         return self._seen(signals), wiring.reward(true), ends, False, true
 
     def close(self) -> None:
