@@ -201,6 +201,11 @@ def test_what_would_give_wrong_trials_is_refused_by_name(given, cause):
         plan("memoryless", given(), "default", 0, {"run.workers": 0})
 
 
+def test_a_gymnax_limit_that_is_declared_as_a_float_stays_one():
+    pytest.importorskip("gymnax")
+    assert plan("memoryless", "gymnax:BernoulliBandit-misc", "default", 0, {}).collector.spec
+
+
 def test_a_gymnax_environment_plays_as_its_own_step_does_with_the_drawn_parameters():
     gymnax = pytest.importorskip("gymnax")
     settings = {"env.vary": ["g=2..8"], "env.vary_test": ["g=11,14"], "env.max_episode_steps": 5}

@@ -61,8 +61,8 @@ class Gymnax(CompiledEnv):
         if split == "train" or not self._test:
             return None
         rng, held_out = np.random.default_rng(0), Ranges(self._train | self._test)
-        drawn = (held_out(rng) for _ in range(_HELD_OUT_TASKS))
-        return [{name: self._dtype(name)(x) for name, x in task.items()} for task in drawn]
+        tasks = (held_out(rng) for _ in range(_HELD_OUT_TASKS))
+        return [{name: self._dtype(name)(x) for name, x in task.items()} for task in tasks]
 
     def reset(self, task: Any, key: PRNGKeyArray) -> tuple[Any, Any]:
         observation, state = self.env.reset_env(key, self._params(task))
@@ -75,7 +75,9 @@ class Gymnax(CompiledEnv):
         return state, observation, reward, terminated, {k: info[k] for k in {"success"} & {*info}}
 
     def _params(self, task: dict[str, Any]) -> Any:
-        return dataclasses.replace(self.params, **task, **{_LIMIT: self.max_episode_steps})
+        # Some environments declare their limit as a float, and need it to stay one.
+        kind = float if isinstance(getattr(self.params, _LIMIT), float) else int
+        return dataclasses.replace(self.params, **task, **{_LIMIT: kind(self.max_episode_steps)})
 
     def _dtype(self, name: str) -> Any:
         return np.int32 if self._whole[name] else np.float32
