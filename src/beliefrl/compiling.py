@@ -55,7 +55,7 @@ def compile_for_seeds(
         return [jax.tree.map(itemgetter(seed), results) for seed in range(seeds)]
 
     program = compile_program(together)
-    # Seeds that have finished are stood in for, which costs less than compiling again.
+    # The first call fills the places of finished seeds, which costs less than recompiling.
     return lambda calls: program(*calls, *[calls[0]] * (seeds - len(calls)))[: len(calls)]
 
 
@@ -92,7 +92,7 @@ def _stamp_entries(folder: Path) -> None:
 
 
 def _replace_damaged_entries(folder: Path) -> None:
-    """JAX would warn of one, and compile, on every use: it never writes over an entry."""
+    """Removes a damaged entry when read. JAX never overwrites one, and would warn on every use."""
     internals: Any = sys.modules.get("jax._src.compilation_cache")
     if (read := getattr(internals, "get_executable_and_time", None)) is None:
         return

@@ -1,1 +1,1 @@
-"""The command line: one thin file per command."""
+"""The command line. Each command wraps the Python function of its name."""

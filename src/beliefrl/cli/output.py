@@ -19,7 +19,7 @@ def print_result(result: object) -> None:
 
 @contextmanager
 def own_standard_output() -> Iterator[None]:
-    """For the rest of the process: compiled code prints to descriptor 1, and may do so at exit."""
+    """Points descriptor 1 at stderr for good, since compiled code prints there, even at exit."""
     if (first := sys.__stdout__) is None or sys.stdout is not first or sys.stderr is None:
         yield
         return

@@ -43,7 +43,7 @@ def read_arguments(
     note: str = "",
     of_file: str = "",
 ) -> dict[str, Any]:
-    """By name. Any other flags are settings, and join those of the file in `config`.
+    """The function's arguments by name. Other flags are settings, and are merged into `config`.
 
     `own` are added to the function's parameters, or replace them. `note` is added to the help.
     Beside flags, only the file's settings that begin with `of_file` count.
@@ -96,7 +96,7 @@ def _as_flag(declared: Parameter) -> Parameter:
 def _split_settings(
     parameters: list[Parameter], arguments: list[str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Take out the flags that are no `parameters`: they are settings."""
+    """Separates the flags that are not among `parameters`, which are settings."""
     own = {"help", *(x.name for x in parameters)}
     own |= {f"no_{x.name}" for x in parameters if x.default is True}
     groups: list[list[str]] = [[]]

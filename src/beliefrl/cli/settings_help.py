@@ -81,7 +81,7 @@ def _metavar(kind: Any) -> str:
 
 @cache
 def _docstrings(owner: type) -> dict[str, str]:
-    """The text under each field of a dataclass and its bases."""
+    """The docstring of each field of a dataclass and of its bases."""
     found = {}
     for kind in reversed(owner.__mro__):
         with suppress(OSError, TypeError):

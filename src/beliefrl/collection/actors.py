@@ -61,7 +61,7 @@ class Actors:
         first = jax.device_get(draw(0))
         weights, structure = jax.tree.flatten(players)
         key = (structure, *((x.shape, x.dtype) for x in weights))
-        # One that acts by trial serves any number of them.
+        # A program that treats each trial separately serves any batch size.
         if (known := self._known.get(key) or self._known.get((count, key))) is None:
             known = self._translated(players, (percept, *first), count)
             self._known[key if known.by_trial else (count, key)] = known
@@ -72,7 +72,7 @@ class Actors:
 
     def _translated(self, players: Any, inputs: tuple[Any, ...], count: int) -> Translation:
         if all(np.shape(leaf)[:1] == (count,) for leaf in jax.tree.leaves(inputs)):
-            # JAX has many errors for a size that must be known. Any other comes again below.
+            # A symbolic size can fail in many ways. A real error is raised again below.
             with suppress(Exception):
                 return self._translate(players, inputs, export.symbolic_shape(TRIALS)[0])
         return self._translate(players, inputs, count)
@@ -105,7 +105,7 @@ class Actors:
 
 
 def _drawn(players: Any, key_data: Array, deterministic: Array, count: int, steps: int) -> Any:
-    """The chance of so many steps. That of each step has the axes (trial, time)."""
+    """Action noise and the imagination's draws. Per-step arrays have the axes (trial, time)."""
     policy, imagination = players
     key = jax.random.split(jax.random.wrap_key_data(key_data), 1)[0]
     noise = jnp.where(deterministic, 0, policy.noise(key, (count, steps)))

@@ -14,7 +14,7 @@ from beliefrl.errors import UsageError
 
 
 class Adapted(Policy):
-    """Both sides agree in the environment's units, but not in their vector form."""
+    """Converts observations and actions between a policy's own spaces and the environment's."""
 
     inner: Policy
     own: Spec = eqx.field(static=True)

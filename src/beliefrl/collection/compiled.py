@@ -24,7 +24,7 @@ from beliefrl.envs.spaces import task_to_vector, vector_to_observation
 from beliefrl.envs.spec import References, Spec, Split
 
 _WHOLE, _STRETCH = 256, 32
-"""Trials whose limit is above the first are played in stretches, until all have ended."""
+"""Trials longer than `_WHOLE` steps are played `_STRETCH` steps at a time, until all have ended."""
 
 
 class _Asked(NamedTuple):
@@ -122,7 +122,7 @@ class CompiledCollector:
         return self._stretch(policy, asked, self._start(policy, asked), None)[1]
 
     def _keys(self, key_data: Array, count: int) -> tuple[PRNGKeyArray, PRNGKeyArray]:
-        """(the policy's, each trial's for its start and for each step)"""
+        """The key of the policy's noise, and each trial's keys for its start and each step."""
         keys = jax.random.split(
             jax.random.wrap_key_data(key_data), 1 + count * 2 * (1 + self._length)
         )
@@ -144,7 +144,7 @@ class CompiledCollector:
     def _stretch(
         self, policy: Policy, asked: _Asked, carried: Any, index: UInt32[Array, ""] | None
     ) -> tuple[Any, Trials, Bool[Array, ""]]:
-        """Also says whether any trial goes on after it."""
+        """Plays one stretch. Returns the carry, its steps, and whether any trial goes on."""
         (tasks, carry), count, length = carried, len(asked.task_ids), self._length
         key_data = asked.key if index is None else key_variant(asked.key, index)
         # Drawn for all steps at once: inside the scan, the generator would be most of the work.

@@ -14,7 +14,7 @@ start-ups, about a third of it, beside units of all ages."""
 
 
 class Units(NamedTuple):
-    """All that decides how each row goes on. A plant's own state follows from its actions."""
+    """The running unit of each batch row. Replaying its actions restores a plant's state."""
 
     origins: Int[np.ndarray, "row 3"]
     """The place of its task in the list, and its ticket's task and seed."""
@@ -22,11 +22,11 @@ class Units(NamedTuple):
     """0 where a new unit takes the row."""
     ages: Int[np.ndarray, " row"]
     actions: Float[np.ndarray, "step action"]
-    """Since each one's start, row after row."""
+    """Each unit's actions since its start, concatenated in row order."""
     memory: Float[np.ndarray, "row memory"]
 
     def renewed(self, ids: Any, tickets: list[Ticket], rng: np.random.Generator) -> "Units":
-        """With those of these tickets whose rows are free."""
+        """Starts a new unit in each free row. Twin rows share the first one's ticket and life."""
         typical, free = np.geomspace(*_LIVES, len(ids)), self.windows_left == 0
         lives = np.maximum(1, np.round(typical * rng.uniform(0.5, 1.5, len(ids)))).astype(int)
         new = np.column_stack([ids, [x.task for x in tickets], [x.seed for x in tickets]])
@@ -58,11 +58,13 @@ class Units(NamedTuple):
 
 
 class Fleet:
+    """A training's units. With overlap, collection is one batch ahead of learning."""
+
     def __init__(self, units: Units) -> None:
         self.latest = units
-        """After the batch that was collected last."""
+        """The units after the last collected batch."""
         self.saved = units
-        """After the last that was learned from, which is where a resumed run goes on."""
+        """The units after the last batch that was learned from. A resumed run starts here."""
 
     @staticmethod
     def empty(rows: int, actions: int) -> "Fleet":

@@ -50,7 +50,7 @@ class HostOptions:
     image_size: int
     ray: str | None = None
     overlap: bool = False
-    """Whether an update runs meanwhile."""
+    """Whether an update runs while trials are collected."""
     masks: bool = True
     """Whether an action mask is read, if the family has one."""
 
@@ -160,7 +160,7 @@ class HostCollector:
         return trials._replace(extras=extras, info=trials.info | imagined), memory
 
     def _ask(self, question: Call) -> np.ndarray:
-        """An answer for each trial of the last batch."""
+        """Calls `question` on the simulators, for one answer for each trial of the last batch."""
         assert self._pool is not None
         with self._pool.in_use():
             return self._pool.joined(self._pool.broadcast(question))
@@ -175,7 +175,7 @@ class HostCollector:
         return self._task_vectors(drawn)
 
     def _classes(self, request: Request) -> list[str] | None:
-        """To share the work by. A continuing plant's units must stay with their workers."""
+        """Each trial's class, to balance the workers. None for units, which cannot move."""
         if not (names := self.spec.classes_of(request.split)) or self.spec.continuing:
             return None
         return [names[task % len(names)] for task in request.task_ids]
@@ -183,7 +183,7 @@ class HostCollector:
     def _play(
         self, request: Request, tasks: Any, actor: Actor, noise: Noise, by_trial: bool
     ) -> tuple[Trials, list[Any], Any]:
-        """The batch that was drawn last, the actor's notes, and its last memories as rows."""
+        """Plays the batch last drawn. Also gives the actor's notes and, if continuing, memories."""
         pool, spec = self._pool, self.spec
         assert pool is not None
         info: Any = {}

@@ -15,12 +15,12 @@ _STEPS_PER_COMPILATION, _ROOM, _ROOM_TO_GROW = 300_000, 1.5, 3
 
 @dataclass
 class Padding:
-    """A checkpoint stores it, since the next batches depend on it."""
+    """Chooses each batch's padded length. Checkpoints store it, as later batches depend on it."""
 
     lengths: list[int] = field(default_factory=list)
     """The padded lengths that the update has been compiled for."""
     planned: int = 0
-    """The one that the last batch needed, and that the next is sized for; 0 before any."""
+    """The length that the last batch needed, and that the next is sized for; 0 before any."""
     wasted: int = 0
     """Steps of padding that a new length would have saved."""
 

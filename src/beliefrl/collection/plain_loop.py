@@ -22,7 +22,7 @@ _LEAST_TRIALS, _LEAST_STEPS = 128, 100_000
 
 
 class PlainLoopCheck:
-    """Raises UsageError as soon as the trials are seen to differ. Close it after use."""
+    """Replays trials on a used environment, and raises UsageError if they differ. Close it."""
 
     def __init__(self, collector: HostCollector, split: Split) -> None:
         family, options = collector.family, collector.options
@@ -36,7 +36,7 @@ class PlainLoopCheck:
         self._pool = start_pool(family, int(in_worker), options.timeout)
 
     def replay(self, request: Request, trials: Trials, count: int) -> None:
-        """The first `count` of a batch. All are replayed if some attribute advances."""
+        """Replays a batch's first `count` trials, until enough are checked."""
         batched = self._collector.family.batch_size
         with self._pool.in_use():
             where = (self._in_groups if batched else self._one_by_one)(request, trials, count)
@@ -80,6 +80,7 @@ class PlainLoopCheck:
 
     @property
     def _enough(self) -> bool:
+        """Never if some attribute advances across resets: all trials are then replayed."""
         enough = self._trials >= _LEAST_TRIALS and self._steps >= _LEAST_STEPS
         return enough and not self._found.advances
 

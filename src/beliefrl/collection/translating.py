@@ -297,7 +297,7 @@ class _Writer:
         return self._transposed(product, [*range(len(outer)), *order])
 
     def _gathered(self, *given: _Value, params: dict[str, Any], made: Shape) -> _Value:
-        """Along each axis, either one place or all."""
+        """A gather that takes either one index or the whole of each axis."""
         (x, indices), numbers, sizes = given, params["dimension_numbers"], params["slice_sizes"]
         columns, batch, picks = [*numbers.start_index_map], indices.shape[:-1], {}
         paired = dict(
@@ -335,7 +335,7 @@ class _Writer:
 
 
 def needed_equations(jaxpr: Any) -> list[Any]:
-    """Those that the outputs depend on, in order."""
+    """The equations that the outputs depend on, in order."""
     needed, equations = {id(atom) for atom in jaxpr.outvars}, []
     for equation in reversed(jaxpr.eqns):
         if any(id(atom) in needed for atom in equation.outvars):

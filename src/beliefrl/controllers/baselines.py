@@ -23,10 +23,12 @@ AGENT, NO_ADAPTATION = "agent", "no adaptation"
 
 
 class Player(NamedTuple):
+    """A named controller that is fitted to a family."""
+
     name: str
     policy: Policy
     source: str | None = None
-    """What finds it again; None if it was built in Python."""
+    """The path or reference that loads it; None if it was built in Python."""
     warnings: tuple[str, ...] = ()
 
     def score(self, collector: Collector, schedule: Schedule, references: References) -> Scored:
@@ -39,14 +41,14 @@ def listed(given: Any) -> list[Any]:
 
 
 def states_of(env: Env, spec: Spec) -> Callable[[], States]:
-    """They are sampled only if something needs them."""
+    """Some states of the family, sampled on first use."""
     return cache(lambda: some_states(env, spec))
 
 
 def players(
     given: Sequence[Any], role: str, spec: Spec, states: Callable[[], States]
 ) -> list[Player]:
-    """Each is tried first, so that one which keeps its state wrongly is refused."""
+    """Loads each controller and tries it, so that one with badly kept state is refused."""
     found: list[Player] = []
     for each in given:
         controller, name = find_controller(each, role), _name(each)
@@ -62,7 +64,7 @@ def players(
 def score_those_that_work(
     baselines: Sequence[Player], collector: Collector, schedule: Schedule
 ) -> dict[str, Scored]:
-    """For a training, which a failing baseline must not stop."""
+    """Scores each baseline. One that fails is left out, so that training goes on."""
     found = {}
     for each in baselines:
         try:
@@ -75,7 +77,7 @@ def score_those_that_work(
 
 
 def without_adaptation(policy: Policy) -> list[Player]:
-    """The same agent, made to forget; none if it has nothing to forget."""
+    """The same agent with its memory erased at each step; empty if it has no memory."""
     remembers = policy.without_history(policy.start()) is not None
     return [Player(NO_ADAPTATION, _Forgetting(policy))] * remembers
 

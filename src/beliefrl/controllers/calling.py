@@ -20,7 +20,7 @@ Advise = Callable[..., Float[np.ndarray, "row action"]]
 
 
 class History(NamedTuple):
-    """What a controller with memory has yet to be told, for each row."""
+    """The last step of each row's trial, which a controller with memory has yet to observe."""
 
     trial: Int[np.ndarray, " row"]
     """The index of each row's trial in the batch."""
@@ -98,7 +98,7 @@ class CalledWithMemory(Called):
 
 
 def batch_for(collector: Collector, policies: Iterable[Policy], usual: int) -> int:
-    """A controller in Python acts for all trials at once, so they must fit one simulator."""
+    """The batch size. A Python controller acts for all trials, so they must fit one simulator."""
     size = collector.family.batch_size if isinstance(collector, HostCollector) else None
     return min(size, usual) if size and any(isinstance(x, Called) for x in policies) else usual
 
@@ -106,7 +106,7 @@ def batch_for(collector: Collector, policies: Iterable[Policy], usual: int) -> i
 def collect_calling(
     collector: Collector, policy: Policy, request: Request, called: Policy
 ) -> Trials:
-    """Plays a policy that is `called` or holds it, and raises what the Python code did."""
+    """Plays `policy`, which is or wraps `called`, and re-raises any error of its Python code."""
     if not isinstance(called, Called):
         return collector.collect(policy, request)
     called.adviser.seed = int(request.key[0])

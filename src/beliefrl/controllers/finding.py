@@ -44,8 +44,10 @@ _EXPORT = "agent.json"
 
 
 class Controller(NamedTuple):
+    """Anything that can act, before it is fitted to a family."""
+
     name: str | None
-    """What finds it again; None if it was built in Python."""
+    """The path or reference that loads it; None if it was built in Python."""
     fingerprint: str | None
     policy: Callable[[Spec], Policy]
     """Raises UsageError if it does not fit the family."""
@@ -57,7 +59,7 @@ class Controller(NamedTuple):
     """Whether it keeps a state outside JAX."""
 
     def tried(self, policy: Policy, spec: Spec, vectors: np.ndarray) -> list[str]:
-        """Before anything is written, on some observations in vector form. Returns warnings."""
+        """Tries the policy on some observation vectors. Raises UsageError, or returns warnings."""
         if isinstance(policy, CalledWithMemory):
             start = History(np.zeros(1, int), np.ones(1, bool), policy.start()[2])
             policy.adviser.advise(vectors[:1], start)
@@ -67,7 +69,7 @@ class Controller(NamedTuple):
 
 
 def is_run(given: Any) -> bool:
-    """Whether it is meant as one. Only what names another kind of controller is not."""
+    """Whether `given` is meant as a run: any path that names no other kind of controller."""
     if not isinstance(given, str | os.PathLike):
         return False
     path = Path(given).expanduser()

@@ -1,4 +1,4 @@
-"""The hash of exactly what acts, for a controller that is no run."""
+"""The hash that identifies a controller other than a run."""
 
 import hashlib
 import os

@@ -76,7 +76,7 @@ def onnx_actions(path: Path, spec: Spec) -> Callable[[Any], Any]:
 
 
 def _resolved(shape: list[Any], own: list[int]) -> list[int]:
-    """A model's open axes: those of the observation, or else the last takes what is left."""
+    """Fills in a model's symbolic axes from the observation's shape, or else from its size."""
     fixed = [length if isinstance(length, int) else 1 for length in shape]
     free = [axis for axis, length in enumerate(shape) if not isinstance(length, int)]
     if len(free) > 1 and len(shape) == len(own):

@@ -155,7 +155,7 @@ def require_separate_state(
         return actions
 
     def disturbed_by(seen: Sequence[Any]) -> tuple[list[Any], set[str]]:
-        """One's actions, if another plays between its new_task and its steps."""
+        """A controller's actions, if a second one plays between its new_task and its steps."""
         play(one := make(), [])
         play(other := make(), [])
         before = snapshot(one)
@@ -225,5 +225,5 @@ def _same(one: list[Any], other: list[Any]) -> bool:
     try:
         return np.allclose(np.array(one, float), np.array(other, float), 1e-6, 1e-9, equal_nan=True)
     except (TypeError, ValueError):
-        # They are no actions, which the first real call will say.
+        # These are not valid actions, which the first real call will report.
         return True

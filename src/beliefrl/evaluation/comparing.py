@@ -19,10 +19,10 @@ Rows = Int[np.ndarray, " trial"]
 
 
 def compared(own: Scored, name: str, other: Scored, rows: Rows | None = None) -> Comparison:
-    """On all trials, or on some."""
+    """The paired difference in return from a baseline, on all trials or on `rows`."""
     strata, rows = (own.strata, np.arange(len(own.returns))) if rows is None else (1, rows)
     differences = (own.returns - other.returns)[rows]
-    # Two controllers that act alike may still round otherwise.
+    # Two controllers that act alike may still differ by rounding.
     differences *= np.abs(differences) > 1e-6 * np.abs(own.returns[rows])
     return Comparison(
         name=name,
@@ -37,7 +37,7 @@ def compared(own: Scored, name: str, other: Scored, rows: Rows | None = None) ->
 
 
 def in_detail(own: Scored, baselines: Mapping[str, Scored], whole: str) -> Evaluation:
-    """`own` must have kept its tasks. `whole` names a task that is no dict."""
+    """Adds baselines and results by task. `own` must keep its tasks; `whole` names a non-dict."""
     parameters = within_limit(find_parameters(own.tasks, whole))
     varying = [x for x in parameters if not x.options or len(x.options) > 1]
     worst = tuple(
@@ -61,7 +61,7 @@ def in_detail(own: Scored, baselines: Mapping[str, Scored], whole: str) -> Evalu
 
 
 def _worst_rows(own: Scored) -> list[int]:
-    """A task that was played more than once stands only once."""
+    """The trials with the lowest returns, at most one for each task."""
     found: dict[Any, int] = {}
     for row in np.argsort(own.returns, kind="stable").tolist():
         if len(found) < _WORST:

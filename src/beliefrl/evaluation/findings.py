@@ -29,7 +29,7 @@ class Comparison:
     ahead: float
     """The share of trials in which it earns less."""
     behind: float
-    """And more."""
+    """The share of trials in which it earns more."""
     worst_tenth: float
     labels: dict[str, Rate] = field(default_factory=dict)
 

@@ -16,7 +16,7 @@ from beliefrl.verify.labels import END, RESET, LabelSource, checked_labels, read
 
 
 class LabelReader:
-    """Makes the collector call the label function, if there is one."""
+    """Evaluates labels along trials. It makes the collector call the label function, if any."""
 
     def __init__(self, source: LabelSource, collector: Collector, states: States) -> None:
         (labels, self.function), space = read_labels(source), collector.spec.observation_space
@@ -29,12 +29,12 @@ class LabelReader:
         )
 
     def __call__(self, trials: Trials) -> dict[str, Bool[np.ndarray, " trial"]]:
-        """Whether each of the user's ever holds."""
+        """Whether each of the user's labels ever holds in each trial."""
         paths: dict[str, Any] = self.paths(trials)
         return {name: x.any(axis=1) for name, x in paths.items() if name not in (END, RESET)}
 
     def paths(self, trials: Trials) -> dict[str, Bool[np.ndarray, "trial place"]]:
-        """In every state of every episode, and then in the reset state, which keeps the last's."""
+        """Each label in each state of a trial, then in a reset state with the last one's labels."""
         padded: Any = loosely_padded(trials, max(self._spec.trial_steps, trials.valid.shape[1]))
         steps, valid, ends = padded.steps, padded.valid, padded.steps.episode_end & padded.valid
         # An episode's first state has a reward of 0.

@@ -41,12 +41,12 @@ class _Returns(NamedTuple):
 
 @dataclass
 class Plateau:
-    """A checkpoint stores it."""
+    """Running sums of training returns, and when they went flat. Checkpoints store it."""
 
     blocks: list[list[float]] = field(default_factory=list)
     """For each `span` iterations: the trials, and the sums of their returns' first three powers."""
     first: list[float] = field(default_factory=lambda: [0.0] * 4)
-    """The same of the first iterations, from which the gain is measured."""
+    """The same sums for the first iterations, from which the gain is measured."""
     span: int = 1
     iterations: int = 0
     centre: float = 0.0
@@ -93,7 +93,7 @@ class Plateau:
             self.reached = frames if self.flat_looks == _LOOKS else None
 
     def account(self, frames: int) -> str:
-        """Why a run that has ended did so."""
+        """A sentence on why the run ended."""
         if self.reached is not None:
             return (
                 f"Stopped at {frames:,} frames: the return had reached a plateau by "

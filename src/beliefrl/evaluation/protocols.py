@@ -19,7 +19,7 @@ class Protocol(NamedTuple):
     name: ProtocolName
     manner: str
     episodes: int | None = None
-    """In a trial; None for as many as in training."""
+    """Episodes in a trial; None for as many as in training."""
     unscored: int = 0
     """Episodes to adapt in. Each later one then starts from their memory, and ends on success."""
     trials_per_class: int | None = None

@@ -39,7 +39,7 @@ class Adaptation:
     gain: float
     gain_interval: tuple[float, float]
     effective_share: float
-    """The effective sample size of the reweighted replay, as a share of it."""
+    """The effective sample size of the reweighted replay, as a share of its size."""
     accepted: float = 1.0
     """The share of tasks on which the adapted agent won its validation, and so was scored."""
 

@@ -49,11 +49,11 @@ class Scored(NamedTuple):
     evaluation: Evaluation
     table: Table
     examples: Trials
-    """Those named in EXAMPLES, from the first batch."""
+    """The typical, worst and best trial of the first batch."""
     class_examples: Trials
-    """The first that were played: one of each class, as far as they go."""
+    """The first few trials, which are of different classes where possible."""
     strata: int
-    """How many tasks or classes took turns."""
+    """How many tasks or classes were played in rotation."""
     longest: int
     """The steps of the longest episode."""
     labels: dict[str, Any]
@@ -63,7 +63,7 @@ class Scored(NamedTuple):
 
     @property
     def tasks(self) -> list[Any]:
-        """The one that each trial began with."""
+        """The task that each trial began with."""
         return [x.task for x in self.drawn]
 
     @property
@@ -134,7 +134,7 @@ def score(
 def independent_trials(
     collector: Collector, policy: Policy, split: Split, size: int, seed: int, stream: Stream
 ) -> Iterator[tuple[Request, Trials]]:
-    """Batches for ever. Listed tasks are drawn with replacement, unlike in an evaluation."""
+    """Endless i.i.d. batches. Listed tasks are drawn with replacement, unlike in an evaluation."""
     rng = generator(seed, stream)
     while True:
         ids = rng.integers(collector.spec.task_count(split) or 1, size=size, dtype=np.int32)

@@ -69,7 +69,7 @@ def label_rates(evaluation: Evaluation, along: list[Along]) -> Picture | None:
 
 
 def _panels(along: list[Along], each: int) -> tuple[Figure, list[Any]]:
-    """For each parameter, so many panels above each other."""
+    """A column of `each` panels for every parameter."""
     columns = min(len(along), _COLUMNS)
     rows = each * math.ceil(len(along) / columns)
     figure = Figure(figsize=(WIDTH, 0.5 + 2.0 * rows), layout="constrained")

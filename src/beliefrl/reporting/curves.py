@@ -92,7 +92,7 @@ def estimated_lead(run: RunData) -> Picture | None:
 
 
 def _references_of(run: RunData) -> References:
-    """The stored ones are of the test tasks."""
+    """The stored reference returns. They are of the test tasks, so none apply to other tasks."""
     record = run.record
     on_others = record.spec.holds_out_tasks and record.settings["run.evaluation_split"] == "train"
     return {} if on_others else record.references

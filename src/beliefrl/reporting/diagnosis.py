@@ -14,7 +14,7 @@ from beliefrl.core.policy import Percept, Policy
 from beliefrl.core.trials import Transition
 from beliefrl.reporting.source import RunData
 
-# Of a standard deviation of 0.05.
+# The entropy of a Gaussian with a standard deviation of 0.05.
 _GAUSSIAN_ENTROPY = math.log(0.05 * math.sqrt(2 * math.pi * math.e))
 
 

@@ -36,7 +36,7 @@ def replay(policy: Policy, trials: Trials, row: int) -> Replay | None:
 
 
 def memories(policy: Policy, trials: Trials) -> PyTree:
-    """With axes (trial, steps seen), from none to all."""
+    """The policy's memory after 0, 1, ... steps of each trial, with axes (trial, steps seen)."""
     return jax.vmap(_memories, (None, 0))(policy, trials.steps)
 
 
@@ -48,7 +48,7 @@ def _memories(policy: Policy, steps: Transition) -> PyTree:
 def decoded_rewards(
     policy: Policy, trial: Replay, times: list[int], queries: Transition
 ) -> Float[np.ndarray, "time query"] | None:
-    """Rewards are averaged over samples of each belief; decoding its mean would hide its doubt."""
+    """Averaged over samples of each belief, since decoding its mean would hide its uncertainty."""
 
     def decode(policy: Policy, beliefs: Belief, noise: Any, queries: Transition) -> Any:
         return jax.lax.map(lambda belief: policy.expected_reward(belief, noise, queries), beliefs)

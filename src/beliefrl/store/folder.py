@@ -124,7 +124,7 @@ class Folder:
         return _numbered(self.path / "agents")
 
     def ranked_agents(self) -> list[Path]:
-        """Best first; of equals, the later. With no simulator, the surest lead counts."""
+        """Best first; later wins ties. With no simulator, by the estimated lead's lower bound."""
 
         def score(path: Path) -> float:
             facts = load_facts(path)

@@ -47,7 +47,7 @@ class Record:
     init: dict[str, Any] = field(default_factory=dict)
     """The run whose agent it started from."""
     names: dict[str, list[str]] = field(default_factory=dict)
-    """Those of the entries of `observations` and `actions`, where the family gives any."""
+    """Names for the entries of `observations` and `actions`, where the family gives any."""
     versions: dict[str, str] = field(default_factory=_versions)
 
     @property
@@ -95,6 +95,6 @@ class Record:
 
 
 def default_settings(record: Record) -> dict[str, Any]:
-    """What the record means by a setting that it lacks. None are known of an outside method."""
+    """The defaults for settings that the record lacks. Empty for an outside method."""
     definition = record.built_in_method
     return json.loads(json.dumps(flatten(definition.defaults(record.spec)))) if definition else {}

@@ -103,7 +103,7 @@ def check_record(record: Any) -> None:
 
 def _check_spec(spec: Spec) -> None:
     check_fields(spec)
-    # To Python, true is a whole number.
+    # bool is a subclass of int, so the type check lets it pass as a number.
     plain = {k: x for k, x in vars(spec).items() if Spec.__annotations__.get(k) is not bool}
     flags = [path for path, x in jax.tree.leaves_with_path(plain) if isinstance(x, bool)]
     _require("a number in spec", all(path[-1] == jax.tree_util.DictKey("padded") for path in flags))

@@ -19,7 +19,7 @@ ENVIRONMENT, TEACHER, REWARD, LABELS = "environment", "teacher", "reward", "labe
 METHOD = "method"
 LABEL_FILE = "label file; the run keeps its own copy of the expressions"
 _SCRIPT = "The calling script"
-# Past these, in a large package, an edit is told without the names that it touched.
+# Past these limits, an edit is reported without the names that it touched.
 _PARSED_FILES, _NAMES_SHOWN = 40, 6
 
 

@@ -1,4 +1,4 @@
-"""Every step of a run, in files that never change once a checkpoint stands on them."""
+"""Every step of a run, in files that never change once a checkpoint relies on them."""
 
 from pathlib import Path
 from typing import Any

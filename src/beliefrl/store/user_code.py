@@ -21,7 +21,7 @@ WHOLE, _LOOSE = "the whole file", "its top-level code"
 
 
 def modules_behind(code: Any) -> list[ModuleType]:
-    """The user's own, behind a reference or an object."""
+    """The user's own modules behind a reference or an object."""
     if isinstance(code, str):
         registered = gymnasium.registry.get(code.rpartition(":")[2]) if code[:4] == "gym:" else None
         source = absolute_reference(code.removeprefix("gym:")).rpartition(":")[0]
@@ -35,7 +35,7 @@ def modules_behind(code: Any) -> list[ModuleType]:
 
 
 def script_facts(objects: Iterable[Any]) -> dict[str, str]:
-    """A hash of the functions in them that come from the calling script or notebook."""
+    """A hash of the objects' functions that come from the calling script or notebook."""
     found = set()
 
     class Noting(cloudpickle.Pickler):
@@ -56,7 +56,7 @@ def _instructions(value: Any) -> str:
 
 
 def hash_file(file: Path, by_name: bool = True) -> dict[str, str]:
-    """Of its bytes; and in Python, of what defines each name, without comments and layout."""
+    """Hashes of the file and, for Python, of each definition without comments and layout."""
     with file.open("rb") as content:
         hashes = {WHOLE: hashlib.file_digest(content, "sha256").hexdigest()}
     return hashes | (_definitions(file.read_bytes()) if file.suffix == ".py" and by_name else {})

@@ -20,13 +20,13 @@ class Cell:
     facts: dict[str, Any]
     """All that decides its results, as plain data."""
     defaults: dict[str, Any]
-    """What a stored study means by each fact that it lacks, because it was added later."""
+    """The default of each fact, for a stored study that is older than that fact."""
     frames: int
     evaluation: dict[str, Any] = field(default_factory=dict)
     certification: dict[str, Any] = field(default_factory=dict)
     candidates: list[Settings] = field(default_factory=list)
     source: "Cell | None" = None
-    """Whose run of the same seed it learns from."""
+    """The cell whose run of the same seed gives this one its logs or its teacher."""
     modules: list[ModuleType] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     batches: bool = False

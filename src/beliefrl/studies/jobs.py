@@ -55,7 +55,7 @@ def process_variables(cores: int) -> dict[str, str]:
 
 
 def perform(job: Job, slot: int = 0, max_seconds: float | None = None) -> Failures:
-    """Slots take the devices in turn."""
+    """Runs a job on the device of its slot. Slots are assigned to devices round-robin."""
     os.chdir(job.directory)
     register(job.registered)
     device, failures = jax.local_devices()[slot % jax.local_device_count()], {}

@@ -22,7 +22,7 @@ from beliefrl.studies.folder import OUTCOME
 from beliefrl.studies.jobs import Failures, Job, perform, process_variables
 from beliefrl.studies.local import Done
 
-# A run comes home this often, so a node that dies takes no more with it.
+# A run is sent back this often, which bounds the work that a dead node loses.
 SLICE_SECONDS = 600
 _RETRIES = 3
 
@@ -129,7 +129,7 @@ def _on_node(
 
 
 def _rewrite_records(folders: dict[int, Path], change: Any) -> None:
-    """They name the environment, its files, logs and a teacher by their paths."""
+    """Applies `change` to the runs' records, which name files by their paths."""
     for path in folders.values():
         folder = Folder(path)
         for file in filter(Path.exists, (folder.record_file, folder.sources_file, path / OUTCOME)):

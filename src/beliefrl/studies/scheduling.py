@@ -28,7 +28,7 @@ class Executor(Protocol):
     def submit(self, units: list[Unit], job: Job) -> None: ...
 
     def finished(self, seconds: float) -> list[Done]:
-        """Waits that long at most."""
+        """The jobs that have finished, after waiting at most `seconds`."""
 
     def close(self) -> None: ...
 
@@ -42,7 +42,7 @@ class Schedule:
         self._study, self._folder, self._base = study, folder, base
         self._registered = registrations()
         files = {cell: folder.choice_file(cell) for cell in cells if cell.candidates}
-        # A choice stands, or a retried candidate could change it under the runs that followed.
+        # A stored choice is final, or a retried candidate could change it after runs used it.
         self.choices = {cell: read_versioned(x) for cell, x in files.items() if x.exists()}
         self._tuning = {
             cell: [
@@ -120,7 +120,7 @@ class Schedule:
                 return
 
     def _choose(self, cell: Cell, units: list[Unit], display: Display) -> None:
-        """The best mean return. A candidate that failed on any seed is out."""
+        """Chooses the candidate with the best mean return, of those that failed on no seed."""
         returns: list[Any] = []
         for index in range(len(cell.candidates)):
             own = [unit for unit in units if unit.candidate == index]

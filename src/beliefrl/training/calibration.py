@@ -49,7 +49,7 @@ class Asked(NamedTuple):
 def calibrate_agent(
     folder: Folder, setup: Setup, policy: Policy, frames: int, asked: Asked, played: Policy
 ) -> dict[str, Any]:
-    """Stores both, and returns the assessment. `played` is `policy` as this family takes it."""
+    """Stores the estimate and the assessment. `played` is `policy` adapted to this family."""
     collector = setup.collector
     if not (isinstance(collector, HostCollector) and collector.spec.continuing):
         return _calibrated(folder, setup, policy, frames, asked, played)
@@ -160,7 +160,7 @@ def _assess(
 
 
 def _trial(trials: Trials | None, row: int, collector: Collector) -> dict[str, Any]:
-    """Its first steps and entries, by name and in the user's units."""
+    """A trial's first steps and entries, by name and in the user's units."""
     assert trials is not None
     spec, names, length = collector.spec, collector.names, trials.valid[row].sum()
     steps = jax.tree.map(lambda x: x[row, : min(length, _SHOWN_STEPS)], trials.steps)

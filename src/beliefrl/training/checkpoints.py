@@ -54,6 +54,8 @@ class Progress:
 
 
 class Restored(NamedTuple):
+    """All that a checkpoint holds."""
+
     state: PyTree
     progress: Progress
     shards: Shards | None
@@ -62,7 +64,7 @@ class Restored(NamedTuple):
     padding: Padding
     plateau: Plateau | None
     behind: Players | None
-    """Who plays the next batch, if that overlaps with the last update."""
+    """The policies from before the last update, which play the next batch if the two overlap."""
     units: Units | None = None
     multipliers: list[Multiplier] | None = None
 

@@ -22,7 +22,7 @@ _GENTLER = {
 class Choice(NamedTuple):
     method: str
     settings: dict[str, Any]
-    """They take the place of defaults, and give way to the user's."""
+    """These override the defaults, and the user's override these."""
     reasons: list[str]
     warnings: list[str]
 
@@ -81,7 +81,7 @@ def choose(
 
 
 def gentler(settings: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
-    """For a start from a run: steps and noise that suit a blank agent would undo a good one."""
+    """Smaller steps and less noise for `--init`, as the usual ones would undo a good agent."""
     changed = {
         name: factor * settings[name] for name, factor in _GENTLER.items() if name in settings
     }

@@ -69,7 +69,7 @@ class _DAggerPolicy(Policy):
 class Start(NamedTuple):
     teacher: Policy
     weights: Policy | None
-    """The same, where its spaces are exactly the new run's."""
+    """The same policy as a source of weights; None unless its spaces are the new run's."""
 
 
 def with_start(setup: Setup, run: PathLike, method: GivenMethod) -> tuple[Setup, Start]:
@@ -102,14 +102,14 @@ def with_start(setup: Setup, run: PathLike, method: GivenMethod) -> tuple[Setup,
 
 
 def imitate_start(setup: Setup, start: Start, fresh: Restored) -> Restored:
-    """The frames that this plays count as the run's first. It is then evaluated and saved."""
+    """Trains the fresh agent by DAgger. Its frames count as the run's first iteration."""
     learner, collector = cast(OnPolicyLearner, setup.learner), setup.collector
     assert collector is not None
     spec, count = setup.record.spec, setup.config.run.trials_per_iteration
     state = learner.lengthened(_with_weights(fresh.state, start.weights), spec.trial_steps)
     adam = adam_state(_with_trained_memory(state.policy).ppo_params)
     dataset = deque[Any](maxlen=_REMEMBERED)
-    # Their updates need trials that are played in ways of their own.
+    # The updates of these learners need trials that they collect in their own way.
     is_plain = not (isinstance(learner, Branches | Imagines) or setup.limits)
     phases = (learner.phases[0], learner.phases[-1 if is_plain else 0])
     measure, update = (compile_program(with_key_data(x.update, 2)) for x in phases)
@@ -153,7 +153,7 @@ def _with_trained_memory(policy: Any) -> Any:
 
 
 def _with_weights(state: Any, source: Policy | None) -> Any:
-    """A head start, where both agents have the same arrays."""
+    """Copies the source's weights, if both policies have the same arrays."""
     shapes = [{name: x.shape for name, x in named(each).items()} for each in (state.policy, source)]
     if type(source) is not type(state.policy) or shapes[0] != shapes[1]:
         return state

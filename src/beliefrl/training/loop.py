@@ -48,7 +48,7 @@ class Training:
         elif start.plateau is not None:
             self._anneal(self.progress.frames / setup.config.run.frames)
         self.batch: Trials | None = None
-        """The next to learn from, once it is collected."""
+        """The next batch to learn from, once it is collected."""
         self._monitor, self._started = Monitor(setup), time.monotonic() - self.progress.seconds
         self._phase_ends = [phase.until_frames for phase in setup.learner.phases]
         self._compiled: set[int] = set()
@@ -70,7 +70,7 @@ class Training:
 
     @property
     def overlaps(self) -> bool:
-        """Not before the last phase, whose first batch must be played with the measured scales."""
+        """Whether collecting overlaps the update. Only in the last phase, once scales are known."""
         return self.setup.config.run.overlap and self._phase_ends[self.phase] == math.inf
 
     def seed_step(self, ahead: bool) -> SeedStep:
@@ -129,7 +129,7 @@ class Training:
         self._display.advance(progress.frames, self.end)
 
     def evaluate_if_due(self) -> None:
-        """If it fails, all iterations are saved, and a resumed run begins with it."""
+        """If the evaluation fails, the run is saved, and resuming begins with that evaluation."""
         if self._unevaluated is None:
             return
         progress, started = self.progress, time.monotonic()

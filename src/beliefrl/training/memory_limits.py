@@ -70,7 +70,7 @@ def require_room_for_update(setup: Setup, update: Update, state: PyTree, trials:
 
 @contextmanager
 def out_of_memory_explained(spec: Spec) -> Iterator[None]:
-    """For what no estimate foresaw."""
+    """Turns a failed allocation, which no estimate foresaw, into advice."""
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:

@@ -30,6 +30,8 @@ from beliefrl.training.setup import Setup
 
 
 class Checkup(NamedTuple):
+    """The result of one evaluation during training."""
+
     metrics: Row
     evaluation: Evaluation | None
     """None where there is no simulator; the examples then come from the logs."""

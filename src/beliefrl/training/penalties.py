@@ -30,6 +30,8 @@ _EVENTS, _MOST_LAG, _STAGES = 4, 0.04, ("", "later_")
 
 
 class Limit(NamedTuple):
+    """A chance constraint from `--require`."""
+
     asked: Property
     allowed: float
     """The share of trials that may violate it."""

@@ -43,7 +43,7 @@ def reopen(
     to_train: bool = False,
     altered: Callable[[Env], Env] | None = None,
 ) -> Setup:
-    """Without its logs and its teacher.
+    """Rebuilds a stored run, without its logs and its teacher.
 
     To be played, an environment needs only the run's spaces; to train on, all its sizes too.
     `episodes` changes the length of the environment's trials, but not the agent. With `altered`,
@@ -132,7 +132,7 @@ def with_logs(setup: Setup, data: Any, reward: Reward) -> Setup:
 
 
 def noting_edits(setup: Setup, frames: int) -> Setup:
-    """For a run that trains on after `frames`. It then stands for the code as it is now."""
+    """Records code edits as caveats, for a run that trains on after `frames`."""
     assert setup.trained_with is not None
     # A run of 0.1.0 recorded nothing to compare with.
     changes = setup.changes if setup.trained_with.env_defaults or setup.trained_with.files else []
@@ -232,7 +232,7 @@ def _settings_for(
         # A later release may have other defaults, which are no edit of the user's.
         return stored, []
     if then is None:
-        # Such a run does not tell a flag from an edit, so the flag is assumed, aloud.
+        # A run of 0.1.0 cannot tell a flag from an edit. Assume a flag, and say so.
         unlike = [k for k, x in stored.items() if own[k] != x and k not in settings]
         notes = [f"The run's {k} of {stored[k]} is kept; the family's is {own[k]}." for k in unlike]
         return stored, notes
@@ -251,7 +251,7 @@ def _settings_for(
 def _behaves_otherwise(
     record: Record, before: Sources, now: Sources, measured: References | None
 ) -> bool:
-    """Only if its seeds repeat. Another version may examine it with other actions."""
+    """Whether the same seeds play differently. Another version may probe with other actions."""
     comparable = record.versions.get("beliefrl") == importlib.metadata.version("beliefrl")
     if not (before.signature and now.signature and comparable):
         return False

@@ -54,13 +54,13 @@ _IMPLIED: dict[str, dict[str, Any]] = {
     "ppo.gae_lambda": {"ppo.final_lambda": None},
     "steps.policy_only_frames": {"vae.settling": 0},
 }
-"""A number that is given holds exactly."""
+"""Giving one of these turns off the schedule that would otherwise change its value."""
 _NEEDED: dict[str, dict[str, Any]] = {
     "decoder.peaks": {"decoder.dropout": 0},
     "virtual.start_ratio": {"virtual.ramp": True},
     **{f"decoder.{x}": {"decoder.peaks": 0} for x in ("dropout", "reward_heads", "embedding_size")},
 }
-"""A setting that is changed takes effect: a default that would leave it idle gives way."""
+"""Changing one of these also changes the defaults that would leave it without effect."""
 _AFRESH = (
     "This method starts the plant afresh for each window, so it never sees a long run. For a "
     "continuing job, varibad and rl2 are the ones to use."
@@ -101,7 +101,7 @@ class Setup:
         return [*edits, *self.env_changes]
 
     def references(self, split: Split) -> References:
-        """The stored ones, which are of the test tasks, only where they are sure to hold."""
+        """Reference returns. The stored ones are of the test tasks, so others are measured."""
         assert self.collector is not None
         if split == "train" and self.collector.spec.holds_out_tasks:
             return self.collector.references(split)

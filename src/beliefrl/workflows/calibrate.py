@@ -92,7 +92,7 @@ def calibrate(
 
 
 def with_baselines(setup: Setup, run: PathLike, given: Any) -> Setup:
-    """Those that are given, or that a `Run` holds, or else those that the run remembers."""
+    """Adds the baselines that are given, or that a `Run` holds, or that the run remembers."""
     found, stored = listed(given_or_held(run, "baseline", given)), remembered(Folder(run))
     if not (found or stored.get("baselines")):
         return setup
@@ -115,7 +115,7 @@ def with_baselines(setup: Setup, run: PathLike, given: Any) -> Setup:
 
 
 def after_training(folder: Folder, setup: Setup, shown: bool, anew: bool = False) -> None:
-    """Unless the agent is calibrated. The run is saved, so a failure here is only a warning."""
+    """Calibrates the agent unless that is done. The run is saved, so a failure only warns."""
     if setup.collector is None or setup.record.distillation or not Run(folder.path).frames:
         return
     policy = load_agent(folder, None, setup.learner)[0]
@@ -145,7 +145,7 @@ def _asked(folder: Folder, setup: Setup, labels: Any, false_alarms: float | None
 
 
 def _source(labels: Any) -> str | None:
-    """What finds them again; None if they were built in Python."""
+    """The path or reference that loads the labels; None if they were built in Python."""
     if not isinstance(labels, str | os.PathLike):
         return None
     path = Path(labels).expanduser()

@@ -267,7 +267,7 @@ def _without_a_model(
 
 
 def _labels_of(record: Record, given: Any) -> Any:
-    """A distillation has its own, and so do a run under limits and some built-in families."""
+    """The labels to use. Distillations, runs under limits and some built-in families have some."""
     if record.limits and given is None:
         return Labels(**record.limits["labels"]).as_source()
     if not record.distillation:

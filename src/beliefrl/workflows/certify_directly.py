@@ -147,7 +147,7 @@ def _ranges(subject: Subject, asked: Asked, reader: LabelReader | None) -> Range
 
 
 def _walks(trials: Trials, count: int) -> Walks:
-    """As far as `Ranges` reads them."""
+    """The trials as `Walks` with blank codes, which `Ranges` does not read."""
     paid, rewards = np.asarray(trials.valid[:count]), np.asarray(trials.steps.reward[:count], float)
     return Walks(np.zeros(paid.shape, int), rewards, paid.sum(axis=1), paid)
 

@@ -50,7 +50,7 @@ def with_limits(setup: Setup, labels: Any, properties: Sequence[str]) -> Setup:
 
 
 def with_limits_again(setup: Setup, labels: Any) -> Setup:
-    """For a run that was trained under some."""
+    """Restores the limits of a stored run that was trained under some."""
     facts = setup.record.limits
     own = Labels(**facts["labels"]).as_source() if labels is None else labels
     again = with_limits(setup, own, facts["properties"])
@@ -64,7 +64,7 @@ def with_limits_again(setup: Setup, labels: Any) -> Setup:
 
 
 def check_limits(folder: Folder, setup: Setup, shown: bool) -> None:
-    """On fresh trials with deterministic actions, which training's noisy ones do not show."""
+    """Reports each limit's rate on fresh trials, without training's exploration noise."""
     assert setup.limits is not None and setup.collector is not None
     (reader, limits), run = setup.limits, setup.config.run
     affordable = _SHARE_OF_TRAINING * run.frames / setup.record.spec.trial_steps

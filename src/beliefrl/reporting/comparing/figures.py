@@ -18,7 +18,7 @@ _MOST_METHODS, _MOST_PANELS, _POINTS, _CURVE_RESAMPLES = 16, 12, 40, 500
 
 
 class Figures:
-    """A method has the same look in all. With too many, the best are shown."""
+    """Draws each method in one style throughout. Of too many methods, the best are shown."""
 
     def __init__(self, compared: Comparison) -> None:
         self._compared = compared

@@ -29,7 +29,7 @@ def write_comparison(results: Results, page: Path) -> str:
     compared, folder = Comparison(results), page.with_suffix("")
     tables, files = all_tables(compared), {}
     for name, table in tables.items():
-        # Without the mark, Excel misreads names that are not ASCII.
+        # Without a byte order mark, Excel misreads names that are not ASCII.
         text = table.as_csv()
         files[f"{name}.csv"] = text.encode("ascii" if text.isascii() else "utf-8-sig", "replace")
         files[f"{name}.md"] = table.as_markdown().encode(errors="replace")

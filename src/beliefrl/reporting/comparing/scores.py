@@ -35,7 +35,7 @@ class Scale(NamedTuple):
 
 
 class Comparison:
-    """Distilled controllers stay apart: without memory, they play shorter trials."""
+    """Normalised scores and their statistics. Distillations play shorter trials, so stay apart."""
 
     def __init__(self, results: Results) -> None:
         self.results = results

@@ -11,7 +11,7 @@ from beliefrl.store.outcomes import Outcome
 
 
 def all_tables(compared: Comparison) -> dict[str, Table]:
-    """Those that have rows, by name."""
+    """The tables that have rows, by name."""
     makers = (_aggregates, _returns, _improvement, _scales, _distilled, _certified, _search, _runs)
     return {table.name: table for make in makers if (table := make(compared)).rows}
 
