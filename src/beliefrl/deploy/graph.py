@@ -62,8 +62,9 @@ _MOVED: dict[str, tuple[int, ...]] = {
     "rev": (0,),
     "dynamic_slice": (0,),
     "scatter": (0, 2),
+    "pad": (0, 1),
+    "dynamic_update_slice": (0, 1),
 }
-_MOVED |= {"pad": (0, 1), "dynamic_update_slice": (0, 1)}
 """Operations that only move entries, with the inputs that they move. Indices must be constant."""
 _IN_OTHER_TERMS: dict[str, Callable[..., Any]] = {
     "erfc": lambda x, **_: 1 - jax.lax.erf(x),

@@ -1,12 +1,13 @@
 """Where the named parts of an observation lie in its vector, and which of them are images."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from beliefrl.envs.spaces import Space, categories
+from beliefrl.envs.spec import leaves
 from beliefrl.errors import UsageError
 
 _LEAST_SIDE = 12
@@ -47,11 +48,10 @@ class ObservationPart(NamedTuple):
 def find_parts(space: Space) -> list[ObservationPart]:
     parts: list[ObservationPart] = []
     start = 0
-    for name, leaf in _leaves(space, ""):
+    for keys, leaf in leaves(space):
+        name = ".".join(map(str, keys)).lstrip(".") or "observation"
         shape = tuple(leaf.get("shrunk") or leaf["shape"])
-        parts.append(
-            ObservationPart(name or "observation", start, shape, categories(leaf), _shades(leaf))
-        )
+        parts.append(ObservationPart(name, start, shape, categories(leaf), _shades(leaf)))
         start += len(parts[-1].categories)
     return parts
 
@@ -65,14 +65,6 @@ def picture_shape(images: Sequence[ObservationPart]) -> tuple[int, int, int]:
             "alike, lower run.image_size, or leave one out with inputs.ignored."
         )
     return *shapes[0][:2], sum(shape[2] for shape in shapes)
-
-
-def _leaves(space: Space, name: str) -> Iterator[tuple[str, Space]]:
-    if space["kind"] not in ("dict", "tuple"):
-        yield name, space
-        return
-    for key, part in space["parts"]:
-        yield from _leaves(part, f"{name}.{key}".lstrip("."))
 
 
 def _first_side(shape: Sequence[int]) -> int:

@@ -80,20 +80,20 @@ def _files(folder: Path) -> tuple[list[Path], list[Path]]:
         names = natural_order(x.name for x in folder.iterdir() if not x.name.startswith(_HIDDEN))
     entries = [folder / name for name in names]
     files = [x for x in entries if is_minari(x) or (x.is_file() and _has_suffix(x, _SUFFIXES))]
-    # Beside other logs, these are a summary, a model or a copy.
-    files = [x for x in files if not (_has_suffix(x, (".gz",)) and x.with_suffix("") in files)]
+    # Beside other logs, a packed twin is a copy, a sheet a summary, and an HDF5 file a model.
+    known = set(files)
+    files = [x for x in files if not (_has_suffix(x, (".gz",)) and x.with_suffix("") in known)]
     files = [x for x in files if not _has_suffix(x, _SHEETS + _HDF5)] or files
     files = [x for x in files if not _has_suffix(x, _SHEETS)] or files
     files = files or [x for x in entries if x.is_dir() and npy_files(x)]
     if not files and npy_files(folder):
         return [folder], []
-    others = [x for x in entries if x not in files]
-    if not files:
-        for partition in [x for x in others if x.is_dir() and "=" in x.name]:
-            inner = _files(partition)
-            files, others = files + inner[0], [x for x in others if x != partition] + inner[1]
+    partitions = [] if files else [x for x in entries if x.is_dir() and "=" in x.name]
+    inner = [_files(partition) for partition in partitions]
+    files += [x for tables, _ in inner for x in tables]
     files = files or [x for x in entries if _has_suffix(x, (".txt", ".txt.gz"))]
-    return files, [x for x in others if x not in files]
+    used = {*files, *partitions}
+    return files, [x for x in entries if x not in used] + [x for _, rest in inner for x in rest]
 
 
 def _open(file: Path, config: DataConfig) -> list[Source]:

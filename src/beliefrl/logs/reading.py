@@ -19,13 +19,8 @@ from beliefrl.logs.source import Source
 from beliefrl.logs.stretches import split_at_gaps
 from beliefrl.logs.table import Logs
 
-_SHOWN = {"task": "task", "episode": "episode", "step": "step or time", "obs": "observation"}
-_SHOWN |= {
-    "action": "action",
-    "reward": "reward",
-    "terminated": "terminated",
-    "truncated": "truncated",
-}
+_SHOWN = ("task", "episode", "step", "obs", "action", "reward", *ends.FLAGS)
+_LABELS = {"step": "step or time", "obs": "observation"}
 
 
 def read_logs(data: Any, config: DataConfig) -> Logs:
@@ -126,7 +121,7 @@ def _about_unused(source: Source, roles: Roles, alone: bool) -> list[str]:
 
 def _columns(source: Source, roles: Roles) -> dict[str, str]:
     shown = {x: listed([source.header[at] for at in roles[x]]) for x in _SHOWN if x in roles}
-    return {_SHOWN[role]: text for role, text in shown.items()}
+    return {_LABELS.get(role, role): text for role, text in shown.items()}
 
 
 def _held_out(rows: Rows, tasks: list[str], named: tuple[str, ...]) -> Any:

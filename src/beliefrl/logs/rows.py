@@ -221,7 +221,6 @@ class Rows:
 def _without_units(block: Block, roles: Roles) -> Block:
     """Historians put rows of units and descriptions below the header."""
     lines, columns = block
-    top = [columns[at][:_UNIT_ROWS] for role in ("obs", "action") for at in roles[role]]
-    top += [columns[at][:_UNIT_ROWS] for at in roles.get("step", ())]
+    top = [columns[at][:_UNIT_ROWS] for x in ("obs", "action", "step") for at in roles.get(x, ())]
     skipped = int(np.cumprod(np.all([cells.are_words(x) for x in top], axis=0)).sum())
     return lines[skipped:], {at: column[skipped:] for at, column in columns.items()}
