@@ -1,1 +1,1 @@
-"""A trained agent in use: loaded, or exported to ONNX."""
+"""A trained agent in use: loaded, or exported as ONNX, C or an FMU."""

@@ -161,7 +161,7 @@ def _describe(space: Any) -> Space:
 
 
 def _range(space: Any) -> Space:
-    """The bounds of what may be an image, which tell its shades. Bytes have 0 to 255 unsaid."""
+    """The bounds of a possible image, to scale its shades. Omitted for bytes from 0 to 255."""
     if len(space.shape) < 2 or not isinstance(space, spaces.Box) or not space.low.size:
         return {}
     ends = [float(space.low.flat[0]), float(space.high.flat[0])]

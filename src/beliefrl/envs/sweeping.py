@@ -77,7 +77,7 @@ def _compiled(env: CompiledEnv, entries: Sequence[str], split: Split) -> Compile
         return jax.tree.map(lambda x, like: x.astype(jnp.result_type(like)), task, usual)
 
     varied = copy.copy(env)
-    # Its own references are of its own tasks.
+    # The environment's references and classes do not hold for the new tasks.
     own = {"tasks": lambda split: None, "references": dict, "task_class": None}
     vars(varied).update(own, sample_task=sample_task)
     return varied

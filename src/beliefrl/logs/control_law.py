@@ -18,7 +18,7 @@ from beliefrl.settings.values import Fraction
 
 _LAGS, _WINDOWS, _LENGTH, _MOST_GAINS = (1, 2, 8), 200, 100, 256
 _EXACT, _AT_LIMIT = 0.004, 1e-4
-"""In half ranges."""
+"""Tolerances, as shares of half an action's range."""
 _TRACKING = (1.0, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01)
 
 

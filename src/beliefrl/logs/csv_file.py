@@ -139,7 +139,7 @@ def _find_header(lines: list[str], names: ColumnNames) -> tuple[list[str], int, 
     ):
         line, delimiter = max(itertools.product(range(len(lines)), _DELIMITERS), key=likeness)
     header, below = cells(line, delimiter), next(filter(str.strip, lines[line + 1 :]), "")
-    # Its header is the user's own text, and may be divided otherwise than its rows.
+    # numpy.savetxt takes its header as free text, which may have another delimiter than the rows.
     if delimiter not in below and _NUMBERS_ONLY.fullmatch(below):
         delimiter = next(
             (x for x in _DELIMITERS if len(_cells(below, x)) == len(header)), delimiter

@@ -43,7 +43,7 @@ def find_episodes(rows: Rows, config: DataConfig) -> tuple[Borders, list[str]]:
             del arrays["terminated"]
             flagged = unflagged
     last = flagged | unflagged
-    # Such a row follows the flag, or carries it.
+    # A row with no action is a final observation. The flag is on it or on the row before.
     final = np.isnan(arrays["action"][:, 0])
     last[:-1] &= ~(final[1:] & ~task_ends[:-1])
     last |= final

@@ -153,8 +153,8 @@ def _from_minari(dataset: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
 def _from_hdf5(
     folder: Path, dataset: Any, keys: tuple[str, ...]
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The same, with only those infos and metadata. Minari takes several times as long, which
-    counts where episodes are short."""
+    """Like `_from_minari`, with only `keys` of the infos and metadata. On short episodes it is
+    several times faster."""
 
     def read(group: Any, name: str) -> np.ndarray:
         stored = h5py.h5d.open(group, name.encode())

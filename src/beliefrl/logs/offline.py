@@ -86,7 +86,7 @@ def prepare(opened: Opened, config: Any, learner: Learner, reward: Reward) -> Of
         "continuing": logs.continuing,
     }
     tests = trials(held_out) if len(held_out) else None
-    # Pieces that were held out have numbers of their own.
+    # Holding out pieces renumbers the tasks, so the function is bound again.
     pay = opened.pay and relabel_by(reward, logs)
     return Offline(trials(training, mixing, relabel), tests, facts, pay)
 

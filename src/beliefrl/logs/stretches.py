@@ -12,7 +12,7 @@ from beliefrl.logs.rows import Rows
 
 _JITTER, _MOST_UNEVEN, _HOUR = 0.5, 0.2, 3600
 _MARKER = 30
-"""Usual ranges away from that range."""
+"""A value this many usual ranges outside the usual range may stand for a missing one."""
 
 
 def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[str]]:

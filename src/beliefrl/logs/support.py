@@ -18,7 +18,7 @@ _ROWS, _TASKS, _FEATURES, _OUTPUTS = 20_000, 32, 600, 4
 _LAGS = (8, 16, 32)
 _CLEARLY = 0.01
 _SURE = 5.0
-"""Standard errors."""
+"""An effect of this many standard errors is no chance."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +129,7 @@ def _beyond_trees(x: Matrix, y: Float[np.ndarray, " row"], task: Any = None) -> 
 def _spread(errors: Float[np.ndarray, " row"]) -> float:
     """A standard deviation, without the rare steps at which someone took over."""
     squares = np.sort(errors**2)
-    # The factor is what a Gaussian's loses by that.
+    # Trimming shrinks a Gaussian's standard deviation by this factor.
     return float(np.sqrt(squares[: int(0.98 * len(squares)) + 1].mean()) / 0.935)
 
 
@@ -182,7 +182,7 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
 
 
 def _is_felt(logs: Logs, rows: Any, surprises: Float[np.ndarray, " row"]) -> bool:
-    """Whether any later change in a signal goes with them by more than chance could make it."""
+    """Whether any signal's later changes correlate with the actions' `surprises`."""
     steps, ends = logs.steps, logs.borders[logs.episodes_of(rows) + 1]
     surprises = np.clip(surprises, *np.quantile(surprises, [0.02, 0.98]))
     surprises, so_far = surprises - surprises.mean(), 0.0

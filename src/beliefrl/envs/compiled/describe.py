@@ -114,7 +114,7 @@ def references(env: CompiledEnv, lists: TaskLists, split: Split) -> References:
 
     object.__setattr__(moved, "tasks", these_tasks)
     found = moved.references()
-    # One that never asks for the tasks is a formula for other ones.
+    # References that never read the tasks hold only for the environment's own.
     return _with_random(moved, found if asked else {})
 
 

@@ -160,7 +160,7 @@ class BatchedSimulator(Simulator):
         return packed[:count]
 
     def env_of(self, trial: int) -> Any:
-        """There is none to film."""
+        """None, since a batched simulator has no single environment to film."""
 
     def close(self) -> None:
         if self.vector is not None and not self._seeding.borrowed:

@@ -224,7 +224,7 @@ def _of_single_tasks(played: list[Recording]) -> Iterator[Finding]:
 
 
 def of_statistics(paths: set[str], have_effect: bool) -> list[Finding]:
-    """A wrapper's have one even if random actions find no reward. Others may be only for a log."""
+    """A known wrapper's running statistics always count; others only if they `have_effect`."""
     if not (paths := {x for x in paths if have_effect or x.endswith(_OF_WRAPPERS)}):
         return []
     message = (

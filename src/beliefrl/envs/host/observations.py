@@ -19,7 +19,7 @@ Rows = Float[np.ndarray, "trial observation"]
 
 
 class ObservationWriter:
-    """What is not as its space says takes the slow way, which names the mistake."""
+    """An observation that does not fit its space takes the slow path, which names the mistake."""
 
     def __init__(self, space: Space) -> None:
         self._space, self._offsets, self._places, start = space, offsets(space), [], 0

@@ -1,4 +1,4 @@
-"""Which worker plays which trials. Each step waits for the slowest, so their loads must match."""
+"""Which worker plays which trials. Each batch waits for the slowest, so their loads must match."""
 
 from collections.abc import Mapping, Sequence
 

@@ -280,7 +280,7 @@ class Simulator:
         self._labels = LabelLog(labeller, len(self.tasks), spec.trial_steps) if labeller else None
 
     def _require_limit(self, declared: int | None) -> None:
-        """One that was only seen on other tasks or episodes must not cut this one short."""
+        """Refuses to cut an episode at a limit that was only inferred from other episodes."""
         limit = self._spec.max_episode_steps
         if self.family.max_episode_steps is None and (declared or math.inf) > limit:
             raise UsageError(
