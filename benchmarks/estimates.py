@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+import beliefrl
 from beliefrl.core.method import RunConfig
 from beliefrl.deploy.agent import load_stepwise
 from beliefrl.envs.compiled.as_host import as_family
@@ -22,9 +23,9 @@ from beliefrl.estimation.readout import Readout, stage_of
 from beliefrl.store.estimates import load_estimate
 from beliefrl.store.folder import Folder
 from beliefrl.training.setup import make_collector
-from benchmarks.common import BELIEFRL, Results, execute, main, table
+from benchmarks.common import BELIEFRL, ROOT, Results, execute, main, table
 from benchmarks.families.faulty import with_fault
-from benchmarks.families.known import Gauge
+from benchmarks.families.known import Gauge, Servo
 
 OURS = "benchmarks.families.known"
 FAMILIES = {
@@ -61,6 +62,32 @@ def family(name: str, scratch: Path) -> Results:
         delays = alarms.argmax(axis=1)[alarms[:, -1]] + 1 - onset
         result["faults"][fault] = [alarms[:, -1].mean(), np.median(delays) if len(delays) else 0]
     return result
+
+
+def picture(scratch: Path) -> None:
+    """Draws the README's picture: the servo's inertia on the first three plants of seed 0."""
+    from matplotlib.figure import Figure
+
+    execute(*BELIEFRL, "train", "varibad", FAMILIES["servo"][0], "--out", scratch / "run")
+    agent, rng = beliefrl.load(scratch / "run"), np.random.default_rng(0)
+    figure = Figure((8, 2.4), layout="constrained")
+    for seed, axes in enumerate(figure.subplots(1, 3, sharey=True)):
+        plant = Servo(task := Servo.draw(rng))
+        observation, _ = plant.reset(seed=seed)
+        agent.new_task()
+        estimates = [tuple(agent.estimate(0.9)["inertia"])]
+        for _ in range(40):
+            observation, reward, *_ = plant.step(agent.act(observation))
+            agent.observe(observation, reward, episode_end=False)
+            estimates.append(tuple(agent.estimate(0.9)["inertia"]))
+        value, low, high = np.transpose(estimates)
+        axes.axhline(task["inertia"], color="black", ls="--", lw=1, label="truth")
+        axes.plot(value, label="estimate")
+        axes.fill_between(range(len(value)), low, high, alpha=0.25, label="90% interval")
+        axes.set(title=f"Motor {seed + 1}", xlabel="step", ylabel="inertia", xlim=(0, 40))
+        axes.label_outer()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(ROOT / "docs" / "estimate.png", dpi=110)
 
 
 def _faults(env: Any, doubled: list[str], onset: int) -> dict[str, tuple[Any, int]]:
@@ -146,4 +173,5 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    main("estimates", {name: partial(family, name) for name in FAMILIES}, render)
+    parts = {name: partial(family, name) for name in FAMILIES}
+    main("estimates", parts | {"picture": picture}, render, needed=FAMILIES)

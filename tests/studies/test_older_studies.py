@@ -12,7 +12,7 @@ from beliefrl.studies.older import as_begun
 from beliefrl.training.setup import make_collector
 
 LATER = ("core.competes", "decoder.peaks", "virtual.steady", "virtual.ramp", "latent.quantised")
-LATER += ("adapt.validation_trials", "vae.settling")
+LATER += ("adapt.validation_trials", "vae.settling", "ppo.orthogonal")
 
 
 def cells(study, stored=None):

@@ -30,6 +30,8 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise UsageError(f"{path} is over 1 MB, so it is no config file. Check its name.")
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if not content:
+        return {}
     try:
         # Text pasted from a web page brings no-break spaces.
         text = str(decoded(content).unicode_markup).replace("\N{NO-BREAK SPACE}", " ")
