@@ -4,8 +4,10 @@ import gc
 import json
 import os
 from contextlib import closing
+from unittest import mock
 
 import av
+import jax
 import numpy as np
 import pytest
 import trimesh
@@ -15,6 +17,8 @@ from screens import SMALL
 
 import beliefrl
 from beliefrl.cli.main import main
+from beliefrl.deploy.agent import Agent, load_stepwise
+from beliefrl.deploy.stepwise import Stepwise
 from beliefrl.envs.host.vary import Varied
 from beliefrl.envs.tour import backends
 from beliefrl.envs.tour.camera import Camera
@@ -22,6 +26,7 @@ from beliefrl.envs.tour.family import SightedTour, Tour, TourEnv
 from beliefrl.envs.tour.planners import PLANNERS
 from beliefrl.envs.tour.rooms import Room
 from beliefrl.envs.tour.rules import EMPTY_SLOT
+from beliefrl.store.folder import Folder
 
 EAST, WEST, UP = np.zeros(5), np.array([0, 0, 0, 1.0, 0]), np.array([0, 0, 0, 0, 1.0])
 HALL = """<mujoco><visual><headlight ambient=".6 .6 .6"/></visual><worldbody>
@@ -208,7 +213,21 @@ def test_from_training_to_films(tmp_path, backend, capsys):
     practice = {"adapt.trials": 2, "adapt.new_updates": 2, "adapt.old_updates": 1}
     practice |= {"adapt.validation_trials": 0}
     adapted = beliefrl.tour(run, tours=2, video="none", adapt=True, config=practice)
-    assert adapted.unadapted == flown.returns != adapted.returns and "not adapted" in str(adapted)
+    assert adapted.unadapted == flown.returns and "not adapted" in str(adapted)
+    # Of two agents, only the better one's tours are kept, whichever is called the adapted one.
+    policies = [load_stepwise(run.path, "last", None).policy]
+    policies.append(jax.tree.map(lambda x: x * 0.5 if x.dtype == np.float32 else x, policies[0]))
+    kept = []
+    for original, other in (policies, policies[::-1]):
+        agent = Agent(Stepwise(original, Folder(run).read_record().spec), None)
+        with (
+            mock.patch("beliefrl.workflows.tour.load", return_value=agent),
+            mock.patch("beliefrl.workflows.tour.adapted_to", return_value=(other, 1.0, True)),
+        ):
+            found = beliefrl.tour(run, tours=2, video="none", adapt=True)
+        was_adapted = json.loads((found.path / "poses.json").read_text())["adapted"]
+        kept.append((sum(found.returns), was_adapted))
+    assert kept[0][0] == kept[1][0] >= sum(flown.returns) and kept[0][1] != kept[1][1]
     assert "without --adapt" in refusal(capsys, "tour", run.path, "--adapt.trials", 2)
     assert "Leave out planner" in refusal(capsys, "tour", run.path, "--adapt", "--planner", "cma")
     assert "choose a baseline" in refusal(capsys, "tour")

@@ -56,7 +56,7 @@ class InputPartsConfig:
 
     def kept_share(self, actions: int) -> Float[np.ndarray, " action"]:
         """`inertia` for each number of an action."""
-        return np.repeat(np.float32(self.inertia), self.action_groups or actions)
+        return np.repeat(np.array(self.inertia, np.float32), self.action_groups or actions)
 
 
 class EncodedWindow(NamedTuple):

@@ -22,7 +22,7 @@ from beliefrl.envs.tour.rooms import Room
 from beliefrl.envs.tour.rules import SLOTS
 from beliefrl.envs.tour.scene import EXTRA
 from beliefrl.envs.tour.scorers import ScorerSettings
-from beliefrl.errors import UsageError
+from beliefrl.errors import UsageError, warn
 from beliefrl.importing import import_extra
 from beliefrl.jax_options import with_our_options
 from beliefrl.reporting.tours import write_tours
@@ -145,7 +145,13 @@ def tour(
         if adapt:
             assert run is not None and record is not None
             policy, _, accepted = adapted_to(rules.only(task), Folder(run), method, adapting, rng)
-            unadapted, flown = _returns(flown), flying(Agent(Stepwise(policy, record.spec), None))
+            unadapted, again = _returns(flown), flying(Agent(Stepwise(policy, record.spec), None))
+            # Validation averages over starts, and an agent can win it and still lose at this one.
+            if sum(_returns(again)) >= sum(unadapted):
+                flown = again
+            else:
+                accepted = False
+                warn("The adapted agent earns less from this start, so the original is used.")
     facts: dict[str, Any] = {"planner": planner, "scene": rules.scene or f"held-out room {room}"}
     facts |= {"scorer": rules.scorer, "adapted": accepted} | (
         {} if rules.scene else {"rooms": rules.rooms}
