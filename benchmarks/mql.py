@@ -99,9 +99,8 @@ def render(results: Results) -> str:
             "{:+.0f} ({:+.0f} to {:+.0f})".format(x["gain"], *x["gain_interval"]) for x in found
         )
         before = f"{mean(x['before'] for x in found):.0f}"
-        rows.append(
-            [label, before, with_margin([x["gain"] for x in found], ".0f"), "; ".join(gains)]
-        )
+        average = with_margin([x["gain"] for x in found], ".0f") if len(found) > 1 else ""
+        rows.append([label, before, average, "; ".join(gains)])
     header = ["Trial return on new tasks", "Before", "Mean gain", "Gain of each seed"]
     return table(["Figure", "Measured"], figures) + "\n\n" + table(header, rows)
 
