@@ -1,4 +1,4 @@
-"""Our methods on Meta-World. Run on an idle Linux machine; it takes nine hours of one core."""
+"""Our methods on Meta-World. Run on an idle Linux machine; it takes ten hours of one core."""
 
 import json
 import multiprocessing
