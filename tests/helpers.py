@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import beliefrl
@@ -28,6 +29,8 @@ from beliefrl.workflows.calibrate import after_training
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+MARKS = [b"", b"1e999", *(x.encode() for x in "[]{.=:-9\n'\"")]
+PIECES = st.sampled_from(MARKS) | st.binary(max_size=3)
 TINY = {
     "run.frames": 19_200,
     "run.trials_per_iteration": 8,
@@ -63,6 +66,22 @@ def refusal(capsys, *arguments, code=2):
     assert printed.out == ""
     assert len(printed.err.splitlines()) == 1, printed.err
     return printed.err
+
+
+def damaged(content, data):
+    """With up to three pieces replaced, as Hypothesis draws them."""
+    for _ in range(data.draw(st.integers(1, 3))):
+        start, piece = data.draw(st.integers(0, len(content))), data.draw(PIECES)
+        length = data.draw(st.just(len(piece)) | st.integers(0, 12) | st.just(len(content)))
+        content = content[:start] + piece + content[start + length :]
+    return content
+
+
+def assert_works_or_is_refused_in_a_line(use, given):
+    try:
+        use(given)
+    except beliefrl.UsageError as error:
+        assert str(error) and "\n" not in str(error)
 
 
 def fingerprint(folder):

@@ -10,6 +10,9 @@ from pathlib import Path
 import fmpy
 import numpy as np
 import pytest
+from helpers import assert_works_or_is_refused_in_a_line, damaged
+from hypothesis import given
+from hypothesis import strategies as st
 from plants import SMALL
 
 import beliefrl
@@ -193,3 +196,9 @@ def test_a_controller_fmu_runs_in_a_closed_loop_with_its_plant_fmu(folder, tmp_p
     plant(folder, text.replace("0.5..2", "0.5..3"))
     beliefrl.evaluate(run, trials=2)
     assert "plant.toml (environment) has changed" in capsys.readouterr().err
+
+
+@given(st.data())
+def test_a_damaged_plant_file_is_read_or_refused(folder, data):
+    (file := folder / "damaged.toml").write_bytes(damaged(PLANT.encode(), data))
+    assert_works_or_is_refused_in_a_line(lambda x: find_env(x).family(), f"fmu:{file}")

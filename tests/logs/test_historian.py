@@ -3,7 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import refusal, same
+from helpers import assert_works_or_is_refused_in_a_line, damaged, refusal, same
+from hypothesis import given
+from hypothesis import strategies as st
 from log_samples import read
 
 import beliefrl
@@ -11,6 +13,7 @@ from beliefrl import UsageError
 from beliefrl.cli.main import main
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.fitting import infer_spec
+from beliefrl.logs.formulas import from_formula
 from beliefrl.logs.held_out import with_a_fifth_held_out
 from beliefrl.logs.windows import LoggedWindows
 
@@ -203,3 +206,18 @@ def test_windows_stay_within_a_stretch_and_out_of_held_out_time(tmp_path):
         seen.append(set(counts[trials.valid]))
     assert not seen[0] & seen[1] and len(seen[0] | seen[1]) == len(logs.steps.reward)
     assert logs.held_out.sum() == 6 and len(seen[1]) == pytest.approx(len(seen[0]) / 4, abs=2)
+
+
+@pytest.mark.parametrize("style", ["german", "american", "offset"])
+@given(st.data())
+def test_a_damaged_table_is_read_or_refused(tmp_path_factory, style, data):
+    file = saved(tmp_path_factory.mktemp("damaged"), table(steps=8), **SAVED[style])
+    file.write_bytes(damaged(file.read_bytes(), data))
+    assert_works_or_is_refused_in_a_line(lambda x: read(x, **NAMES), file)
+
+
+@given(st.data())
+def test_a_damaged_formula_is_used_or_refused(data):
+    text = damaged(b"-abs(Set_point - next_T) ** 2 - (0.1 if action[0] > 1 else 0)", data)
+    names = {"obs": ["T", "Set point"], "action": ["u"]}
+    assert_works_or_is_refused_in_a_line(lambda x: from_formula(x, names), text.decode("latin-1"))

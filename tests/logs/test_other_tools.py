@@ -2,15 +2,19 @@
 
 import gzip
 import unicodedata
+import zipfile
 
 import h5py
 import numpy as np
+import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import same
+from helpers import assert_works_or_is_refused_in_a_line, damaged, same
+from hypothesis import given
+from hypothesis import strategies as st
 from log_samples import HEADER, as_text, read, sample_rows, save, without
 
 import beliefrl
@@ -299,3 +303,52 @@ def test_hdf5_names_that_are_not_utf8_stay_apart_and_rows_may_be_arrays(tmp_path
         del stored["obs"]
         stored.create_dataset("obs", (4,), np.dtype(("f4", (2,))))[:] = np.eye(4, 2)
     np.testing.assert_array_equal(read(file).steps.observation, np.eye(4, 2))
+
+
+@pytest.mark.parametrize("name", ["d4rl", "npy", "pandas.csv.gz", "spaces.txt", "pandas.xlsx"])
+@given(st.data())
+def test_a_damaged_file_is_read_or_refused(tmp_path_factory, name, data):
+    WRITERS[name](path := tmp_path_factory.mktemp("damaged") / name)
+    file = min(x for x in (path, *path.rglob("*")) if x.is_file())
+    if file.suffix == ".xlsx":
+        # Inside the archive, or its checksum would catch everything.
+        with zipfile.ZipFile(file) as archive:
+            members = {x: archive.read(x) for x in archive.namelist()}
+        harmed = data.draw(st.sampled_from([x for x in members if x.startswith("xl/w")]))
+        with zipfile.ZipFile(file, "w") as archive:
+            for member, content in members.items():
+                archive.writestr(member, damaged(content, data) if member == harmed else content)
+    else:
+        file.write_bytes(damaged(file.read_bytes(), data))
+    assert_works_or_is_refused_in_a_line(read, path)
+
+
+@pytest.mark.parametrize(("name", "mark"), [("d4rl", b"TREE"), ("npy", b"), }")])
+def test_a_damaged_header_names_its_file(tmp_path, name, mark):
+    WRITERS[name](path := tmp_path / name)
+    file = min(x for x in path.rglob("*") if x.is_file())
+    file.write_bytes(file.read_bytes().replace(mark, b"(((("))
+    with pytest.raises(UsageError, match=f"Cannot read .*{name}"):
+        read(path)
+
+
+def test_a_huge_array_is_refused_only_if_it_is_used(tmp_path, clean):
+    WRITERS["d4rl"](path := tmp_path / "logs")
+    with h5py.File(path / "1.hdf5", "a") as file:
+        file.create_dataset("film", (len(file["rewards"]), 10**9), "u1", chunks=True)
+    assert read(path).fingerprint() == clean.fingerprint()
+    with pytest.raises(UsageError, match="film has 1,000,000,000 numbers in a row"):
+        read(path / "1.hdf5", columns__obs="film", columns__next_obs="film")
+
+
+def test_a_stray_cell_far_below_a_table_changes_nothing(tmp_path, clean):
+    FRAME.to_excel(file := tmp_path / "logs.xlsx")
+    (book := openpyxl.load_workbook(file)).active["A1048576"] = " "
+    book.save(file)
+    assert read(file).fingerprint() == clean.fingerprint()
+
+
+def test_a_file_of_one_endless_line_is_refused(tmp_path):
+    (file := tmp_path / "logs.csv.gz").write_bytes(gzip.compress(b"1," * 10**7))
+    with pytest.raises(UsageError, match="no line break"):
+        read(file)

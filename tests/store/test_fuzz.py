@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from helpers import refusal, varibad_config
+from helpers import assert_works_or_is_refused_in_a_line, damaged, refusal, varibad_config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -32,20 +32,10 @@ READERS = {
     "study": lambda file: read_space(read_definition(read_toml(file)).search),
 }
 USES = (beliefrl.load, lambda x: RunData.read(x, None), lambda x: beliefrl.Run(x).finished)
-PIECES = st.sampled_from(
-    [b"", *(x.encode() for x in ("[", "]", "{", ".", "=", "\n", "'", "1e999"))]
-)
 
 
 def times(count):
     return settings(max_examples=count * settings().max_examples)
-
-
-def assert_works_or_is_refused_in_a_line(use, given):
-    try:
-        use(given)
-    except beliefrl.UsageError as error:
-        assert str(error) and "\n" not in str(error)
 
 
 def places(value, path=()):
@@ -91,11 +81,7 @@ def test_any_change_to_a_typed_file(tmp_path_factory, kind, data):
     content, file = FILES[kind], tmp_path_factory.getbasetemp() / f"{kind}.toml"
     file.write_bytes(content)
     READERS[kind](file)
-    for _ in range(data.draw(st.integers(1, 3))):
-        start, length = data.draw(st.integers(0, len(content))), data.draw(st.integers(0, 12))
-        piece = data.draw(PIECES | st.binary(max_size=3))
-        content = content[:start] + piece + content[start + length :]
-    file.write_bytes(content)
+    file.write_bytes(damaged(content, data))
     assert_works_or_is_refused_in_a_line(READERS[kind], file)
 
 

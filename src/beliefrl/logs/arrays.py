@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from beliefrl.envs.spec import MOST_FEATURES
 from beliefrl.errors import UsageError
 from beliefrl.logs.source import BLOCK_ROWS, Block, Source
 
@@ -28,6 +29,8 @@ def array_source(
     lengths = Counter(layout.shape[0] for layout in layouts.values() if layout.shape)
     rows = max(lengths, key=lengths.__getitem__, default=0)
     widths = {name: math.prod(layout.shape[1:]) for name, layout in layouts.items()}
+    # One that is too wide to use counts as a single column, which is refused only if it is read.
+    widths = {name: width if width <= MOST_FEATURES else 1 for name, width in widths.items()}
     entries = [(name, index) for name, width in widths.items() for index in range(width)]
 
     def blocks(positions: list[int]) -> Iterator[Block]:
@@ -52,6 +55,10 @@ def _check(path: Path, name: str, layout: Layout, rows: int) -> None:
         )
     if layout.shape[:1] != (rows,):
         raise UsageError(f"{path}, column {name} has shape {layout.shape}, not {rows} rows.")
+    if (width := math.prod(layout.shape[1:])) > MOST_FEATURES:
+        raise UsageError(
+            f"{path}, column {name} has {width:,} numbers in a row; the most is {MOST_FEATURES:,}."
+        )
 
 
 def _native(piece: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
+from beliefrl.envs.spec import MOST_FEATURES
 from beliefrl.errors import UsageError
 from beliefrl.logs.config import ColumnNames
 
@@ -47,7 +48,7 @@ HEADER_LINES = 100
 """How far down a header is looked for."""
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MOST_FEATURES)
 def plain(name: str) -> str:
     """A column's name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
@@ -181,16 +182,16 @@ def _columns(role: str, stem: str, header: Sequence[str], file: str) -> list[int
     """The column named `stem`, or for a vector those named `stem` and a number."""
     pattern = re.compile(re.escape(plain(stem)) + (r"(\d*)" if role in _VECTORS else "()"))
     numbered: dict[int, int] = {}
-    exact = _named(stem, header, _FORMS[1:2])
-    for position, name in enumerate(header):
+    found = {at: x for at, name in enumerate(header) if (x := pattern.fullmatch(plain(name)))}
+    bare = [at for at, match in found.items() if not match[1]]
+    exact = [at for at in bare if _named(stem, [header[at]], _FORMS[1:2])]
+    for position, match in found.items():
         # Beside a column `reward`, one named `reward %` is something else.
-        if exact and position not in exact and plain(name) == plain(stem):
+        if not match[0] or (exact and not match[1] and position not in exact):
             continue
-        if plain(name) and (match := pattern.fullmatch(plain(name))):
-            number = int(match[1] or -1)
-            if number in numbered:
-                raise UsageError(f"{file} has the column {name.strip()} twice. Remove one.")
-            numbered[number] = position
+        if (number := int(match[1] or -1)) in numbered:
+            raise UsageError(f"{file} has the column {header[position].strip()} twice. Remove one.")
+        numbered[number] = position
     if -1 in numbered and len(numbered) > 1:
         raise UsageError(
             f"{file} has a column {stem} and numbered ones too. "

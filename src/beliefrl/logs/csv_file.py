@@ -46,6 +46,8 @@ def open_csv(path: Path, config: DataConfig) -> Source:
         raise UsageError(f"{path} is empty.")
     if "\0" in "".join(lines):
         raise UsageError(f"{path} is not text. Save it as CSV, or give it its format's suffix.")
+    if len(lines[0]) >= _CHUNK - 1:
+        raise UsageError(f"{path} has no line break in its first {_CHUNK:,} characters.")
     header, above, delimiter = _find_header(lines, config.columns)
     first = next((x for line in lines[above:] if any(x := _cells(line, delimiter))), header)
     # Some programs end each row but the header with a delimiter, and some the header alone.

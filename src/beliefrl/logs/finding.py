@@ -1,6 +1,7 @@
 """From a path to the tables that it holds."""
 
 import dataclasses
+import tokenize
 import urllib.parse
 import zipfile
 import zlib
@@ -66,6 +67,9 @@ def reading(name: str) -> Iterator[None]:
         EOFError,
         KeyError,
         ValueError,
+        # h5py's and NumPy's, for a damaged header.
+        RuntimeError,
+        tokenize.TokenError,
         pa.ArrowException,
         zipfile.BadZipFile,
         zlib.error,

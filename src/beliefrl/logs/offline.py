@@ -137,7 +137,7 @@ def prepare_again(
     if opened.logs.fingerprint() != facts["fingerprint"]:
         raise UsageError(
             f"{opened.logs.name} is not the data that this run was trained on. Give the same with "
-            "--data, or start a new run."
+            "--data, or start a new run. Logs that an earlier release misread differ too."
             + " The reward function may have changed."
             * (opened.pay is not None)
         )

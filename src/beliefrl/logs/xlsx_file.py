@@ -28,7 +28,9 @@ def open_xlsx(path: Path, config: DataConfig) -> list[Source]:
             shown = [x for x in book.sheet_names if x not in hidden]
             sheets = [book.get_sheet_by_name(x, load_merged_cells=False) for x in shown]
     except CalamineError as error:
-        raise UsageError(f"Cannot read {path} as a spreadsheet: {error}.") from None
+        raise UsageError(
+            f"Cannot read {path} as a spreadsheet: {error}. Copy the table alone into a new file."
+        ) from None
     found, mark = [], "," if config.decimal == "comma" else "."
     for sheet in filter(lambda x: x.height, sheets):
         rows = [[*map(_text, row)] for row in itertools.islice(_rows(sheet), HEADER_LINES)]
@@ -66,13 +68,15 @@ def _rows(sheet: Any) -> Iterator[list[Any]]:
 def _blocks(
     sheet: Any, header: list[str], above: int, mark: str, positions: list[int]
 ) -> Iterator[Block]:
-    remaining = itertools.islice(_rows(sheet), above, None)
-    while rows := list(itertools.islice(remaining, _BLOCK_ROWS)):
-        numbers, above = np.arange(len(rows)) + above + 1, above + len(rows)
+    numbered = itertools.islice(enumerate(_rows(sheet), 1), above, None)
+    # One stray cell far below the table brings a million empty rows.
+    filled = ((number, row) for number, row in numbered if row.count("") < len(row))
+    while rows := dict(itertools.islice(filled, _BLOCK_ROWS)):
         columns = {
-            at: pa.array([_text(row[at], mark) for row in rows], pa.string()) for at in positions
+            at: pa.array([_text(row[at], mark) for row in rows.values()], pa.string())
+            for at in positions
         }
-        yield without_blank_rows((numbers, columns), header)
+        yield without_blank_rows((np.array([*rows]), columns), header)
 
 
 def _text(cell: Any, mark: str = ".") -> str:
