@@ -139,7 +139,7 @@ def test_the_remedy_for_a_damaged_checkpoint_works(tmp_path, tiny_run):
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [
-        (lambda record: record | {"format_version": 2, "more": 1}, "format version 2"),
+        (lambda record: record | {"format_version": 3, "more": 1}, "format version 3"),
         (lambda record: record | {"settings": 3}, "damaged"),
         (lambda record: [record], "damaged"),
         (

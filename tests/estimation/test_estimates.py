@@ -16,6 +16,8 @@ from scipy import stats
 import beliefrl
 from beliefrl.envs.parameters import find_parameters, plain, with_value, within_limit
 from beliefrl.estimation.alarm import Alarm, fit_alarm, with_threshold
+from beliefrl.store.estimates import remembered
+from beliefrl.store.folder import Folder
 
 SHORT = {"run.frames": 768, "run.trials_per_iteration": 64, "run.evaluations": 1, "run.workers": 0}
 
@@ -210,3 +212,14 @@ def test_parameters_are_found_and_changed_by_the_users_names():
         changed = with_value(units[0], found[name].path, value)
         assert found[name].of(plain(changed)) == value != found[name].of(plain(units[0]))
         assert type(changed) is Unit and type(changed.pair) is Pair
+
+
+def test_an_edited_assessment_or_calibration_is_refused(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    file = copy / "assessment.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"frames": 1}))
+    with pytest.raises(beliefrl.UsageError, match=r"assessment\.json is damaged.*calibrate"):
+        beliefrl.report(copy)
+    (copy / "calibration.json").write_text('{"format_version": 1, "baselines": 3}')
+    with pytest.raises(beliefrl.UsageError, match=r"calibration\.json is damaged"):
+        remembered(Folder(copy))

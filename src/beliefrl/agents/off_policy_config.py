@@ -48,7 +48,7 @@ class OffPolicyConfig(AgentConfig):
     rewards: BeliefRewardsConfig | None = field(default=None, metadata=SECTION)
 
     def algorithm(self, spec: Spec) -> OneLossAlgorithm:
-        counts, space = spec.action_categories, spec.action_space
+        counts = spec.action_categories
         if all(counts):
             if self.dqn is None:
                 raise UsageError("SAC needs continuous actions, and these are discrete. Use dqn.")
@@ -62,7 +62,7 @@ class OffPolicyConfig(AgentConfig):
             raise UsageError("Only the PPO methods can mix choices and real numbers. Use varibad.")
         if self.sac is None:
             raise UsageError("DQN needs discrete actions, and these are continuous. Use sac.")
-        if None in space["low"] + space["high"]:
+        if not spec.has_bounded_reals:
             raise UsageError("SAC needs bounded actions. Give the action space finite bounds.")
         return SAC(self.td, self.policy, self.sac, len(counts))
 

@@ -123,12 +123,12 @@ class WindowedConfig(ComposedConfig):
         return layout
 
     def _check_actions(self, spec: Spec) -> None:
-        space, name = spec.action_space, "DrQ-v2" if self.pixels else "MQL"
+        name = "DrQ-v2" if self.pixels else "MQL"
         if any(spec.action_categories):
             raise UsageError(
                 f"{name} needs continuous actions, and these are discrete. Use varibad or dqn."
             )
-        if None in space["low"] + space["high"]:
+        if not spec.has_bounded_reals:
             raise UsageError(f"{name} needs bounded actions. Give the action space finite bounds.")
 
     def _check_names(self, parts: list[ObservationPart], actions: int) -> None:

@@ -78,6 +78,9 @@ def _as_flag(declared: Parameter) -> Parameter:
     kind, members = declared.annotation, typing.get_args(declared.annotation)
     if declared.name == "progress":
         return flag("quiet", bool, False, help="Show no progress.")
+    if declared.name == "calibrate":
+        about = "Do not fit the agent's estimate and alarm at the end."
+        return flag("calibrate", bool, True, help=about, help_behavior_hint="")
     if kind is Any or str in members or any(typing.get_origin(x) is os.PathLike for x in members):
         kind = str | None if declared.default is None else str
     elif kind == int | None:

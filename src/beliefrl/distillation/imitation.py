@@ -30,7 +30,6 @@ from beliefrl.distillation.relaxations import (
     logistic,
     straight_through,
 )
-from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError
 from beliefrl.settings.values import Fraction, NonNegative
 
@@ -62,7 +61,7 @@ class Imitation(Objective):
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        if self.latent.quantised and not has_bounded_reals(blueprint.spec):
+        if self.latent.quantised and not blueprint.spec.has_bounded_reals:
             raise UsageError("latent.quantised needs bounded continuous actions. Set it to false.")
         entries = len(blueprint.spec.action_categories)
         if self.latent.quantised and self.latent.bits < entries:
@@ -138,9 +137,3 @@ class Imitation(Objective):
         error = ((taken - origin.advice) ** 2).sum(axis=-1) * origin.acts
         nearest = ((means - origin.action[:, None]) ** 2).sum(axis=-1).argmin(axis=-1)
         return -jax.nn.logsumexp(joint, axis=-1), error, jax.nn.one_hot(nearest, count)
-
-
-def has_bounded_reals(spec: Spec) -> bool:
-    """Whether its actions are all continuous, with finite bounds."""
-    space = spec.action_space
-    return not any(spec.action_categories) and None not in space["low"] + space["high"]

@@ -14,7 +14,7 @@ from beliefrl.distillation.config import (
     StepsConfig,
 )
 from beliefrl.distillation.controller import Blueprint
-from beliefrl.distillation.imitation import Imitation, ImitationMethodConfig, has_bounded_reals
+from beliefrl.distillation.imitation import Imitation, ImitationMethodConfig
 from beliefrl.distillation.learner import Distiller
 from beliefrl.distillation.mixture import MixtureConfig
 from beliefrl.distillation.objective import Objective
@@ -88,7 +88,7 @@ def _quantised(spec: Spec) -> Settings:
     """Learned bits lose over a quarter of a regulator's lead on a PI. With many entries in an
     action, though, a code has too few digits for each."""
     entries = len(spec.action_categories)
-    if not has_bounded_reals(spec) or entries > len(_DIGITS):
+    if not spec.has_bounded_reals or entries > len(_DIGITS):
         return {}
     return {"latent.quantised": True, "latent.bits": entries * _DIGITS[entries - 1]}
 

@@ -85,6 +85,12 @@ class Spec:
         cells = np.reshape(self.observation_categories, (shape[0] * shape[1], -1))
         return (shape[0], shape[1]) if (cells == cells[0]).all() else None
 
+    @property
+    def has_bounded_reals(self) -> bool:
+        """Whether its actions are all continuous, with finite bounds."""
+        space = self.action_space
+        return not any(self.action_categories) and None not in space["low"] + space["high"]
+
     def check_size(self) -> "Spec":
         if self.trial_steps > MOST_TRIAL_STEPS:
             raise UsageError(

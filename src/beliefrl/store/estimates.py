@@ -1,6 +1,8 @@
 """An agent's estimator on disk, and what the report shows of that agent."""
 
-from typing import Any, NamedTuple
+import json
+import zlib
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -18,8 +20,15 @@ from beliefrl.store.files import (
 )
 from beliefrl.store.folder import Folder
 from beliefrl.store.record import Record
+from beliefrl.store.record_checks import check_value
 
 ESTIMATE_VERSION = ASSESSMENT_VERSION = 1
+
+
+class _Remembered(TypedDict, total=False):
+    baselines: list[str | None]
+    labels: str
+    false_alarms: float
 
 
 class StoredEstimate(NamedTuple):
@@ -50,12 +59,21 @@ def load_estimate(folder: Folder, record: Record, policy: Policy) -> StoredEstim
 
 
 def save_assessment(folder: Folder, assessment: dict[str, Any]) -> None:
-    write_versioned(folder.assessment_file, assessment, ASSESSMENT_VERSION)
+    content = assessment | {"crc32": _checksum(assessment)}
+    write_versioned(folder.assessment_file, content, ASSESSMENT_VERSION)
 
 
 def load_assessment(folder: Folder) -> dict[str, Any] | None:
-    file = folder.assessment_file
-    return read_versioned(file, ASSESSMENT_VERSION) if file.exists() else None
+    if not (file := folder.assessment_file).exists():
+        return None
+    content = read_versioned(file, ASSESSMENT_VERSION)
+    if content.pop("crc32", None) != _checksum(content):
+        raise DamagedFile(f"{file} is damaged or edited. Run: beliefrl calibrate {folder.path}")
+    return content
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
 def remember(folder: Folder, **asked: Any) -> None:
@@ -65,7 +83,12 @@ def remember(folder: Folder, **asked: Any) -> None:
 
 
 def remembered(folder: Folder) -> dict[str, Any]:
-    return read_versioned(folder.calibration_file) if folder.calibration_file.exists() else {}
+    content = read_versioned(file) if (file := folder.calibration_file).exists() else {}
+    try:
+        check_value("an entry", content, _Remembered)
+    except TypeError as error:
+        raise DamagedFile(f"{file} is damaged ({error}). Restore it, or remove it.") from None
+    return content
 
 
 def _why_missing(folder: Folder, record: Record) -> str:

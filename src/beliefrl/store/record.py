@@ -15,6 +15,9 @@ from beliefrl.settings.tree import flatten
 from beliefrl.store.files import DamagedFile, read_versioned, write_versioned
 from beliefrl.store.record_checks import check_record
 
+# Version 2 only adds fields and settings, whose defaults are what version 1 meant.
+RUN_VERSION = 2
+
 
 def _versions() -> dict[str, str]:
     libraries = ("beliefrl", "jax", "jaxlib", "equinox", "optax", "numpy", "gymnasium")
@@ -73,7 +76,7 @@ class Record:
         return asked(self) == asked(other)
 
     def write(self, path: Path) -> None:
-        write_versioned(path, dataclasses.asdict(self))
+        write_versioned(path, dataclasses.asdict(self), RUN_VERSION)
 
     @staticmethod
     def of(content: dict[str, Any]) -> "Record":
@@ -87,7 +90,7 @@ class Record:
 
     @staticmethod
     def read(path: Path) -> "Record":
-        content = read_versioned(path)
+        content = read_versioned(path, RUN_VERSION)
         try:
             return Record.of(content)
         except (KeyError, TypeError, ValueError, RecursionError) as error:

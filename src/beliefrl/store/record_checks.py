@@ -92,11 +92,11 @@ def check_record(record: Any) -> None:
     parts |= {"limits": _Limits, "init": _Init}
     for name, kind in parts.items():
         if facts := getattr(record, name):
-            _check(name, facts, kind)
+            check_value(name, facts, kind)
     for facts in filter(None, (record.distillation, record.limits)):
         check_fields(Labels(**facts["labels"]))
     _require("names", record.names.keys() <= {"observations", "actions"})
-    _check("run.frames", record.settings.get("run.frames"), int)
+    check_value("run.frames", record.settings.get("run.frames"), int)
     for name, returns in record.references.items():
         _require(f"references.{name}", len(returns) == record.spec.episodes_per_trial)
 
@@ -126,14 +126,14 @@ def _check_spec(spec: Spec) -> None:
 
 
 def _check_space(name: str, space: Any) -> None:
-    _check(name, space, dict[str, Any])
+    check_value(name, space, dict[str, Any])
     if space.get("kind") in ("dict", "tuple"):
-        _check(name, parts := space.get("parts"), list[list[Any]])
+        check_value(name, parts := space.get("parts"), list[list[Any]])
         for key, part in parts:
-            _check(name, key, str | int)
+            check_value(name, key, str | int)
             _check_space(f"{name}.{key}", part)
         return
-    _check(name, space, _Discrete if space.get("kind") == "discrete" else _Box)
+    check_value(name, space, _Discrete if space.get("kind") == "discrete" else _Box)
     shape, shrunk = space["shape"], space.get("shrunk", space["shape"])
     _require(f"{name}.dtype", np.dtype(space["dtype"]).kind in "biuf")
     _require(f"{name}.shape", all(0 <= x <= y for x, y in zip(shrunk, shape, strict=True)))
@@ -145,10 +145,10 @@ def _check_space(name: str, space: Any) -> None:
 
 def check_fields(value: Any) -> None:
     for name, kind in typing.get_type_hints(type(value)).items():
-        _check(name, getattr(value, name), kind)
+        check_value(name, getattr(value, name), kind)
 
 
-def _check(name: str, value: Any, kind: Any) -> None:
+def check_value(name: str, value: Any, kind: Any) -> None:
     try:
         check_type(value, kind, collection_check_strategy=CollectionCheckStrategy.ALL_ITEMS)
     except TypeCheckError:

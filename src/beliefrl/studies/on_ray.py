@@ -15,8 +15,9 @@ import jax
 
 from beliefrl.importing import describe_failure
 from beliefrl.ray_code_upload import Parcel, mirrored, source_files, unzip, zipped
-from beliefrl.store.files import read_versioned, write_versioned, writing
+from beliefrl.store.files import FORMAT_VERSION, read_versioned, write_versioned, writing
 from beliefrl.store.folder import Folder
+from beliefrl.store.record import RUN_VERSION
 from beliefrl.studies.cells import Unit
 from beliefrl.studies.folder import OUTCOME
 from beliefrl.studies.jobs import Failures, Job, perform, process_variables
@@ -133,7 +134,8 @@ def _rewrite_records(folders: dict[int, Path], change: Any) -> None:
     for path in folders.values():
         folder = Folder(path)
         for file in filter(Path.exists, (folder.record_file, folder.sources_file, path / OUTCOME)):
-            write_versioned(file, _each(change, read_versioned(file)))
+            version = RUN_VERSION if file == folder.record_file else FORMAT_VERSION
+            write_versioned(file, _each(change, read_versioned(file, version)), version)
 
 
 def _each(change: Any, value: Any) -> Any:
