@@ -1,4 +1,4 @@
-"""VariBAD with a leaky sum of its steps as its memory, in place of the GRU."""
+"""VariBAD with a leaky sum of its steps as its memory."""
 
 from dataclasses import dataclass
 

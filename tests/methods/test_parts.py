@@ -316,6 +316,44 @@ def test_what_cannot_combine_is_refused_with_its_reason(base, parts, settings, w
         jax.eval_shape(policy.belief_losses, blank_trials(spec, 2), KEY)
 
 
+class Summed(extend.SequenceModel):
+    layer: extend.Linear
+
+    def __init__(self, rng, settings, sizes):
+        self.size, self.layer = 4, extend.Linear(rng, sizes.inputs, 4)
+
+    def step(self, carry, x):
+        return (carry + self.layer(x),) * 2
+
+    def unroll(self, x, backprop_steps=None):
+        return self.layer(x).cumsum(axis=1)
+
+
+class AcrossTrials(Summed):
+    def unroll(self, x, backprop_steps=None):
+        return self.layer(x).cumsum(axis=0)
+
+
+SUMMED, ACROSS = (extend.with_parts("rl2", own=kind) for kind in (Summed, AcrossTrials))
+
+
+def test_an_unroll_that_differs_from_step_is_refused_before_a_study_starts(tmp_path):
+    study = {"methods": ["rl2", f"{__name__}:ACROSS"], "envs": ["bandit"], "seeds": [0]}
+    with pytest.raises(beliefrl.UsageError, match="unroll must give what step gives"):
+        beliefrl.study(study, out=tmp_path / "study", progress=False)
+    assert not (tmp_path / "study" / "runs").exists()
+
+
+def test_a_run_refuses_a_variant_whose_weights_would_fit(tmp_path):
+    run = beliefrl.train(SUMMED, "bandit", out=tmp_path / "run", config=SHORT, progress=False)
+    assert beliefrl.load(run, method=SUMMED)
+    for other, named in ((ACROSS, "own=AcrossTrials"), ("rl2", "none")):
+        with pytest.raises(beliefrl.UsageError, match=rf"own=Summed.*\({named}\)"):
+            beliefrl.load(run, method=other)
+    with pytest.raises(beliefrl.UsageError, match="with_parts"):
+        beliefrl.load(run, method=Summed)
+
+
 def test_only_a_method_with_bimrl_s_parts_on_has_its_policy():
     def policy(method, settings):
         learner = plan(method, Doors(), "default", 0, settings).learner

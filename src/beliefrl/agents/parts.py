@@ -28,6 +28,7 @@ from beliefrl.rl.bonus import BonusConfig
 from beliefrl.settings.tree import NOT_A_SETTING
 
 _MODULES, _ACTIVE = 4, 3
+_UNROLL_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +116,8 @@ def _built(kind: Any, rng: np.random.Generator, settings: Any, sizes: Sizes) -> 
             if eqx.is_array(leaf):
                 raise TypeError(f"self{jax.tree_util.keystr(path)} must be floats, or a tuple")
         jax.eval_shape(lambda: _try_out(part, sizes))
+        if isinstance(part, SequenceModel) and type(part).unroll is not SequenceModel.unroll:
+            _compare_unrolling(part, sizes.inputs)
     except Exception as error:
         raise UsageError(f"The part {kind.__name__} failed: {describe_failure(error)}") from error
     weights, (leaves, structure) = jax.tree.map(parameter, weights), jax.tree.flatten(rest)
@@ -134,3 +137,17 @@ def _try_out(part: Part, sizes: Sizes) -> None:
         return
     if output.shape != (part.size,):
         raise TypeError(f"its size is {part.size}, but its output has the shape {output.shape}")
+
+
+def _compare_unrolling(memory: SequenceModel, inputs: int) -> None:
+    """The agent acts by `step` and learns by `unroll`, so a difference would only learn badly."""
+    x = np.random.default_rng(0).normal(size=(3, 7, inputs)).astype(np.float32)
+    with jax.ensure_compile_time_eval():
+        own, stepped = (
+            np.asarray(jax.jit(lambda x, f=f: f(memory, x, None))(x))
+            for f in (type(memory).unroll, SequenceModel.unroll)
+        )
+    if own.shape != stepped.shape:
+        raise TypeError(f"unroll must give the shape {stepped.shape}, not {own.shape}")
+    if (gap := np.abs(own - stepped).max()) > _UNROLL_TOLERANCE * np.abs(stepped).max():
+        raise TypeError(f"unroll must give what step gives, but differs by up to {gap:.3g}")

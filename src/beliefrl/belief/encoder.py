@@ -35,7 +35,8 @@ class RecurrentConfig:
     """Width of the memory, or of each of two."""
     cell: Cells = "gru"
     """The memory: a GRU, competing modules, a linear recurrence, order-free pooling, or pooling
-    with a slot for each state and action. `+` joins two. A memory of your own replaces the GRU."""
+    with a slot for each state and action. `+` joins two. Leave it at gru for a memory of your own,
+    which then stands alone."""
     previous_embedding: Rare[OptionalWidth] = 0
     """Width given to the observation that was acted in, and so to an episode's first; 0 leaves it
     out."""

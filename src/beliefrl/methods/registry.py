@@ -9,6 +9,7 @@ from beliefrl.envs.spec import Spec
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.importing import import_object
 from beliefrl.methods.bimrl.method import with_bimrl_settings
+from beliefrl.nets.parts import Part
 from beliefrl.settings.tree import flatten, override
 
 EVERY_ENV, NO_PRESET = "*", "none"
@@ -65,9 +66,14 @@ def find_built_in(name: str, command: Command) -> Any:
 
 
 def find_method(name: GivenMethod) -> Method:
-    if isinstance(name, Method):
-        return name
-    method = import_object(name) if ":" in name else find_built_in(name, "train")
+    method: Any = name
+    if isinstance(name, str):
+        method = import_object(name) if ":" in name else find_built_in(name, "train")
+    if isinstance(method, type) and issubclass(method, Part):
+        raise UsageError(
+            f"{method.__name__} is a part. Make a method of it, as in "
+            f'beliefrl.extend.with_parts("varibad", own={method.__name__}).'
+        )
     if not isinstance(method, Method):
         raise UsageError(f"{name} is a {type(method).__name__}, not a Method.")
     return method

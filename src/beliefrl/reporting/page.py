@@ -218,6 +218,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     record = run.record
     settings = {"preset": record.preset} | record.settings | record.env_settings | record.versions
     settings |= record.logs.get("settings", {})
+    settings = {f"own part {name}": kind for name, kind in record.parts.items()} | settings
     if facts := record.distillation:
         settings |= {name: facts[name] for name in ("objective", "teacher")}
         written = Labels(**facts["labels"]).meanings

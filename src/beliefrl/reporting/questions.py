@@ -38,6 +38,11 @@ def section(run: RunData) -> Iterator[str]:
         "Where does it fail?": _failing(evaluation),
         "How soon does it know its task?": _knowing(found),
     }
+    if found["frames"] < run.frames:
+        yield html.note(
+            f"These answers are about the agent after {found['frames']:,} frames. For the one "
+            f"after {run.frames:,}, run: beliefrl calibrate {run.name}"
+        )
     yield '<div class="answers">'
     yield from (f"<h2>{escape(x)}</h2>{html.items(lines)}" for x, lines in answers.items())
     yield "</div>"

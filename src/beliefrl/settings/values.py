@@ -75,7 +75,7 @@ def read_value(name: str, value: Any, kind: Any) -> Any:
             raise UsageError(f"{name} must be true or false, got {value!r}.")
         return _BOOLEANS[str(value).strip().lower()]
     if kind is str and not isinstance(value, str):
-        raise UsageError(f"{name} must be text, got {value!r}.")
+        raise UsageError(f"{name} must be text, got {value!r:.80}.")
     if kind in (int, float):
         return _read_number(name, value, whole=kind is int)
     return value

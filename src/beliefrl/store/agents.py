@@ -7,13 +7,13 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import numpy as np
 
-from beliefrl.core.method import GivenMethod, Learner, MethodConfig
+from beliefrl.core.method import GivenMethod, Learner, Method, MethodConfig
 from beliefrl.core.policy import Branch, Branched, Policy
 from beliefrl.core.randomness import Stream, generator
 from beliefrl.core.trials import Trials, blank_trials
 from beliefrl.envs.host.family import POSES
 from beliefrl.envs.spec import Spec
-from beliefrl.errors import UsageError
+from beliefrl.errors import UsageError, warn
 from beliefrl.evaluation.results import Evaluation, read_evaluation
 from beliefrl.evaluation.scoring import CLASS_EXAMPLES, EXAMPLES
 from beliefrl.methods.registry import find_method
@@ -21,7 +21,7 @@ from beliefrl.settings.tree import override
 from beliefrl.settings.values import read_value
 from beliefrl.store.files import DamagedFile, load_tree, stored_shapes
 from beliefrl.store.folder import Folder
-from beliefrl.store.record import Record
+from beliefrl.store.record import Record, part_names
 
 
 @runtime_checkable
@@ -43,10 +43,32 @@ def rebuild_learner(record: Record, method: GivenMethod | None) -> tuple[MethodC
             f"This run was trained with the outside method {record.method}. Opening a run never "
             "executes code that it names, so name the method again with method= or --method."
         )
-    config = override(definition.defaults(record.spec), record.settings)
+    defaults = definition.defaults(record.spec)
+    if method is not None and isinstance(definition, Method):
+        _check_same_method(record, method, defaults)
+    config = override(defaults, record.settings)
     if isinstance(definition, RebuildsFromRecord):
         return config, definition.rebuild(config, record)
     return config, definition.build(config, record.spec)
+
+
+def _check_same_method(record: Record, method: GivenMethod, defaults: MethodConfig) -> None:
+    """A variant with weights of the same shapes would load, and act wrongly."""
+    if (parts := part_names(defaults)) != record.parts:
+        then, now = (", ".join(map("=".join, x.items())) or "none" for x in (record.parts, parts))
+        raise UsageError(
+            f"This run of {record.method} was trained with other parts ({then}) than the given "
+            f"method has ({now}). Give its own method. If a class was only renamed, correct "
+            "`parts` in run.json."
+        )
+    try:
+        override(defaults, record.settings)
+    except UsageError as error:
+        raise UsageError(f"The given method does not take this run's settings. {error}") from None
+    if isinstance(method, str) and record.method != "python:method":
+        then, now = (x.rpartition(":")[2] for x in (record.method, method))
+        if then != now:
+            warn(f"This run was trained with the method {then}, and is now given {now}.")
 
 
 def policy_hash(policy: Policy) -> str:

@@ -149,13 +149,12 @@ def load_tree(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
 def tree_of(arrays: dict[str, Any], like: PyTree, path: Path) -> PyTree:
     wanted = named(like)
     for name, leaf in wanted.items():
-        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (
-            leaf.shape,
-            leaf.dtype,
-        ):
+        pair = arrays.get(name), leaf
+        stored, needed = ("nothing" if x is None else f"{x.dtype}{list(x.shape)}" for x in pair)
+        if stored != needed:
             raise UsageError(
-                f"{path} does not fit the settings of its run, at {name}. "
-                "Restore the run.json that it was written with."
+                f"{path} does not fit its run: at {name} it has {stored}, not {needed}. Restore "
+                "the run.json that it was written with, and the code of any method of your own."
             )
     tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
     return jax.device_put(tree)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from beliefrl.agents.parts import ComposedConfig
 from beliefrl.envs.registry import default_env_settings
 from beliefrl.envs.spec import References, Spec
 from beliefrl.methods.registry import Command, find_built_in, is_built_in_method
@@ -51,6 +52,8 @@ class Record:
     """The run whose agent it started from."""
     names: dict[str, list[str]] = field(default_factory=dict)
     """Names for the entries of `observations` and `actions`, where the family gives any."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """The class of each part that the user added, by the name of its settings."""
     versions: dict[str, str] = field(default_factory=_versions)
 
     @property
@@ -95,6 +98,11 @@ class Record:
             return Record.of(content)
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise DamagedFile(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+
+def part_names(config: Any) -> dict[str, str]:
+    own = config.parts if isinstance(config, ComposedConfig) else ()
+    return {name: kind.__name__ for name, kind in own}
 
 
 def default_settings(record: Record) -> dict[str, Any]:

@@ -153,6 +153,9 @@ class Checker:
         entry, settings = dataclasses.replace(entry, preset=begun.preset), begun.settings | settings
         # Methods and seeds are compared at equal budgets.
         setup = tried(settings := {"run.stop": "frames"} | settings)
+        if setup.record.parts:
+            # A user's parts are tried as they are built.
+            setup.learner.init(generator(0, Stream.INIT))
         if study.evaluate.split == "both" and not setup.record.spec.task_classes:
             raise UsageError("evaluate.split = both needs a family with classes. Use test.")
         if (

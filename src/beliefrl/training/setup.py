@@ -41,7 +41,7 @@ from beliefrl.logs.offline import Offline, prepare
 from beliefrl.logs.opening import Reward, column_names, open_logs
 from beliefrl.methods.registry import find_method, preset_config, preset_settings
 from beliefrl.settings.tree import Setting, described, flatten, override, section
-from beliefrl.store.record import Record
+from beliefrl.store.record import Record, part_names
 from beliefrl.store.sources import ENVIRONMENT, METHOD, REWARD, Sources, files_behind
 from beliefrl.training.choosing import Choice, choose, gentler
 from beliefrl.training.penalties import Limits
@@ -215,6 +215,7 @@ def plan(
         references=references,
         logs=offline.facts if offline else {},
         names=own_names(collector.names, spec) if collector else column_names(opened),
+        parts=part_names(config),
     )
     sources = env_sources(env, found, family, collector) if collector else Sources()
     sources = sources.with_code(REWARD, None if is_formula(reward) else reward)

@@ -175,4 +175,5 @@ def _calibrate(
         told += f" {LEFT_OUT.format(', '.join(found['left_out']))}"
     if fresh < _FEW_TRIALS:
         told += f" That is rough. For more: beliefrl calibrate {folder.path} --trials 3000"
+        told += " --method METHOD" * (record.built_in_method is None)
     display.say(told)
