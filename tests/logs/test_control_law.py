@@ -87,3 +87,18 @@ def test_a_rounded_table_of_a_pi_gives_that_pi_as_a_run_that_ships(tmp_path, cap
         rewards.append(plant.step(agent.act(plant.seen()[0])))
         agent.observe(plant.seen()[0])
     assert np.mean(rewards[50:]) == pytest.approx(logs.steps.reward[50:].mean(), rel=0.005)
+
+
+def test_a_recovered_law_takes_over_a_running_loop_without_a_bump():
+    logs = loop_logs(0, units=4, law=PID("velocity"))
+    spec = infer_spec(logs, BOUNDS)
+    policy = KeptLaw(recover(logs, spec), spec).init(None)["policy"]
+    plant, controller, memory = Lag(1, seed=5), PID("velocity"), policy.start()
+    controller.integral, errors = 1.0, []
+    for _ in range(6):
+        seen = np.float32(plant.seen()[0])
+        own = 5 * policy.act(memory, Percept(seen, None, None), None)[0]
+        plant.step(executed := controller(seen[2:]))
+        errors.append(abs(own - executed)[0])
+        memory = policy.observe(memory, Transition(seen, executed / 5, 0, seen, False, False))
+    assert errors[0] > 0.5 and max(errors[1:]) < 0.02

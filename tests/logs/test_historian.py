@@ -221,3 +221,33 @@ def test_a_damaged_formula_is_used_or_refused(data):
     text = damaged(b"-abs(Set_point - next_T) ** 2 - (0.1 if action[0] > 1 else 0)", data)
     names = {"obs": ["T", "Set point"], "action": ["u"]}
     assert_works_or_is_refused_in_a_line(lambda x: from_formula(x, names), text.decode("latin-1"))
+
+
+def test_rows_of_bad_quality_are_gaps(tmp_path):
+    frame = table().assign(Quality="Good")
+    frame.loc[[20, 22], ["Temp (°C)", "Quality"]] = [[0, "Bad"], [0, "Uncertain (last value)"]]
+    assert_steps(logs := read(saved(tmp_path, frame), **NAMES), [9, 27, 39])
+    assert "row 22, column Quality is 'Bad'" in logs.notes[0] and len(logs.notes) == 1
+    codes = table().assign(Status=192)
+    assert (
+        "neither Good" in read(saved(tmp_path, codes), **NAMES, columns__quality="Status").notes[0]
+    )
+
+
+def test_rows_in_which_everything_is_frozen_are_gaps(tmp_path):
+    frame, signals = table(steps=80), ["Temp (°C)", "Valve %"]
+    frame.loc[20:100:2, signals] = frame.loc[20, signals].tolist()
+    assert_steps(logs := read(saved(tmp_path, frame), **NAMES), [10, 28, 79])
+    assert "stand still" in logs.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("-abs(TIC-101.PV)", r"like `-abs\(next_TIC_101_PV.*signals are TIC_101_PV"),
+        ("next_TIC_101_OP - TIC_101_OP", "cannot read next_TIC_101_OP.*max-change"),
+    ],
+)
+def test_a_wrong_formula_is_told_the_columns_names(text, words):
+    with pytest.raises(UsageError, match=words):
+        from_formula(text, {"obs": ["TIC-101.PV"], "action": ["TIC-101.OP"]})

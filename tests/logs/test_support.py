@@ -1,5 +1,7 @@
 """What is judged from logs, on loops whose dither, dead time and signals are known."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from log_samples import CORRIDOR_HEADER, corridor_rows, loop_logs, read, save
@@ -79,3 +81,26 @@ def test_tasks_that_differ_in_their_dynamics_borrow_nothing(tmp_path):
     logs = read(save(tmp_path / "a.csv", rows, CORRIDOR_HEADER))
     advice = advise(logs, infer_spec(logs, DataConfig()))
     assert not advice.for_borel and "differ in their dynamics" in advice.reasons[1]
+
+
+def compressed(column, deadband):
+    """In place, as a historian holds a value until it has moved."""
+    for row in range(1, len(column)):
+        if abs(column[row] - column[row - 1]) < deadband:
+            column[row] = column[row - 1]
+
+
+@pytest.mark.parametrize("dither", [0, 0.05])
+def test_a_historian_s_deadband_is_no_dither_and_does_not_hide_one(dither):
+    logs = loop_logs(dither)
+    compressed(logs.steps.action[:, 0], 0.1 if dither else 0.3)
+    advice = judged(logs, advise)
+    assert advice.improves == bool(dither)
+    assert ("compression" in advice.reasons[0]) == (not dither)
+
+
+def test_a_compressed_signal_is_named():
+    logs = dataclasses.replace(loop_logs(0.05), names={"obs": ["level", "wanted", "error"]})
+    assert "repeats exactly" not in str(judged(logs, advise).reasons)
+    compressed(logs.steps.observation[:, 0], 0.15)
+    assert "level often repeats exactly" in str(judged(logs, advise).reasons)

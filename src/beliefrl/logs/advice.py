@@ -15,6 +15,7 @@ from beliefrl.logs.table import Logs
 from beliefrl.settings.tree import flatten
 
 _MOST_DITHER, _FEW_SURPRISES = 0.125, 0.03
+_COMPRESSION = "the error of a historian's compression or rounding (export the raw values)"
 _DITHER = (
     "To improve on it, log it with a dither: add random noise of about 5% of the range to each "
     "action, and log the action as it was applied."
@@ -137,6 +138,8 @@ def _for_hindsight(
         flaw = "which is too little to show what others would do"
         if min(support.variation) >= LEAST_DITHER:
             flaw = "but no signal answers to that, as if it were a sensor's noise"
+        if support.held_actions:
+            flaw = f"but they often repeat exactly, so that may be {_COMPRESSION}"
         reason = (
             f"{_variation(support, spec)}, {flaw}. So the agent keeps to the logged controller, "
             "and its return cannot be estimated. " + _DITHER
@@ -148,6 +151,11 @@ def _for_hindsight(
     )
     if names and support.replayed:
         reason += f" No action moves {', '.join(names[x] for x in support.replayed)}."
+    if names and support.held_signals:
+        reasons.append(
+            f"{', '.join(names[x] for x in support.held_signals)} often repeats exactly. If nobody "
+            f"added a dither, what looks like one is {_COMPRESSION}, and the estimate is wrong."
+        )
     dither = tuple(min(1.0, float(f"{x:.2g}")) for x in support.variation)
     return True, [reason, *reasons], settings | {"improvement.dither": dither}
 

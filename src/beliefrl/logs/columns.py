@@ -39,6 +39,7 @@ _GUESSES = {
 _TIME = re.compile(
     r"((date)?time(stamp)?|date|zeit(stempel)?|datum|uhrzeit)(utc|local|m?s|sec|min|h)?"
 )
+_QUALITY = ("quality", "qualität")
 _SHORT_TIMES = ("t", "ts", "t [s]", "t (s)")
 _VECTORS = ("obs", "action", "next_obs", "task_param")
 _REQUIRED = ("obs", "action")
@@ -89,6 +90,7 @@ def match_roles(
                 if names.time
                 else _one_time(stamps or roles["step"] or times, header, file)
             )
+    roles["quality"] = _qualities(header, names, roles, file)
     roles = {role: found for role, found in roles.items() if found}
     if missing := [x for x in _REQUIRED if x not in roles]:
         wanted = " or ".join(f"{role}_0" if role == "obs" else role for role in missing)
@@ -105,6 +107,18 @@ def match_roles(
             f"next_obs has {len(roles['next_obs'])}. They must match."
         )
     return roles
+
+
+def _qualities(header: Sequence[str], names: ColumnNames, roles: Roles, file: str) -> list[int]:
+    """A historian's marks on its values. Only a table with no episodes can have gaps."""
+    if any(roles[x] for x in ("episode", "terminated", "truncated")):
+        if names.quality:
+            raise UsageError(f"{file} has episodes, so leave out data.columns.quality.")
+        return []
+    if names.quality:
+        return _find("quality", (), header, names, file)
+    taken = {at for group in roles.values() for at in group}
+    return [at for at, x in enumerate(header) if at not in taken and plain(x).endswith(_QUALITY)]
 
 
 def _times(header: Sequence[str]) -> list[int]:

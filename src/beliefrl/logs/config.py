@@ -32,6 +32,8 @@ class ColumnNames:
     """The columns that describe the task, or their stem."""
     split: str | None = None
     """The column that says `train` or `test`."""
+    quality: tuple[str, ...] = ()
+    """A historian's columns that say Good or Bad; by default those that end in `quality`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from beliefrl.compiling import compile_program
 from beliefrl.errors import UsageError
+from beliefrl.logs.columns import listed
 from beliefrl.logs.rewards import Paid, Relabel
 from beliefrl.settings.expressions import CONSTANTS, evaluate, parse, scalar
 
@@ -33,13 +34,20 @@ def from_formula(text: str, names: dict[str, list[str]]) -> Relabel:
         # Two columns that differ only by a symbol would get one name.
         for name in (x for x in observed + acted if (observed + acted).count(x) > 1):
             scope = {k: x for k, x in scope.items() if k not in (name, f"next_{name}")}
-        return jnp.asarray(scalar(evaluate(node := parse(text), scope, jnp), node), jnp.float32)
+        if later := {f"next_{x}" for x in acted} & set(re.findall(r"\w+", text)) - scope.keys():
+            raise ValueError(
+                f"It cannot read {min(later)}. To calm an action, give --policy.max-change."
+            )
+        return jnp.asarray(scalar(evaluate(node, scope, jnp), node), jnp.float32)
 
     try:
+        node = parse(text, example=f"-abs(next_{observed[0]} - 1.5) - 0.1 * {acted[0]}**2")
         jax.eval_shape(pay, *(np.zeros(len(x), "f4") for x in (observed, acted, observed)))
     except ValueError as error:
         raise UsageError(
-            f"The reward {text!r} is neither file.py:name nor a formula of the columns. {error}"
+            f"The reward {text!r} is neither file.py:name nor a formula of the columns. {error} "
+            f"The signals are {listed(observed)}, also with next_ before them, and the actions are "
+            f"{listed(acted)}."
         ) from None
     program = compile_program(jax.vmap(pay))
 

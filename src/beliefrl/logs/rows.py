@@ -23,6 +23,7 @@ _SHARED = (*_SIGNALS, "step", "task_param", "episode", "terminated", "truncated"
 # Sorting needs an order and a copy of one array, beside the keys.
 _SORTING_BYTES = 48
 _UNIT_ROWS = 3
+_GOOD, _BAD = ("good", "gut", "ok"), ("bad", "uncertain", "questionable", "schlecht", "unsicher")
 _A_STEP = "a finite number or a time such as 2026-03-01 08:00"
 
 
@@ -43,6 +44,7 @@ class Rows:
         self.about_tasks: dict[str, dict[int, Any]] = {"task_param": {}, "split": {}}
         self.count = self._last_line = self.holes = 0
         self.first_hole = ""
+        self._odd_quality: list[str] = []
         self.times = Times(config.dates)
         self._precision: dict[tuple[str, int], cells.Precision] = {}
         self.arrays = self._allocate()
@@ -72,7 +74,8 @@ class Rows:
             raise UsageError(f"{source.name} has no rows.")
 
     def finish(self) -> list[str]:
-        """After the last table. Returns notes on columns that float32 cannot hold."""
+        """After the last table. Returns notes on odd marks of quality, and on columns that float32
+        cannot hold."""
         for role in self.arrays:
             self.arrays[role] = self.arrays[role][: self.count]
         if (step := self.arrays.get("step")) is not None:
@@ -82,7 +85,7 @@ class Rows:
                     f"{self.place(int(wrong.argmax()), 'step')} is no date that exists."
                 )
         source, roles = self._tables[0]
-        return [
+        return self._odd_quality + [
             f"The column {source.header[roles[role][entry]].strip()} runs from {x.low:.15g} to "
             f"{x.high:.15g}, and as float32 it is off by up to {x.error:.3g}, which hides how it "
             "varies. Subtract a constant from it, or leave it out."
@@ -157,10 +160,27 @@ class Rows:
                 self._of_task(role, entry, rows, numbers.read(column, where).astype("f4"), where)
             case "format_version":
                 check_logs_version(source.name, numbers.read(column, where).max())
+            case "quality":
+                self._mark_bad(rows, column, where)
             case "reward":
                 self.arrays[role][rows] = self._signal(role, entry, column, where, numbers)
             case "obs" | "action" | "next_obs":
                 self.arrays[role][rows, entry] = self._signal(role, entry, column, where, numbers)
+
+    def _mark_bad(self, rows: slice, column: Any, where: cells.Where) -> None:
+        """Quality is the last role, so the observations are there."""
+        texts, codes = cells.names(column, where, may_be_empty=True)
+        bad = np.array([x.casefold().startswith(_BAD) for x in texts])
+        odd = ~bad & [not x.casefold().startswith(_GOOD) and x != "" for x in texts]
+        self.arrays["obs"][rows][bad[codes]] = np.nan
+        self.holes += int(bad[codes].sum())
+        if bad.any() and not self.first_hole:
+            self.first_hole = cells.described(column, int(bad[codes].argmax()), where)
+        if odd.any() and not self._odd_quality:
+            self._odd_quality = [
+                f"{cells.described(column, int(odd[codes].argmax()), where)}, neither Good nor "
+                "Bad. Such rows are kept, so remove any that are bad."
+            ]
 
     def _signal(
         self, role: str, entry: int, column: Any, where: cells.Where, numbers: cells.Numbers

@@ -11,6 +11,7 @@ from beliefrl.logs.config import DataConfig
 from beliefrl.logs.rows import Rows
 
 _JITTER, _MOST_UNEVEN, _HOUR = 0.5, 0.2, 3600
+_FROZEN_ROWS, _MOST_REPEATS = 30, 0.01
 _MARKER = 30
 """A value this many usual ranges outside the usual range may stand for a missing one."""
 
@@ -27,14 +28,14 @@ def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[
         del arrays["step"]
     if config.action_row == "next":
         arrays["action"][:-1] = arrays["action"][1:]
-    notes += _drop_markers(rows)
+    notes += _drop_markers(rows) + _drop_frozen(rows, follows)
     seen = ~np.isnan(arrays["obs"]).any(axis=1)
     is_step = np.append(follows, False) & seen & np.roll(seen, -1)
     for role in arrays.keys() & {"action", "reward", "next_obs"}:
         is_step &= ~np.isnan(arrays[role].reshape(rows.count, -1)).any(axis=1)
     if rows.holes:
         notes.append(
-            f"{rows.holes:,} cells hold no number, and are taken as gaps. "
+            f"{rows.holes:,} cells hold no number or are marked as bad, and are taken as gaps. "
             f"The first: {rows.first_hole}."
         )
     if not is_step.any():
@@ -69,11 +70,30 @@ def _drop_markers(rows: Rows) -> list[str]:
             if high > low and 0 < len(np.unique(column[wild])) <= 2:
                 notes.append(
                     f"{rows.place(row := int(wild.argmax()), role, entry)} is {column[row]:g}, far "
-                    f"from the usual {low:.3g} to {high:.3g}. {wild.sum():,} such cells are taken "
-                    "as gaps."
+                    f"from the usual values. {wild.sum():,} such cells are taken as gaps."
                 )
                 column[wild] = np.nan
     return notes
+
+
+def _drop_frozen(rows: Rows, follows: Bool[np.ndarray, " pair"]) -> list[str]:
+    """A historian that has lost its link repeats the last row."""
+    same = follows.copy()
+    for column in (*rows.arrays["obs"].T, *rows.arrays["action"].T):
+        same &= column[1:] == column[:-1]
+    starts, ends = np.flatnonzero(np.diff(same, prepend=False, append=False)).reshape(-1, 2).T
+    long = ends - starts >= _FROZEN_ROWS
+    # Where short repeats are common too, the plant is only calm or coarsely measured.
+    if not long.any() or (ends - starts)[~long].sum() > _MOST_REPEATS * rows.count:
+        return []
+    if 2 * (count := (ends - starts)[long].sum()) > rows.count:
+        return []
+    for start, end in zip(starts[long], ends[long], strict=True):
+        rows.arrays["obs"][start + 1 : end + 1] = np.nan
+    return [
+        f"All signals and actions stand still from {rows.place(starts[long][0], '')}. {count:,} "
+        "such rows are taken as gaps."
+    ]
 
 
 def _one_period_apart(rows: Rows, same_unit: Bool[np.ndarray, " pair"]) -> tuple[float, Any]:

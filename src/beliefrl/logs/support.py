@@ -17,6 +17,8 @@ LEAST_STEPS, MOST_SIGNALS, LEAST_DITHER = 2000, 256, 0.005
 _ROWS, _TASKS, _FEATURES, _OUTPUTS = 20_000, 32, 600, 4
 _LAGS = (8, 16, 32)
 _CLEARLY = 0.01
+_MOST_REPEATS = 0.25
+"""A dither repeats a stored value more often only if it is no larger than what storing loses."""
 _SURE = 5.0
 """An effect of this many standard errors is no chance."""
 
@@ -32,6 +34,10 @@ class Support:
     """Whether an episode's first action depends on the task, beyond what the observation shows."""
     felt: bool = True
     """Whether the plant answers to that part. It does not to the noise of a valve's sensor."""
+    held_actions: bool = False
+    """Whether an action often repeats exactly, as under a historian's compression or rounding."""
+    held_signals: tuple[int, ...] = ()
+    """The entries of an observation that do so."""
     late_actions: bool = False
     """Whether actions follow from earlier observations alone, and not from their own row's."""
     lags: int = 1
@@ -47,7 +53,7 @@ class Support:
 
     @property
     def is_dithered(self) -> bool:
-        return self.felt and min(self.variation) >= LEAST_DITHER
+        return self.felt and not self.held_actions and min(self.variation) >= LEAST_DITHER
 
 
 class _Sample(NamedTuple):
@@ -145,7 +151,7 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
     )
     recent = np.hstack([recent, sample.actions[:, 1:3].reshape(len(x), -1)])
     variation: list[float] = []
-    alike, felt, late = True, True, bool(lags)
+    alike, felt, late, held = True, True, bool(lags), False
     for entry, count in enumerate(spec.action_categories):
         if count:
             wrong = np.abs(_beyond_trees(recent, taken[:, entry])) >= 0.5
@@ -159,6 +165,7 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
             # It is constant, or only switches between its limits.
             variation, late = [*variation, 0.0], False
             continue
+        held |= bool(lags and (both[free, 0] == both[free, 1]).mean() > _MOST_REPEATS)
         y, task = taken[free, entry, None] / (2 * radius[entry]), sample.task[free]
         shared = _spread((left := _robust_residuals(x[free], y))[:, 0])
         if entry < _OUTPUTS and shared > 1e-3:
@@ -177,7 +184,11 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
             _spread(_robust_residuals(x[free, size:], y)[:, 0]) < 1.002 * _spread(left[:, 0]) + 1e-5
         )
     return Support(
-        variation=tuple(variation), alike=bool(alike), felt=felt, late_actions=bool(late)
+        variation=tuple(variation),
+        alike=bool(alike),
+        felt=felt,
+        held_actions=held,
+        late_actions=bool(late),
     )
 
 
@@ -235,7 +246,14 @@ def _about_signals(support: Support, sample: _Sample, most: int) -> Support:
         for x, error in zip(options, errors, strict=True)
         if error <= min(errors) + 0.05 * len(predicted)
     )
-    return replace(support, lags=lags, replayed=tuple(map(int, replayed)), derived=tuple(derived))
+    repeats = (sample.observations[:, 0] == sample.observations[:, 1]).mean(axis=0)
+    return replace(
+        support,
+        lags=lags,
+        replayed=tuple(map(int, replayed)),
+        derived=tuple(derived),
+        held_signals=tuple(int(x) for x in predicted if repeats[x] > _MOST_REPEATS),
+    )
 
 
 def _sums(change: Matrix, first: Any, grows: bool = True) -> tuple[list[int], list[int]]:

@@ -41,14 +41,14 @@ def plain_text(text: str) -> str:
 
 
 @functools.lru_cache(1024)
-def parse(text: str) -> ast.expr:
+def parse(text: str, example: str = "abs(obs[0]) > 1.5 or not obs[1] <= 0") -> ast.expr:
     if len(text) > _LONGEST:
         raise ValueError(f"It is longer than {_LONGEST} characters.")
     try:
         with warnings.catch_warnings(action="error"):
             return ast.parse(plain_text(text), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise ValueError("Write it like `abs(obs[0]) > 1.5 or not obs[1] <= 0`.") from None
+        raise ValueError(f"Write it like `{example}`.") from None
 
 
 def evaluate(node: ast.expr, scope: Mapping[str, Any], xp: Any) -> Any:

@@ -45,7 +45,10 @@ class LawPolicy(Policy):
         return self._step(memory, percept.observation)[0], None
 
     def observe(self, memory: LawMemory, transition: Transition) -> LawMemory:
-        after = self._step(memory, transition.observation)[1]
+        own, after = self._step(memory, transition.observation)
+        # The integral follows another action that was executed, so that taking over is bumpless.
+        integrates = np.reshape(self.law.integral_gains, (len(own), -1)).any(axis=1)
+        after = after._replace(integral=after.integral + integrates * (transition.action - own))
         if self.spec.continuing:
             return after
         fresh = self.start() if self.law.resets else self.start()._replace(integral=after.integral)
