@@ -129,9 +129,15 @@ def certify(arguments: list[str]) -> None:
         flag("regions", _REPEATED, (), name="region"),
     )
     note = "Give --property and --region once for each."
-    given = read_arguments("certify", beliefrl.certify, arguments, *each, _VARY, _JSON, note=note)
+    strict = flag("strict", bool, False, help="Exit with 1 unless every threshold holds.")
+    own = *each, _VARY, _JSON, strict
+    given = read_arguments("certify", beliefrl.certify, arguments, *own, note=note)
     given["vary"] = [entry for group in given["vary"] for entry in group]
-    _print(given.pop("json"), _diverted(beliefrl.certify, **given))
+    as_json, is_strict = given.pop("json"), given.pop("strict")
+    _print(as_json, certificate := _diverted(beliefrl.certify, **given))
+    # With no threshold at all, nothing has been shown either.
+    if is_strict and {x.verdict for x in certificate.properties} - {None} != {"holds"}:
+        sys.exit(1)
 
 
 def tour(arguments: list[str]) -> None:

@@ -1,6 +1,10 @@
 """What a certificate rests on, and what should make its reader look twice."""
 
+from collections.abc import Sequence
+
 from beliefrl.envs.spec import Spec, Split
+from beliefrl.errors import UsageError
+from beliefrl.verify.properties import Property
 from beliefrl.verify.ranges import Ranges
 
 PURE = "The environment is compiled, so each trial is a pure function of a key of its own."
@@ -30,6 +34,23 @@ def assumptions(ranges: Ranges, env: str, spec: Spec, split: Split, seed: int) -
         f"The checkpoint, properties and options were not chosen from results with seed {seed}.",
         ranges.assumption,
     )
+
+
+def about_horizons(properties: Sequence[Property], spec: Spec, remedy: str) -> list[str]:
+    """Warnings on bounds that lie past the last step. A continuing job would go on there, so its
+    properties are refused, with `remedy` and the bound."""
+    last = spec.trial_steps + spec.episodes_per_trial - 1
+    # One step more reaches the state after the end, which has the label "reset".
+    late = [x for x in properties if (x.last or 0) > last + (not spec.continuing)]
+    if late and spec.continuing:
+        raise UsageError(
+            f"{late[0].text} is about {late[0].last:,} steps, and only {last:,} are played. "
+            f"{remedy} {max(x.last or 0 for x in late)}."
+        )
+    return [
+        f"{x.text} says nothing of steps after {last:,}, where every trial has ended or is cut off."
+        for x in late
+    ]
 
 
 def warnings(silent: list[str], clipped: int, varied: bool) -> list[str]:

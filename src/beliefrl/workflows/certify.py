@@ -163,6 +163,7 @@ def certify(
         student, collector = load_agent(folder, checkpoint, setup.learner)[0], setup.collector
         assert isinstance(student, Student) and collector is not None
         spec = collector.spec
+        late = caveats.about_horizons(asked, spec, "Give --steps")
         ranges = Ranges.declared(
             rewards or stored.reward_range or spec.reward_values or spec.reward_range,
             # The stored range of returns is that of the run's own trials.
@@ -215,7 +216,11 @@ def certify(
             labels=stored.meanings,
             model=about_model,
             assumptions=caveats.assumptions(terms.ranges, system, spec, split, seed),
-            warnings=(*caveats.warnings(silent, audit.clipped, audit.varied), *setup.warnings),
+            warnings=(
+                *late,
+                *caveats.warnings(silent, audit.clipped, audit.varied),
+                *setup.warnings,
+            ),
             played_on=played_on(flatten(setup.env, "env."), spec, setup.sources, system, split),
             checks=plain_loop.checks(unit) if plain_loop else (caveats.PURE,),
             **found,

@@ -54,6 +54,7 @@ def certify_directly(subject: Subject, asked: Asked, shown: bool) -> Certificate
     elif asked.properties:
         raise UsageError(NO_LABELS)
     properties = [parse_property(x, reader.labels.names) for x in asked.properties if reader]
+    late = caveats.about_horizons(properties, spec, "Give --steps")
     parts: list[str | None] = [*asked.regions] or [None]
     pairs = list(itertools.product(properties, parts))
     risk = (1 - asked.confidence) * _PROPERTIES_SHARE / max(1, len(pairs))
@@ -100,7 +101,12 @@ def certify_directly(subject: Subject, asked: Asked, shown: bool) -> Certificate
     )
     silent = sorted({name for each in properties for name in each.labels} - fired)
     # Equal returns are common where each step pays the same, so they show nothing here.
-    warnings = caveats.warnings(silent, clipped, varied=True)
+    warnings = late + caveats.warnings(silent, clipped, varied=True)
+    if spec.continuing and any(x.last is None for x in properties):
+        warnings.append(
+            f"A property with no bound covers only the first {spec.trial_steps:,} steps after a "
+            "start. For more, give --steps."
+        )
     if longest < spec.max_episode_steps and cut_short:
         warnings.append(f"The environment itself cut each episode off within {longest:,} steps.")
     return Certificate(

@@ -18,6 +18,7 @@ from beliefrl.store.sources import LABELS
 from beliefrl.training.display import Display
 from beliefrl.training.penalties import Limit, Limits
 from beliefrl.training.setup import Setup
+from beliefrl.verify.caveats import about_horizons
 from beliefrl.verify.intervals import clopper_pearson
 from beliefrl.verify.labels import NO_LABELS, Labels
 
@@ -39,7 +40,8 @@ def with_limits(setup: Setup, labels: Any, properties: Sequence[str]) -> Setup:
     assert setup.collector is not None and setup.env is not None
     reader = LabelReader(labels, setup.collector, some_states(setup.env, setup.collector.spec))
     limits = Limits(reader, tuple(Limit.of(text, reader.labels.names) for text in properties))
-    warn(*reader.warnings)
+    asked, remedy = [x.asked for x in limits.each], "Lengthen the window, with --max-episode-steps"
+    warn(*reader.warnings, *about_horizons(asked, setup.record.spec, remedy))
     facts = {"properties": [*properties], "labels": dataclasses.asdict(reader.labels)}
     return dataclasses.replace(
         setup,
@@ -92,7 +94,8 @@ def check_limits(folder: Folder, setup: Setup, shown: bool) -> None:
             )
             continue
         state = "seems to be kept" if max(high, later) <= limit.allowed else "is too close to tell"
-        command = f"beliefrl certify {folder.path}" + " --steps N" * spec.continuing
+        command = f"beliefrl certify {folder.path}"
+        command += ", with --steps for the length of a run that is to be covered" * spec.continuing
         Display("", 0, 1, shown).say(
             f"The limit {limit.asked.text} {state}: {found}. To be sure: {command}"
         )
