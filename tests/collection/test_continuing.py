@@ -1,23 +1,26 @@
 """Plants that run on from window to window, and whose task changes meanwhile."""
 
+import copy
 import dataclasses
 import itertools
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import gymnasium
 import jax
 import numpy as np
 import pytest
 from helpers import request
-from plants import SMALL, Tank, draw, finite, tank
+from plants import SMALL, Tank, draw, finite, high, tank
 from scipy.stats import binomtest
 
 import beliefrl
-from beliefrl.collection.fleet import Fleet
+from beliefrl.cli.main import main
 from beliefrl.collection.states import some_states
 from beliefrl.core.needs import reads_reward
 from beliefrl.errors import UsageError
 from beliefrl.evaluation.label_rates import LabelReader
+from beliefrl.reporting.diagnosis import diagnose
+from beliefrl.reporting.source import RunData
 from beliefrl.rl.ppo import against_twins
 from beliefrl.training.setup import plan
 
@@ -34,7 +37,7 @@ def windows(setup, policy, count, forget=False):
             batches.append(collector.collect_on(policy, request(8, number), fleet))
             if forget:
                 collector.close()
-                fleet = Fleet(fleet.latest)
+                fleet = copy.copy(fleet)
     return batches
 
 
@@ -205,3 +208,54 @@ def test_a_method_that_cannot_carry_its_memory_says_so():
         with closing(plan(method, family, "default", 0, {"run.workers": 0})) as setup:
             assert any("afresh" in x for x in setup.warnings) == warns
             assert not any("time limit" in x for x in setup.warnings)
+
+
+class Leaking(Tank):
+    """Whatever the action, its cost grows without bound."""
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        return seen, reward - 0.1 * self.age**2, *rest
+
+
+def test_a_unit_that_runs_away_is_replaced():
+    leaking = dataclasses.replace(tank, make_env=Leaking)
+    ages = np.array([x.steps.observation[:, 0, 1] for x in windows(*planned(leaking), 6)])
+    assert ages.max() == 20
+
+
+def flooding(observation):
+    return [4.0 * (observation[1] > 30)]
+
+
+def test_a_bound_past_the_steps_played_is_never_certified(tmp_path):
+    claim = 'P<=0.1 [F<=60 "high"]'
+    asked = {"env": tank, "labels": high, "progress": False, "episodes": 128}
+    with pytest.raises(UsageError, match=r"only 20 are played\. Give --steps 60"):
+        beliefrl.certify(flooding, properties=claim, **asked)
+    played = beliefrl.certify(flooding, properties=claim, steps=60, **asked)
+    assert played.properties[0].verdict == "fails"
+    unbounded = beliefrl.certify(flooding, properties=claim.replace("<=60", ""), **asked)
+    assert "only the first 20 steps" in str(unbounded.warnings)
+    cut = beliefrl.certify(flooding, properties=claim, **asked | {"env": finite})
+    assert "nothing of steps after 20" in str(cut.warnings)
+    with pytest.raises(UsageError, match="Lengthen the window"):
+        beliefrl.train("rl2", tank, out=tmp_path / "run", labels=high, require=claim, config=SMALL)
+
+
+@pytest.mark.parametrize(("steps", "fails"), [(20, False), (60, True)])
+def test_a_strict_certification_exits_with_its_verdict(steps, fails):
+    command = ["certify", f"{__name__}:flooding", "--env", "plants:tank", "--labels", "plants:high"]
+    command += ["--property", 'P<=0.1 [F "high"]', "--steps", str(steps), "--quiet"]
+    main(command)
+    with pytest.raises(SystemExit, match="1") if fails else nullcontext():
+        main([*command, "--strict"])
+
+
+def test_an_action_that_chatters_is_named(tmp_path):
+    run = beliefrl.train("memoryless", tank, out=tmp_path / "run", config=SMALL, progress=False)
+    steps = (data := RunData.read(run, None)).examples.steps
+    swinging = steps._replace(action=0 * steps.action + 0.3 * (-1) ** np.arange(20)[None, :, None])
+    chattering = dataclasses.replace(data, examples=data.examples._replace(steps=swinging))
+    assert "An action chatters" not in dict(diagnose(data))
+    assert "30% of its range" in dict(diagnose(chattering))["An action chatters"]

@@ -60,14 +60,28 @@ class Units(NamedTuple):
 class Fleet:
     """A training's units. With overlap, collection is one batch ahead of learning."""
 
-    def __init__(self, units: Units) -> None:
+    def __init__(self, units: Units, random_return: float) -> None:
+        self._random_return = random_return
         self.latest = units
         """The units after the last collected batch."""
         self.saved = units
         """The units after the last batch that was learned from. A resumed run starts here."""
 
+    def ran_away(
+        self, ages: Int[np.ndarray, " row"], returns: Float[np.ndarray, " row"]
+    ) -> Bool[np.ndarray, " row"]:
+        """The units that earned far less in their window than any new one, or than random actions.
+
+        A plant that integrates drifts without bound under an early policy, and such units would
+        drown out all others.
+        """
+        if not len(new := returns[ages == 0]):
+            return np.zeros(len(ages), bool)
+        least = min(new.min(), self._random_return)
+        return returns < least - max(new.max() - least, abs(least))
+
     @staticmethod
-    def empty(rows: int, actions: int) -> "Fleet":
+    def empty(rows: int, actions: int, random_return: float) -> "Fleet":
         none, shapes = np.zeros(rows, int), ((0, actions), (rows, 0))
         blank = (np.zeros(shape, np.float32) for shape in shapes)
-        return Fleet(Units(np.zeros((rows, 3), int), none, none, *blank))
+        return Fleet(Units(np.zeros((rows, 3), int), none, none, *blank), random_return)

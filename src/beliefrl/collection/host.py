@@ -93,7 +93,8 @@ class HostCollector:
         if (~lasted & trials.steps.truncated.any(axis=1)).any() and not self._told_of_limit:
             self._told_of_limit = True
             warn(_OWN_LIMIT)
-        fleet.latest = units.after(np.asarray(trials.steps.action), lasted, memory)
+        lost = fleet.ran_away(units.ages, np.asarray(trials.steps.reward).sum(axis=1))
+        fleet.latest = units.after(np.asarray(trials.steps.action), lasted & ~lost, memory)
         return trials
 
     def longer(self, steps: int) -> "HostCollector":

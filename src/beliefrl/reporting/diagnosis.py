@@ -81,6 +81,16 @@ def _of_actions(run: RunData) -> Iterator[tuple[str, str]]:
             "The policy stopped exploring in the first third of the run. Unless it had solved the "
             "family by then, raise ppo.entropy_weight or lower ppo.learning_rate.",
         )
+    spec, examples = run.record.spec, run.examples
+    travel = np.abs(np.diff(examples.steps.action, axis=1))[examples.valid[:, 1:]]
+    # Actions are in half ranges.
+    share = travel.mean(axis=0).max() / 2 if len(travel) else 0
+    if spec.continuing and spec.has_bounded_reals and share > 0.1:
+        yield (
+            "An action chatters",
+            f"It moves by {share:.0%} of its range in a mean step, which wears an actuator. "
+            "Charge for movement in the reward, or give policy.max_change.",
+        )
     saturated = (np.abs(run.examples.steps.action[run.examples.valid]) == 1).mean()
     if not all(counts) and saturated > 0.9:
         yield (

@@ -1,5 +1,6 @@
 """A figure of what the agent and the baselines saw and did, step by step."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def over_time(examples: list[dict[str, Any]], surprises: list[list[float]]) -> P
             for axes, (label, values) in zip(panels, series, strict=False):
                 look: Any = {"color": colour(index), "lw": 1.1, "zorder": 9 - index, "label": name}
                 axes.step(np.arange(len(values)), values, where="post", **look)
-                axes.set_ylabel(label)
+                axes.set_ylabel(textwrap.fill(label, 14))
         panels[-1].plot(np.arange(len(surprise)) + 1, surprise, color=colour(0), linewidth=1.1)
         panels[-1].axhline(1, color="0.3", linestyle="--", linewidth=1, label="alarm")
         panels[-1].set(ylabel="surprise", xlabel="step", ylim=(0, 1.1 * max(1, *surprise)))

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from beliefrl.collection.fleet import Fleet
 from beliefrl.core.method import Anneals
 from beliefrl.core.randomness import Stream, draw_key, generator
 from beliefrl.core.trials import Trials, real_trials
@@ -38,7 +37,9 @@ class Training:
         self.setup, self._saver, self._display = setup, saver, display
         self.state, self.progress, self._shards, self._unevaluated = start[:4]
         self._padding, self._behind = start.padding, start.behind
-        self._fleet = Fleet(start.units) if start.units else setup.new_fleet()
+        self._fleet = setup.new_fleet()
+        if self._fleet and start.units:
+            self._fleet.latest = self._fleet.saved = start.units
         self.limits = setup.limits and Lagrangian(
             setup.limits, start.multipliers, self._fleet is not None
         )

@@ -1,6 +1,7 @@
 """From names and settings to the objects that train."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -122,7 +123,8 @@ class Setup:
         plays_alone = not (self.offline or self.source or isinstance(learner, Branches | Imagines))
         if not (spec.continuing and traits_of(learner).carries and plays_alone):
             return None
-        return Fleet.empty(self.config.run.trials_per_iteration, len(spec.action_categories))
+        rows, actions = self.config.run.trials_per_iteration, len(spec.action_categories)
+        return Fleet.empty(rows, actions, sum(self.record.references.get("random", [-math.inf])))
 
     def close(self) -> None:
         for each in (self.collector, self.source):
