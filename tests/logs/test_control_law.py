@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import same
 from log_samples import Lag, loop_logs
 
 import beliefrl
-from beliefrl.core.policy import Percept
+from beliefrl.core.policy import Percept, as_teacher
 from beliefrl.core.trials import Transition
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.control_law import recover
@@ -102,3 +103,8 @@ def test_a_recovered_law_takes_over_a_running_loop_without_a_bump():
         errors.append(abs(own - executed)[0])
         memory = policy.observe(memory, Transition(seen, executed / 5, 0, seen, False, False))
     assert errors[0] > 0.5 and max(errors[1:]) < 0.02
+    teacher, steps = (
+        as_teacher(policy),
+        [Transition(seen, x, 0, seen, False, False) for x in (0, 1)],
+    )
+    assert same(*(teacher.observe(memory, step) for step in steps))

@@ -228,6 +228,12 @@ def test_rows_of_bad_quality_are_gaps(tmp_path):
     frame.loc[[20, 22], ["Temp (°C)", "Quality"]] = [[0, "Bad"], [0, "Uncertain (last value)"]]
     assert_steps(logs := read(saved(tmp_path, frame), **NAMES), [9, 27, 39])
     assert "row 22, column Quality is 'Bad'" in logs.notes[0] and len(logs.notes) == 1
+    assert (
+        read(saved(tmp_path, frame), **NAMES, columns__quality="none").lengths.tolist() == [39] * 2
+    )
+    assert_steps(
+        read(saved(tmp_path, table().assign(**{"Spare Quality": "Bad"})), **NAMES), [39] * 2
+    )
     codes = table().assign(Status=192)
     assert (
         "neither Good" in read(saved(tmp_path, codes), **NAMES, columns__quality="Status").notes[0]
@@ -238,7 +244,9 @@ def test_rows_in_which_everything_is_frozen_are_gaps(tmp_path):
     frame, signals = table(steps=80), ["Temp (°C)", "Valve %"]
     frame.loc[20:100:2, signals] = frame.loc[20, signals].tolist()
     assert_steps(logs := read(saved(tmp_path, frame), **NAMES), [10, 28, 79])
-    assert "stand still" in logs.notes[0]
+    assert "Nothing changes in 40 rows" in logs.notes[0]
+    frame.loc[:, signals] = frame[signals] // 50
+    assert "they are kept" in read(saved(tmp_path, frame), **NAMES).notes[0]
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def _built(kind: Any, rng: np.random.Generator, settings: Any, sizes: Sizes) -> 
             if eqx.is_array(leaf):
                 raise TypeError(f"self{jax.tree_util.keystr(path)} must be floats, or a tuple")
         jax.eval_shape(lambda: _try_out(part, sizes))
-        if isinstance(part, SequenceModel) and type(part).unroll is not SequenceModel.unroll:
+        if isinstance(part, SequenceModel):
             _compare_unrolling(part, sizes.inputs)
     except Exception as error:
         raise UsageError(f"The part {kind.__name__} failed: {describe_failure(error)}") from error
@@ -142,12 +142,17 @@ def _try_out(part: Part, sizes: Sizes) -> None:
 def _compare_unrolling(memory: SequenceModel, inputs: int) -> None:
     """The agent acts by `step` and learns by `unroll`, so a difference would only learn badly."""
     x = np.random.default_rng(0).normal(size=(3, 7, inputs)).astype(np.float32)
-    with jax.ensure_compile_time_eval():
-        own, stepped = (
-            np.asarray(jax.jit(lambda x, f=f: f(memory, x, None))(x))
-            for f in (type(memory).unroll, SequenceModel.unroll)
-        )
-    if own.shape != stepped.shape:
-        raise TypeError(f"unroll must give the shape {stepped.shape}, not {own.shape}")
-    if (gap := np.abs(own - stepped).max()) > _UNROLL_TOLERANCE * np.abs(stepped).max():
-        raise TypeError(f"unroll must give what step gives, but differs by up to {gap:.3g}")
+
+    def unrolled(kind: type[SequenceModel], name: str) -> Array:
+        starts = [jax.vmap(lambda _: memory.start())(x)] if name == "unroll_from" else []
+        return jax.jit(lambda x: getattr(kind, name)(memory, *starts, x, None))(x)
+
+    for name in ("unroll", "unroll_from"):
+        if getattr(type(memory), name) is getattr(SequenceModel, name):
+            continue
+        with jax.ensure_compile_time_eval():
+            own, stepped = (np.asarray(unrolled(k, name)) for k in (type(memory), SequenceModel))
+        if own.shape != stepped.shape:
+            raise TypeError(f"{name} must give the shape {stepped.shape}, not {own.shape}")
+        if not (gap := np.abs(own - stepped).max()) <= _UNROLL_TOLERANCE * np.abs(stepped).max():
+            raise TypeError(f"{name} must give what step gives, but differs by up to {gap:.3g}")

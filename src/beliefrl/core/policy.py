@@ -92,6 +92,17 @@ class Branched(Protocol):
     def acting_by(self, branch: Branch) -> Policy: ...
 
 
+@runtime_checkable
+class FollowsActions(Protocol):
+    """A policy that goes on from whatever action was executed, and so would echo a student's."""
+
+    def unswayed(self) -> Policy: ...
+
+
+def as_teacher(policy: Policy) -> Policy:
+    return policy.unswayed() if isinstance(policy, FollowsActions) else policy
+
+
 def no_noise(policy: Policy) -> Float[Array, " noise"]:
     """Zero noise for one step, which makes `act` deterministic."""
     return jnp.zeros(jax.eval_shape(lambda: policy.noise(jax.random.key(0), ())).shape)

@@ -7,7 +7,7 @@ from beliefrl.agents.policy import ContextPolicy
 from beliefrl.controllers.finding import Controller, find_controller, is_run, of_stored
 from beliefrl.controllers.model_files import require_spaces
 from beliefrl.controllers.user_code import maker_of
-from beliefrl.core.policy import Policy
+from beliefrl.core.policy import Policy, as_teacher
 from beliefrl.deploy.agent import Agent
 from beliefrl.deploy.stepwise import Stepwise
 from beliefrl.envs.spec import Spec
@@ -46,7 +46,7 @@ def _of_run(path: Path) -> Teacher:
     # limit, it may be one that breaks that.
     is_ranked = record.has_simulator and not (record.spec.task_classes or record.limits)
     checkpoint = "best" if is_ranked else "last"
-    policy = load_agent(folder, checkpoint, rebuild_learner(record, None)[1])[0]
+    policy = as_teacher(load_agent(folder, checkpoint, rebuild_learner(record, None)[1])[0])
     # An agent in use takes whole images, and a teacher is shown the shrunk ones.
     if "shrunk" in str(record.spec.observation_space) or _passes_memory_on(record, policy):
         return teacher_from(str(path), record, policy)

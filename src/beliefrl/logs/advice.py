@@ -140,6 +140,7 @@ def _for_hindsight(
             flaw = "but no signal answers to that, as if it were a sensor's noise"
         if support.held_actions:
             flaw = f"but they often repeat exactly, so that may be {_COMPRESSION}"
+            flaw += ", or of rows that come faster than the controller acts (export at its period)"
         reason = (
             f"{_variation(support, spec)}, {flaw}. So the agent keeps to the logged controller, "
             "and its return cannot be estimated. " + _DITHER

@@ -111,14 +111,19 @@ def match_roles(
 
 def _qualities(header: Sequence[str], names: ColumnNames, roles: Roles, file: str) -> list[int]:
     """A historian's marks on its values. Only a table with no episodes can have gaps."""
+    if names.quality == ("none",):
+        return []
     if any(roles[x] for x in ("episode", "terminated", "truncated")):
         if names.quality:
             raise UsageError(f"{file} has episodes, so leave out data.columns.quality.")
         return []
     if names.quality:
         return _find("quality", (), header, names, file)
+    # Another column, such as `Product quality`, is a result or is about an unused tag.
+    used = ["", *(plain(header[at]) for at in roles["obs"] + roles["action"])]
+    marks = {name + word for name in used for word in _QUALITY}
     taken = {at for group in roles.values() for at in group}
-    return [at for at, x in enumerate(header) if at not in taken and plain(x).endswith(_QUALITY)]
+    return [at for at, x in enumerate(header) if at not in taken and plain(x) in marks]
 
 
 def _times(header: Sequence[str]) -> list[int]:

@@ -33,7 +33,8 @@ class ColumnNames:
     split: str | None = None
     """The column that says `train` or `test`."""
     quality: tuple[str, ...] = ()
-    """A historian's columns that say Good or Bad; by default those that end in `quality`."""
+    """A historian's columns that say Good or Bad; by default `Quality`, alone or after a used
+    column's name. none takes no column so."""
 
 
 @dataclass(frozen=True, kw_only=True)

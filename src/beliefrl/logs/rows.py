@@ -43,7 +43,7 @@ class Rows:
         """These two are in the order of their numbers, once the rows are sorted."""
         self.about_tasks: dict[str, dict[int, Any]] = {"task_param": {}, "split": {}}
         self.count = self._last_line = self.holes = 0
-        self.first_hole = ""
+        self.first_hole = self._first_bad = ""
         self._odd_quality: list[str] = []
         self.times = Times(config.dates)
         self._precision: dict[tuple[str, int], cells.Precision] = {}
@@ -99,6 +99,11 @@ class Rows:
         self.count = len(self.arrays["line"])
 
     def require_no_holes(self) -> None:
+        if self._first_bad:
+            raise UsageError(
+                f"{self._first_bad}, and an episode can have no gap. Remove that episode, or give "
+                "--data.columns.quality none."
+            )
         for role in (x for x in _SIGNALS if x in self.arrays and self.holes):
             if (wrong := np.isnan(self.arrays[role].reshape(self.count, -1))).any():
                 row, entry = np.argwhere(wrong)[0]
@@ -174,8 +179,9 @@ class Rows:
         odd = ~bad & [not x.casefold().startswith(_GOOD) and x != "" for x in texts]
         self.arrays["obs"][rows][bad[codes]] = np.nan
         self.holes += int(bad[codes].sum())
-        if bad.any() and not self.first_hole:
-            self.first_hole = cells.described(column, int(bad[codes].argmax()), where)
+        if bad.any() and not self._first_bad:
+            self._first_bad = cells.described(column, int(bad[codes].argmax()), where)
+            self.first_hole = self.first_hole or self._first_bad
         if odd.any() and not self._odd_quality:
             self._odd_quality = [
                 f"{cells.described(column, int(odd[codes].argmax()), where)}, neither Good nor "

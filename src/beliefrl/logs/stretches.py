@@ -11,7 +11,7 @@ from beliefrl.logs.config import DataConfig
 from beliefrl.logs.rows import Rows
 
 _JITTER, _MOST_UNEVEN, _HOUR = 0.5, 0.2, 3600
-_FROZEN_ROWS, _MOST_REPEATS = 30, 0.01
+_FROZEN_ROWS, _MOST_REPEATS = 30, 0.05
 _MARKER = 30
 """A value this many usual ranges outside the usual range may stand for a missing one."""
 
@@ -79,21 +79,19 @@ def _drop_markers(rows: Rows) -> list[str]:
 def _drop_frozen(rows: Rows, follows: Bool[np.ndarray, " pair"]) -> list[str]:
     """A historian that has lost its link repeats the last row."""
     same = follows.copy()
-    for column in (*rows.arrays["obs"].T, *rows.arrays["action"].T):
-        same &= column[1:] == column[:-1]
+    for role in rows.arrays.keys() & {"obs", "action", "reward"}:
+        for column in rows.arrays[role].reshape(rows.count, -1).T:
+            same &= column[1:] == column[:-1]
     starts, ends = np.flatnonzero(np.diff(same, prepend=False, append=False)).reshape(-1, 2).T
-    long = ends - starts >= _FROZEN_ROWS
-    # Where short repeats are common too, the plant is only calm or coarsely measured.
-    if not long.any() or (ends - starts)[~long].sum() > _MOST_REPEATS * rows.count:
+    if not (long := ends - starts >= _FROZEN_ROWS).any():
         return []
-    if 2 * (count := (ends - starts)[long].sum()) > rows.count:
-        return []
+    count = (ends - starts)[long].sum()
+    found = f"Nothing changes in {count:,} rows, first from {rows.place(starts[long][0], '')}."
+    if same.sum() - count > _MOST_REPEATS * rows.count or 2 * count > rows.count:
+        return [f"{found} Rows often repeat, so they are kept. Remove them if the link was down."]
     for start, end in zip(starts[long], ends[long], strict=True):
         rows.arrays["obs"][start + 1 : end + 1] = np.nan
-    return [
-        f"All signals and actions stand still from {rows.place(starts[long][0], '')}. {count:,} "
-        "such rows are taken as gaps."
-    ]
+    return [f"{found} They are taken as gaps."]
 
 
 def _one_period_apart(rows: Rows, same_unit: Bool[np.ndarray, " pair"]) -> tuple[float, Any]:

@@ -22,7 +22,7 @@ from beliefrl.compiling import compile_program
 from beliefrl.core.collector import Request
 from beliefrl.core.method import Branches, GivenMethod, Imagines
 from beliefrl.core.needs import require_its_inputs
-from beliefrl.core.policy import Percept, Policy, no_noise
+from beliefrl.core.policy import Percept, Policy, as_teacher, no_noise
 from beliefrl.core.randomness import Stream, draw_key, generator, with_key_data
 from beliefrl.core.trials import Transition, Trials, joined
 from beliefrl.errors import UsageError
@@ -97,7 +97,8 @@ def with_start(setup: Setup, run: PathLike, method: GivenMethod) -> tuple[Setup,
         "agent": policy_hash(policy),
         "frames": facts["frames"],
     }
-    start = Start(policy, policy) if same else Start(Adapted(policy, record.spec, spec), None)
+    teacher = as_teacher(policy)
+    start = Start(teacher, policy) if same else Start(Adapted(teacher, record.spec, spec), None)
     return dataclasses.replace(setup, record=dataclasses.replace(setup.record, init=about)), start
 
 

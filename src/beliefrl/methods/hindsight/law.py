@@ -27,6 +27,11 @@ class LawPolicy(Policy):
     centre: Float[Array, " observation"]
     law: LawConfig = eqx.field(static=True)
     spec: Spec = eqx.field(static=True)
+    follows: bool = eqx.field(static=True, default=True)
+    """Whether the integral follows the executed action, so that taking over is bumpless."""
+
+    def unswayed(self) -> "LawPolicy":
+        return LawPolicy(self.centre, self.law, self.spec, follows=False)
 
     @property
     def description(self) -> str:
@@ -46,9 +51,8 @@ class LawPolicy(Policy):
 
     def observe(self, memory: LawMemory, transition: Transition) -> LawMemory:
         own, after = self._step(memory, transition.observation)
-        # The integral follows another action that was executed, so that taking over is bumpless.
-        integrates = np.reshape(self.law.integral_gains, (len(own), -1)).any(axis=1)
-        after = after._replace(integral=after.integral + integrates * (transition.action - own))
+        follows = np.reshape(self.law.integral_gains, (len(own), -1)).any(axis=1) & self.follows
+        after = after._replace(integral=after.integral + follows * (transition.action - own))
         if self.spec.continuing:
             return after
         fresh = self.start() if self.law.resets else self.start()._replace(integral=after.integral)
