@@ -7,7 +7,7 @@ from pathlib import Path
 
 from beliefrl.core.method import GivenMethod
 from beliefrl.errors import UsageError
-from beliefrl.evaluation.results import Evaluation, reference_name
+from beliefrl.evaluation.results import reference_name
 from beliefrl.evaluation.scoring import EXAMPLES
 from beliefrl.jax_options import with_our_options
 from beliefrl.reporting import (
@@ -102,7 +102,7 @@ def _summary(runs: Sequence[RunData]) -> str:
             run.record.seed,
             f"{run.frames:,}",
             f"{run.seconds:,.0f} s",
-            *_scores(run.evaluation),
+            *_scores(run),
         )
         for run in runs
     ]
@@ -113,7 +113,11 @@ def _summary(runs: Sequence[RunData]) -> str:
     return "<h2>Training</h2>" + html.table(header, rows) + notes
 
 
-def _scores(evaluation: Evaluation | None) -> tuple[str, str, str]:
+def _scores(run: RunData) -> tuple[str, str, str]:
+    if (evaluation := run.evaluation) is None and run.estimate:
+        mean, low, high = run.estimate.agent
+        logger = f"the logged controller {run.estimate.logger.mean:.5g}"
+        return f"{mean:.5g}, estimated from logs", f"at 90%: {low:.5g} to {high:.5g}", logger
     if evaluation is None:
         return "not measured", "", ""
     return (

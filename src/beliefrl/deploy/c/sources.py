@@ -15,6 +15,7 @@ from beliefrl.estimation.readout import Readout
 
 _BEFORE_OUTPUTS = 2
 """A reading begins with the surprise and the steps."""
+_MOST_LISTED = 64
 
 
 def c_sources(graphs: dict[str, bytes], facts: dict[str, Any]) -> dict[str, str]:
@@ -51,6 +52,8 @@ def c_sources(graphs: dict[str, bytes], facts: dict[str, Any]) -> dict[str, str]
         hash=facts["controller"],
         observations=len(categories(seen)),
         actions=len(categories(actions)),
+        observation_names=_listing("observation", facts["observation_names"]),
+        action_names=_listing("action", facts["action_names"]),
         memory=len(facts["initial_memory"]),
         evidence=len(evidence),
         reads_reward=int(job["shows_reward"]),
@@ -99,6 +102,12 @@ def _estimate(graphs: dict[str, bytes], facts: dict[str, Any], constants: Consta
         narrowest=literal(readout.LOG_SCALES[0]),
         widest=literal(readout.LOG_SCALES[1]),
     )
+
+
+def _listing(vector: str, names: list[str]) -> str:
+    """A comment on each entry, unless they are as many as an image's."""
+    shown = names if len(names) <= _MOST_LISTED else []
+    return "".join(f"/* {vector}[{at}]: {_quoted(x)} */\n" for at, x in enumerate(shown))
 
 
 def _quoted(text: str) -> str:

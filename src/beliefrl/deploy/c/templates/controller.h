@@ -18,16 +18,18 @@
 extern "C" {
 #endif
 
+/* Of the run's policy. A certificate of this folder has the hash of its files instead. */
 #define CONTROLLER_HASH "$hash"
 #define CONTROLLER_OBSERVATIONS $observations
-#define CONTROLLER_ACTIONS $actions
-#define CONTROLLER_MEMORY $memory
+$observation_names#define CONTROLLER_ACTIONS $actions
+$action_names#define CONTROLLER_MEMORY $memory
 /* 0 if controller_observe ignores its reward, which may then be any value. */
 #define CONTROLLER_READS_REWARD $reads_reward
 /* The longest trials that it was trained on. Both are 0 for a job that never ends. */
 #define CONTROLLER_TRIAL_EPISODES $episodes
 #define CONTROLLER_TRIAL_STEPS $steps
-/* 0 if the agent has no alarm and no estimate. Define it as 0 to leave them out. */
+/* 0 if the agent has no alarm and no estimate: `beliefrl calibrate` gives its run both. Define it
+ * as 0 to leave them out. */
 #ifndef CONTROLLER_EVIDENCE
 #define CONTROLLER_EVIDENCE $evidence
 #endif
