@@ -32,6 +32,8 @@ from benchmarks.common import (
 )
 
 SEEDS, FEW_SEEDS, ROOMS, SEARCHED_ROOMS, STARTS = range(5), range(3), 64, 8, 24
+# Adaptation was tuned after a look at the first five.
+ADAPTED_SEEDS = range(5, 10)
 FAMILIES = {"tour": Tour(), "tour-v2": SightedTour()}
 SCENE = ROOT / "benchmarks" / "scenes" / "workshop.xml"
 BLIND = ("--inputs.ignored", "image")
@@ -83,14 +85,22 @@ def trained(name: str, seed: int, flags: tuple[object, ...], rooms: int, scratch
 
 
 def seeing(seed: int, scratch: Path) -> Results:
-    """Also adapts the agent to a scene, as `tour --adapt` does, and flies both from many starts."""
-    found, run = trained("tour-v2", seed, (), ROOMS, scratch), Folder(scratch / "run")
-    original, own = beliefrl.load(run.path), SightedTour(scene=str(SCENE))
+    found = trained("tour-v2", seed, (), ROOMS, scratch)
     if seed == 0:
-        _draw(original)
+        _draw(beliefrl.load(scratch / "run"))
+    return found
+
+
+def adapting(seed: int, scratch: Path) -> Results:
+    """Adapts an agent to a scene, as `tour --adapt` does, and flies both from many starts."""
+    run, own = Folder(scratch / "run"), SightedTour(scene=str(SCENE))
+    execute(*BELIEFRL, "train", "drqv2", "tour-v2", "--seed", seed, "--out", run.path)
     policy = adapted_to(own.only(None), run, None, {}, np.random.default_rng(seed)).policy
-    pilots = {"before": original, "after": Agent(Stepwise(policy, run.read_record().spec), None)}
-    return found | {k: mean(_flown(own, [None] * STARTS, x)["returns"]) for k, x in pilots.items()}
+    pilots = {
+        "before": beliefrl.load(run.path),
+        "after": Agent(Stepwise(policy, run.read_record().spec), None),
+    }
+    return {k: mean(_flown(own, [None] * STARTS, x)["returns"]) for k, x in pilots.items()}
 
 
 def _draw(agent: Agent, side: int = 128) -> None:
@@ -161,7 +171,8 @@ def _pilot_table(results: Results, ours: list[Results], blind: list[Results]) ->
 
 def render(results: Results) -> str:
     ours, blind = ([results[f"{name}{seed}"] for seed in SEEDS] for name in ("seeing", "blind"))
-    before, after = (np.array([run[key] for run in ours]) for key in ("before", "after"))
+    moved = [results[f"adapting{seed}"] for seed in ADAPTED_SEEDS]
+    before, after = (np.array([run[key] for run in moved]) for key in ("before", "after"))
     adapted = ["Return a tour", listed(before, ".1f"), listed(after, ".1f")]
     terms = [
         [
@@ -192,6 +203,7 @@ if __name__ == "__main__":
     for seed in SEEDS:
         parts[f"seeing{seed}"] = partial(seeing, seed)
         parts[f"blind{seed}"] = partial(trained, "tour-v2", seed, BLIND, ROOMS)
+    parts |= {f"adapting{seed}": partial(adapting, seed) for seed in ADAPTED_SEEDS}
     for seed in FEW_SEEDS:
         parts[f"pose{seed}"] = partial(trained, "tour", seed, BLIND, ROOMS)
         for name, flags in TERMS.items():
