@@ -4,6 +4,7 @@ It mounts small disks of its own, so run it under `unshare --map-root-user --mou
 """
 
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -15,14 +16,21 @@ import psutil
 
 import beliefrl
 from beliefrl.store.folder import Folder
-from benchmarks.common import BELIEFRL, Results, contents, execute, main, table
+from benchmarks.common import BELIEFRL, ROOT, Results, contents, execute, main, table
 
 OFTEN = {"run.trials_per_iteration": 8, "run.checkpoint_seconds": 0.02, "run.evaluation_trials": 8}
 PENDULUM = {"env.vary": "g=2..15", "env.max_episode_steps": 20, "run.workers": 2}
+PENDULUM |= {"run.env_timeout": 10}
+OVERLAP = OFTEN | PENDULUM | {"run.frames": 32_000, "run.overlap": True}
+RUNS_ON = {"env.continuing": True, "env.change_every": 50}
 JOBS = {
     "compiled": ("varibad", "gridworld", OFTEN | {"run.frames": 96_000}),
     "replay": ("mql", "gym:Pendulum-v1", OFTEN | PENDULUM | {"run.frames": 9_600}),
+    "overlap": ("varibad", "gym:Pendulum-v1", OVERLAP),
+    "plateau": ("oracle", "gridworld", OFTEN | {"run.stop": "plateau", "run.frames": 600_000}),
+    "limit": ("varibad", "gym:Pendulum-v1", OVERLAP | RUNS_ON),
 }
+LIMIT = {"labels": ROOT / "benchmarks" / "families" / "swing.toml", "require": 'P<=0.1 [F "fast"]'}
 SIZES = {
     "Trial length": ("wind", "--env.max-episode-steps", 75),
     "Trial length in Python": ("gym:Pendulum-v1", "--env.max-episode-steps", 50),
@@ -33,20 +41,23 @@ ITERATIONS, TRIALS, HOUR = 30, 32, 3600
 
 def _train(job: str, out: Path) -> beliefrl.Run:
     method, env, settings = JOBS[job]
-    return beliefrl.train(method, env, out=out, config=settings, progress=False)
+    given = {"config": settings, "progress": False} | (LIMIT if job == "limit" else {})
+    return beliefrl.train(method, env, out=out, **given, calibrate=False)
 
 
 def _finish(job: str, out: Path) -> object:
-    begun = Folder(out).record_file.exists()
-    return contents(beliefrl.resume(out, progress=False) if begun else _train(job, out))
+    if not Folder(out).record_file.exists():
+        return contents(_train(job, out))
+    return contents(beliefrl.resume(out, progress=False, calibrate=False))
 
 
 def _start(job: str, out: Path) -> psutil.Popen:
     method, env, settings = JOBS[job]
-    command = ["train", method, env, "--out", out, *(f"--{k}={x}" for k, x in settings.items())]
+    flags = (f"--{k}={x}" for k, x in (settings | (LIMIT if job == "limit" else {})).items())
+    command = ["train", method, env, "--out", out, *flags]
     command = ["resume", out] if Folder(out).record_file.exists() else command
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    return psutil.Popen([*BELIEFRL, *map(str, command), "--quiet"], **pipes)
+    return psutil.Popen([*BELIEFRL, *map(str, command), "--quiet", "--no-calibrate"], **pipes)
 
 
 def _await_progress(process: psutil.Popen, out: Path) -> None:
@@ -74,34 +85,53 @@ def _disk(place: Path, size: object) -> Iterator[Callable[[str], object]]:
         subprocess.check_call(["umount", place])
 
 
-def kills(scratch: Path) -> list[bool]:
-    """A fifth fall in the start-up. A kill passes if its run loses nothing and ends identical."""
-    rng, passed = np.random.default_rng(0), []
-    for job in JOBS:
-        whole, goal = contents(_train(job, scratch / job)), len(passed) + 50
-        while len(passed) < goal:
-            out, kept = scratch / str(len(passed)), []
-            while len(passed) + len(kept) < goal:
-                process, early = _start(job, out), rng.random() < 0.2
-                if not early:
-                    _await_progress(process, out)
-                time.sleep(rng.uniform(0, 4 if early else 0.3))
-                if process.poll() is not None:
-                    break
-                saved = beliefrl.Run(out).frames
-                process.kill()
-                process.communicate()
-                opens = not saved or not _refused(beliefrl.load, out)
-                kept.append(opens and beliefrl.Run(out).frames >= saved)
-            same = _finish(job, out) == whole
-            passed += [same and each for each in kept]
-            shutil.rmtree(out)
+def _kill_often(job: str, least: int, scratch: Path) -> list[bool]:
+    """Kills runs again and again until each ends, a fifth of the times in the start-up. A kill
+    passes if its run loses nothing and ends identical."""
+    rng, passed, unbroken = np.random.default_rng(0), [], _train(job, scratch / job)
+    if job == "plateau" and unbroken.frames >= JOBS[job][2]["run.frames"]:
+        raise RuntimeError("The run did not stop on a plateau.")
+    while len(passed) < least:
+        out, kept = scratch / "killed", []
+        while True:
+            process, early = _start(job, out), rng.random() < 0.2
+            if not early:
+                _await_progress(process, out)
+            time.sleep(rng.uniform(0, 4 if early else 0.6))
+            if process.poll() is not None:
+                break
+            saved = beliefrl.Run(out).frames
+            process.kill()
+            process.communicate()
+            opens = not saved or not _refused(beliefrl.load, out)
+            kept.append(opens and beliefrl.Run(out).frames >= saved)
+            if saved == unbroken.frames:
+                break
+        same = _finish(job, out) == contents(unbroken)
+        passed += [same and each for each in kept]
+        shutil.rmtree(out)
     return passed
+
+
+def kills(scratch: Path) -> list[bool]:
+    return _kill_often("compiled", 50, scratch) + _kill_often("replay", 50, scratch)
+
+
+def kills_in_overlap(scratch: Path) -> list[bool]:
+    return _kill_often("overlap", 15, scratch)
+
+
+def kills_to_a_plateau(scratch: Path) -> list[bool]:
+    return _kill_often("plateau", 15, scratch)
+
+
+def kills_under_a_limit(scratch: Path) -> list[bool]:
+    return _kill_often("limit", 15, scratch)
 
 
 def full_disks(scratch: Path) -> list[bool]:
     passed = []
-    for job in JOBS:
+    for job in ("compiled", "replay"):
         whole = _train(job, scratch / job)
         size = sum(file.stat().st_size for file in whole.path.rglob("*") if file.is_file())
         for share in (0.002, 0.1, 0.4, 0.7, 0.95):
@@ -133,15 +163,27 @@ def read_only(scratch: Path) -> list[bool]:
         return refused + [not _refused(call) for call in readers]
 
 
+def _harm_workers(harm: signal.Signals, saying: str, scratch: Path) -> list[bool]:
+    passed = []
+    for job in ("replay", "overlap"):
+        whole, out, told = contents(_train(job, scratch / job)), scratch / f"harmed {job}", []
+        for _ in range(3):
+            _await_progress(process := _start(job, out), out)
+            (worker := process.children()[-1]).send_signal(harm)
+            said = process.communicate()[1]
+            clear = process.returncode == 1 and saying in said and "Traceback" not in said
+            told.append(clear and not worker.is_running())
+        same = _finish(job, out) == whole
+        passed += [same and each for each in told]
+    return passed
+
+
 def dead_workers(scratch: Path) -> list[bool]:
-    whole, out, passed = contents(_train("replay", scratch / "whole")), scratch / "run", []
-    for _ in range(5):
-        _await_progress(process := _start("replay", out), out)
-        process.children()[-1].kill()
-        said = process.communicate()[1]
-        passed.append(process.returncode == 1 and "SIGKILL" in said and "Traceback" not in said)
-    same = _finish("replay", out) == whole
-    return [same and each for each in passed]
+    return _harm_workers(signal.SIGKILL, "SIGKILL", scratch)
+
+
+def hung_workers(scratch: Path) -> list[bool]:
+    return _harm_workers(signal.SIGSTOP, "hung", scratch)
 
 
 def two_writers(scratch: Path) -> list[bool]:
@@ -192,6 +234,7 @@ def hour(scratch: Path) -> Results:
     """The memory of the trainer and its two workers, each minute, without mapped files."""
     command = ("train", "varibad", "gym:Pendulum-v1", "--vary", "g=2..15", "--out", scratch / "run")
     flags = ("--frames", "1e9", "--run.evaluations", 5000, "--run.workers", 2, "--quiet")
+    flags += ("--no-calibrate",)
     process = psutil.Popen([*BELIEFRL, *map(str, (*command, *flags, "--max-seconds", HOUR))])
     gb = []
     while True:
@@ -205,9 +248,13 @@ def hour(scratch: Path) -> Results:
 
 FAULTS = {
     kills: ("`kill -9` at a random moment", "loses no checkpoint, and ends identical"),
+    kills_in_overlap: ("The same, while it collects and learns at once", "likewise"),
+    kills_to_a_plateau: ("The same, up to a stop on a plateau", "likewise"),
+    kills_under_a_limit: ("The same, on a continuing job under `--require`", "likewise"),
     full_disks: ("A disk that fills", "says so, and ends identical once there is room"),
     read_only: ("A read-only folder", "refuses each write, and serves each read"),
     dead_workers: ("A worker killed", "says so, and ends identical"),
+    hung_workers: ("A worker frozen", "says so, ends that worker, and ends identical"),
     two_writers: ("Two trainings started on one folder", "refuses one, and ends identical"),
     damage: ("A checkpoint cut short, or one bit flipped", "refuses it; the one before serves"),
 }
