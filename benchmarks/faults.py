@@ -30,7 +30,8 @@ JOBS = {
     "plateau": ("oracle", "gridworld", OFTEN | {"run.stop": "plateau", "run.frames": 600_000}),
     "limit": ("varibad", "gym:Pendulum-v1", OVERLAP | RUNS_ON),
 }
-LIMIT = {"labels": ROOT / "benchmarks" / "families" / "swing.toml", "require": 'P<=0.1 [F "fast"]'}
+LABELS = ROOT / "benchmarks" / "families" / "swing.toml"
+ARGUMENTS = {"limit": {"labels": LABELS, "require": 'P<=0.1 [F "fast"]'}}
 SIZES = {
     "Trial length": ("wind", "--env.max-episode-steps", 75),
     "Trial length in Python": ("gym:Pendulum-v1", "--env.max-episode-steps", 50),
@@ -41,7 +42,7 @@ ITERATIONS, TRIALS, HOUR = 30, 32, 3600
 
 def _train(job: str, out: Path) -> beliefrl.Run:
     method, env, settings = JOBS[job]
-    given = {"config": settings, "progress": False} | (LIMIT if job == "limit" else {})
+    given = {"config": settings, "progress": False} | ARGUMENTS.get(job, {})
     return beliefrl.train(method, env, out=out, **given, calibrate=False)
 
 
@@ -53,7 +54,7 @@ def _finish(job: str, out: Path) -> object:
 
 def _start(job: str, out: Path) -> psutil.Popen:
     method, env, settings = JOBS[job]
-    flags = (f"--{k}={x}" for k, x in (settings | (LIMIT if job == "limit" else {})).items())
+    flags = (f"--{k}={x}" for k, x in (settings | ARGUMENTS.get(job, {})).items())
     command = ["train", method, env, "--out", out, *flags]
     command = ["resume", out] if Folder(out).record_file.exists() else command
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}

@@ -45,15 +45,16 @@ def rebuild_learner(record: Record, method: GivenMethod | None) -> tuple[MethodC
         )
     defaults = definition.defaults(record.spec)
     if method is not None and isinstance(definition, Method):
-        _check_same_method(record, method, defaults)
-    config = override(defaults, record.settings)
+        config = _given_config(record, method, defaults)
+    else:
+        config = override(defaults, record.settings)
     if isinstance(definition, RebuildsFromRecord):
         return config, definition.rebuild(config, record)
     return config, definition.build(config, record.spec)
 
 
-def _check_same_method(record: Record, method: GivenMethod, defaults: MethodConfig) -> None:
-    """A variant with weights of the same shapes would load, and act wrongly."""
+def _given_config(record: Record, method: GivenMethod, defaults: MethodConfig) -> MethodConfig:
+    """Also checks that it is the run's method: a variant of the same shapes would act wrongly."""
     if (parts := part_names(defaults)) != record.parts:
         then, now = (", ".join(map("=".join, x.items())) or "none" for x in (record.parts, parts))
         raise UsageError(
@@ -62,13 +63,14 @@ def _check_same_method(record: Record, method: GivenMethod, defaults: MethodConf
             "`parts` in run.json."
         )
     try:
-        override(defaults, record.settings)
+        config = override(defaults, record.settings)
     except UsageError as error:
         raise UsageError(f"The given method does not take this run's settings. {error}") from None
     if isinstance(method, str) and record.method != "python:method":
         then, now = (x.rpartition(":")[2] for x in (record.method, method))
         if then != now:
             warn(f"This run was trained with the method {then}, and is now given {now}.")
+    return config
 
 
 def policy_hash(policy: Policy) -> str:

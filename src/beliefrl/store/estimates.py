@@ -1,7 +1,6 @@
 """An agent's estimator on disk, and what the report shows of that agent."""
 
 import json
-import zlib
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -12,6 +11,7 @@ from beliefrl.store.agents import policy_hash
 from beliefrl.store.files import (
     DamagedFile,
     check_version,
+    checksum,
     load_arrays,
     read_versioned,
     save_tree,
@@ -59,7 +59,7 @@ def load_estimate(folder: Folder, record: Record, policy: Policy) -> StoredEstim
 
 
 def save_assessment(folder: Folder, assessment: dict[str, Any]) -> None:
-    content = assessment | {"crc32": _checksum(assessment)}
+    content = assessment | {"crc32": checksum({}, json.dumps(assessment))}
     write_versioned(folder.assessment_file, content, ASSESSMENT_VERSION)
 
 
@@ -67,13 +67,9 @@ def load_assessment(folder: Folder) -> dict[str, Any] | None:
     if not (file := folder.assessment_file).exists():
         return None
     content = read_versioned(file, ASSESSMENT_VERSION)
-    if content.pop("crc32", None) != _checksum(content):
+    if content.pop("crc32", None) != checksum({}, json.dumps(content)):
         raise DamagedFile(f"{file} is damaged or edited. Run: beliefrl calibrate {folder.path}")
     return content
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
 def remember(folder: Folder, **asked: Any) -> None:

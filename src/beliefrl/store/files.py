@@ -94,7 +94,7 @@ def save_tree(path: Path, tree: PyTree, facts: dict[str, Any]) -> None:
     header = {
         "format_version": str(FORMAT_VERSION),
         "facts": text,
-        "crc32": _checksum(arrays, text),
+        "crc32": checksum(arrays, text),
     }
     write_atomically(path, *_safetensors_pieces(arrays, header))
 
@@ -135,7 +135,7 @@ def load_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """All stored arrays by name, and the stored facts."""
     with _opened(path) as (file, header):
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(arrays, header["facts"]) != header["crc32"]:
+        if checksum(arrays, header["facts"]) != header["crc32"]:
             raise DamagedFile(f"{path} is damaged: its checksum does not match.")
         return arrays, json.loads(header["facts"])
 
@@ -187,7 +187,7 @@ def named(tree: PyTree, prefix: str = "") -> dict[str, Any]:
     return arrays
 
 
-def _checksum(arrays: dict[str, np.ndarray], text: str) -> str:
+def checksum(arrays: dict[str, np.ndarray], text: str) -> str:
     value = zlib.crc32(text.encode())
     for name in sorted(arrays):
         value = zlib.crc32(_bytes(arrays[name]), value)
