@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_works_or_is_refused_in_a_line, damaged, refusal, same
+from historian_samples import NAMES, SAVED, assert_steps, saved, table
 from hypothesis import given
 from hypothesis import strategies as st
 from log_samples import read
@@ -17,58 +18,13 @@ from beliefrl.logs.formulas import from_formula
 from beliefrl.logs.held_out import with_a_fifth_held_out
 from beliefrl.logs.windows import LoggedWindows
 
-NAMES = {"columns__obs": "Temp (°C),Set point", "columns__action": "Valve %"}
 CONFIG = {f"data.{name.replace('__', '.')}": x for name, x in NAMES.items()}
 FLAGS = [x for name, value in CONFIG.items() for x in (f"--{name}", *value.split(" "))]
-
-
-def table(start="2026-01-13 23:50", steps=40, period="30s"):
-    """A row's temperature counts its steps, from 1000 in the second unit."""
-    times = pd.date_range(start, periods=steps, freq=period)
-    signals = {"Set point": 21.5, "Valve %": np.arange(steps) * 1.25}
-    units = [
-        pd.DataFrame(
-            {"Timestamp": times, "Unit": name, "Temp (°C)": first + np.arange(steps)} | signals
-        )
-        for name, first in (("Köln", 0.5), ("Oslo", 1000.5))
-    ]
-    return pd.concat(units).sort_values("Timestamp", kind="stable", ignore_index=True)
-
-
-def saved(tmp_path, frame, **options):
-    frame.to_csv(file := tmp_path / "plant.csv", index=False, **options)
-    return file
-
-
-def assert_steps(logs, lengths):
-    assert logs.continuing and logs.tasks == ["Köln", "Oslo"] and logs.lengths.tolist() == lengths
-    steps = logs.steps
-    assert same(steps.next_observation[:, 0], steps.observation[:, 0] + 1)
-    assert same(steps.action[:, 0], steps.observation[:, 0] // 1 % 1000 * 1.25)
-    assert same(np.flatnonzero(steps.truncated), logs.borders[1:] - 1)
 
 
 def split_clock(frame):
     times = frame.pop("Timestamp").dt
     return frame.assign(Date=times.strftime("%d/%m/%Y"), Time=times.strftime("%H:%M:%S"))
-
-
-SAVED = {
-    "iso": {},
-    "utc": {"date_format": "%Y-%m-%dT%H:%M:%S.000Z"},
-    "offset": {"date_format": "%Y-%m-%d %H:%M:%S+01:00"},
-    "german": {
-        "date_format": "%d.%m.%Y %H:%M:%S",
-        "sep": ";",
-        "decimal": ",",
-        "encoding": "cp1252",
-    },
-    "american": {"date_format": "%m/%d/%Y %I:%M:%S %p", "lineterminator": "\r\n"},
-    "month names": {"date_format": "%d-%b-%y %H:%M:%S.000", "sep": "\t", "encoding": "utf-16"},
-    "compact": {"date_format": "%Y%m%d%H%M%S"},
-    "in words": {"date_format": "%b %d, %Y %I:%M:%S %p"},
-    "slashes": {"date_format": "%Y/%m/%d %H:%M:%S", "encoding": "utf-8-sig", "quoting": 1},
-}
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -259,3 +215,9 @@ def test_rows_in_which_everything_is_frozen_are_gaps(tmp_path):
 def test_a_wrong_formula_is_told_the_columns_names(text, words):
     with pytest.raises(UsageError, match=words):
         from_formula(text, {"obs": ["TIC-101.PV"], "action": ["TIC-101.OP"]})
+
+
+def test_data_info_refuses_limits_that_training_would(tmp_path):
+    limits = {"data.action_low": 0, "data.action_high": 10}
+    with pytest.raises(UsageError, match="Valve %"):
+        beliefrl.data_info(saved(tmp_path, table()), config=CONFIG | limits)

@@ -20,6 +20,7 @@ Where = Callable[[int], str]
 _YES = {"true", "yes", "on", "wahr", "vrai", "verdadero", "vero", "waar"}
 _NO = {"false", "no", "off", "falsch", "faux", "falso", "onwaar"}
 _TRUE, _FALSE = _YES | {"t", "y", "1"}, _NO | {"f", "n", "0"}
+_GOOD, _BAD = ("good", "gut", "ok"), ("bad", "uncertain", "questionable", "schlecht", "unsicher")
 _WHOLE = re.compile(r"[01][.,]0+")
 _SAVETXT = re.compile(r"-?\d\.\d{6,}e[+-]\d\d")
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -52,6 +53,18 @@ def choice(
 
 def flags(column: Any, where: Where, may_be_empty: Any = False) -> Bool[np.ndarray, " row"]:
     return choice(column, where, _TRUE, _FALSE, "true or false", may_be_empty)
+
+
+def bad_quality(column: Any, where: Where) -> tuple[Bool[np.ndarray, " row"], list[str]]:
+    """Where a historian's mark is bad. Also a note on the first that is neither good nor bad."""
+    texts, codes = names(column, where, may_be_empty=True)
+    bad = np.array([x.casefold().startswith(_BAD) for x in texts])
+    odd = ~bad & [not x.casefold().startswith(_GOOD) and x != "" for x in texts]
+    note = (
+        f"{described(column, int(odd[codes].argmax()), where)}, neither Good nor Bad. Such rows "
+        "are kept, so remove any that are bad."
+    )
+    return bad[codes], [note] * bool(odd.any())
 
 
 def described(column: Any, row: int, where: Where) -> str:

@@ -36,6 +36,7 @@ _GUESSES = {
     "terminated": ("terminal", "done", "dones"),
 }
 """Tried only in a table that lacks standard columns, since beside those they mean other things."""
+_OBSERVATIONS = _SPELLINGS["obs"] + _GUESSES["obs"]
 _TIME = re.compile(
     r"((date)?time(stamp)?|date|zeit(stempel)?|datum|uhrzeit)(utc|local|m?s|sec|min|h)?"
 )
@@ -44,6 +45,11 @@ _SHORT_TIMES = ("t", "ts", "t [s]", "t (s)")
 _VECTORS = ("obs", "action", "next_obs", "task_param")
 _REQUIRED = ("obs", "action")
 _STANDARD = ("episode", "terminated", "truncated", "reward")
+_TAG_ROWS = {
+    "tag": ("tag", "tag_name", "tag_id", "point", "point_name", "signal", "variable"),
+    "value": ("value", "wert"),
+}
+UNIT = "{unit}"
 _LETTER = re.compile(r"[^\W\d_eE]")
 HEADER_LINES = 100
 """How far down a header is looked for."""
@@ -61,7 +67,43 @@ def header_likeness(row: Sequence[str], names: ColumnNames) -> tuple[int, int]:
     for role, stems in _SPELLINGS.items() if words else ():
         with suppress(UsageError):
             count += bool(_find(role, stems + _GUESSES.get(role, ()), words, names, ""))
+    with suppress(UsageError):
+        count += 2 * (tag_and_value(words, names, "") is not None)
+    count += sum(any(map(pattern.fullmatch, words)) for pattern in unit_patterns(names))
     return count, len(words)
+
+
+def tag_and_value(header: Sequence[str], names: ColumnNames, file: str) -> tuple[int, int] | None:
+    """The positions of those two columns, if the table has a row for each tag."""
+    tag, value = (_find(role, stems, header, names, file) for role, stems in _TAG_ROWS.items())
+    if not (names.tag or names.value):
+        # Beside the columns of an observation, they are something else.
+        with suppress(UsageError):
+            if not (tag and value) or _find("obs", _OBSERVATIONS, header, names, file):
+                return None
+    if not (tag and value):
+        lacking = "value" if tag else "tag"
+        raise UsageError(
+            f"{file} has no column {lacking}. It has: {listed(header)}. Name one with "
+            f"--data.columns.{lacking}."
+        )
+    return tag[0], value[0]
+
+
+@lru_cache
+def unit_patterns(names: ColumnNames) -> list[re.Pattern[str]]:
+    """For each name with `{unit}`, in each way that a flag may have split it."""
+    readings = [x for given in (names.obs, names.action) for x in _readings(given)]
+    halves = {tuple(x.split(UNIT, 1)) for reading in readings for x in reading if UNIT in x}
+
+    def loosely(half: str) -> str:
+        return r"[\W_]*" + "".join(rf"{word}[\W_]*" for word in re.findall(r"[^\W_]+", half))
+
+    return [
+        re.compile(rf"{loosely(before)}([^\W_].*?){loosely(after)}", re.IGNORECASE)
+        for before, after in sorted(halves)
+        if plain(before + after)
+    ]
 
 
 def match_roles(
@@ -148,8 +190,8 @@ def _find(
     setting = "time" if role == "step" and names.time else role
     if not (given := getattr(names, setting, None)):
         return next(filter(None, (_columns(role, stem, header, file) for stem in stems)), [])
-    # A flag splits a name with spaces into several, and a name may hold a comma itself.
-    readings = [[given]] if isinstance(given, str) else [given, " ".join(given).split(",")]
+    readings = [[given]] if isinstance(given, str) else _readings(given)
+    # A name may hold a comma itself.
     readings += [] if isinstance(given, str) else [_rejoined(",".join(given).split(","), header)]
     readings = [[name for name in x if name.strip()] for x in readings]
     whole = (
@@ -173,6 +215,11 @@ def _find(
             )
         positions += columns
     return positions
+
+
+def _readings(given: Sequence[str]) -> list[list[str]]:
+    """A flag splits a name with spaces into several."""
+    return [[*given], " ".join(given).split(",")]
 
 
 def _rejoined(pieces: list[str], header: Sequence[str]) -> list[str]:

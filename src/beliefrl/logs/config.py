@@ -17,7 +17,8 @@ class ColumnNames:
     time: tuple[str, ...] = ()
     """The time stamp's column, or a date's and a time of day's. It takes the place of `step`."""
     obs: tuple[str, ...] = ()
-    """The observation's columns in order, or the stem that they share before their number."""
+    """The observation's columns in order, or the stem that they share before their number. Where
+    each unit has columns of its own, `{unit}` stands for its name."""
     action: tuple[str, ...] = ()
     """The action's columns, or their stem."""
     reward: str | None = None
@@ -35,6 +36,11 @@ class ColumnNames:
     quality: tuple[str, ...] = ()
     """A historian's columns that say Good or Bad; by default `Quality`, alone or after a used
     column's name. none takes no column so."""
+    tag: str | None = None
+    """In a table with a row for each tag and time, the column that names the tag. The other
+    settings then name tags."""
+    value: str | None = None
+    """In such a table, the column of the tag's value."""
 
 
 @dataclass(frozen=True, kw_only=True)

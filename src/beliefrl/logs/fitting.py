@@ -14,6 +14,7 @@ from beliefrl.logs.table import Logs
 
 _FEW_ACTIONS, _MOST_VALUES, _FEW_REWARDS = 32, 10_000, 2
 _WINDOW, MOST_STATES = 100, 256
+INFERRED = "the space taken for these logs"
 
 
 def facts_of(spec: Spec) -> dict[str, Any]:

@@ -65,6 +65,11 @@ class LoggedTrials:
     def __len__(self) -> int:
         return int(self._trials.sum())
 
+    @property
+    def names(self) -> list[str]:
+        """Of its tasks, by `task_id`."""
+        return [self._logs.tasks[task] for task in self._tasks]
+
     def draw(self, rng: np.random.Generator, count: int, mixed: bool = True) -> Trials:
         """All tasks are equally likely. `info["origin"]` is the task that each step comes from."""
         hosts = rng.integers(len(self._tasks), size=count)

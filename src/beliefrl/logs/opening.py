@@ -10,7 +10,7 @@ from beliefrl.errors import UsageError
 from beliefrl.importing import import_object
 from beliefrl.logs import rewards
 from beliefrl.logs.config import DataConfig
-from beliefrl.logs.fitting import as_continuing, check_fit, infer_spec
+from beliefrl.logs.fitting import INFERRED, as_continuing, check_fit, infer_spec
 from beliefrl.logs.formulas import from_formula, is_formula
 from beliefrl.logs.held_out import held_out_by
 from beliefrl.logs.table import Logs
@@ -66,7 +66,7 @@ def open_logs(
         logs = _with_test_tasks_of(env, logs)
     if logs.held_out.all():
         require_tasks(logs)
-    family = "the environment" if spec is not None else "the space taken for these logs"
+    family = "the environment" if spec is not None else INFERRED
     spec = spec or infer_spec(logs, config).check_size()
     spec = as_continuing(spec) if logs.continuing else spec
     # Inferred spaces come from the training tasks, which held-out ones need not fit.

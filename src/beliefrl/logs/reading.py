@@ -9,7 +9,7 @@ import pyarrow as pa
 from beliefrl.core.trials import Transition
 from beliefrl.errors import UsageError, unknown_name
 from beliefrl.logs import ends
-from beliefrl.logs.columns import Roles, listed, match_roles, plain
+from beliefrl.logs.columns import Roles, listed, plain
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.episodes import check_episodes, sort_rows
 from beliefrl.logs.finding import open_tables, reading
@@ -18,6 +18,8 @@ from beliefrl.logs.rows import Rows
 from beliefrl.logs.source import Source
 from beliefrl.logs.stretches import split_at_gaps
 from beliefrl.logs.table import Logs
+from beliefrl.logs.tag_rows import with_tags_as_columns
+from beliefrl.logs.unit_columns import Tables, split_by_unit
 
 _SHOWN = ("task", "episode", "step", "obs", "action", "reward", *ends.FLAGS)
 _LABELS = {"step": "step or time", "obs": "observation"}
@@ -27,11 +29,11 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
     """Where the table has no rewards, they are all 0 and the logs are not `rewarded`."""
     path = resolve(data)
     sources, notes = open_tables(path, config)
-    tables = [
-        (x, match_roles(x.header, config.columns, x.name, bool(config.continuing))) for x in sources
-    ]
-    for source, roles in tables:
-        notes += [*source.notes, *_about_unused(source, roles, alone=len(tables) == 1)]
+    parts = [_tables_of(x, config) for x in sources]
+    tables = [table for part in parts for table in part.tables]
+    for part in parts:
+        notes += [*part.tables[0][0].notes, *part.notes, *_about_unused(part, len(tables) == 1)]
+    header = parts[0].shared_header
     first, roles = tables[0]
     bare = not roles.keys() & {"episode", *ends.FLAGS}
     if bare and "step" not in roles and not config.continuing:
@@ -56,7 +58,7 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
     if has_stretches and config.continuing is False:
         raise UsageError(f"{first.name} marks no episodes, so data.continuing cannot be false.")
     borders = sort_rows(rows, by_step=has_stretches or "episode" in roles)
-    understood = _columns(first, roles)
+    understood = _columns(header, roles)
     if has_stretches:
         borders, more, rules = split_at_gaps(rows, config)
         understood["rows"] = "; ".join(rules)
@@ -91,9 +93,15 @@ def read_logs(data: Any, config: DataConfig) -> Logs:
         name=str(path),
         place=rows.place,
         rewarded="reward" in roles,
-        names={x: [first.header[at].strip() for at in roles[x]] for x in ("obs", "action")},
+        names={x: [header[at].strip() for at in roles[x]] for x in ("obs", "action")},
         understood=understood,
     )
+
+
+def _tables_of(source: Source, config: DataConfig) -> Tables:
+    with reading(source.name):
+        source, names = with_tags_as_columns(source, config.columns)
+    return split_by_unit(source, names, bool(config.continuing))
 
 
 def _episodes(rows: Rows, borders: Any, config: DataConfig) -> tuple[Any, list[str]]:
@@ -107,8 +115,9 @@ def _episodes(rows: Rows, borders: Any, config: DataConfig) -> tuple[Any, list[s
     return borders, notes
 
 
-def _about_unused(source: Source, roles: Roles, alone: bool) -> list[str]:
-    used = {position for group in roles.values() for position in group}
+def _about_unused(part: Tables, alone: bool) -> list[str]:
+    source, roles = part.tables[0]
+    used = {at for _, own in part.tables for group in own.values() for at in group}
     names = [x for at, x in enumerate(source.header) if at not in used and plain(x)]
     # pandas stores its row numbers under this name.
     if not (unused := [x for x in names if not x.startswith("__index_level_")]):
@@ -119,8 +128,8 @@ def _about_unused(source: Source, roles: Roles, alone: bool) -> list[str]:
     return [note]
 
 
-def _columns(source: Source, roles: Roles) -> dict[str, str]:
-    shown = {x: listed([source.header[at] for at in roles[x]]) for x in _SHOWN if x in roles}
+def _columns(header: list[str], roles: Roles) -> dict[str, str]:
+    shown = {x: listed([header[at] for at in roles[x]]) for x in _SHOWN if x in roles}
     return {_LABELS.get(role, role): text for role, text in shown.items()}
 
 

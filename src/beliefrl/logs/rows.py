@@ -14,16 +14,15 @@ from beliefrl.logs import cells
 from beliefrl.logs.columns import Roles
 from beliefrl.logs.config import DataConfig
 from beliefrl.logs.csv_file import unescaped
-from beliefrl.logs.source import Block, Source, check_logs_version
+from beliefrl.logs.source import Block, Source, check_logs_version, require_memory
+from beliefrl.logs.tag_rows import at_own_times
 from beliefrl.logs.times import Times
-from beliefrl.machine import free_memory
 
 _SIGNALS = ("obs", "action", "reward", "next_obs")
 _SHARED = (*_SIGNALS, "step", "task_param", "episode", "terminated", "truncated")
 # Sorting needs an order and a copy of one array, beside the keys.
 _SORTING_BYTES = 48
 _UNIT_ROWS = 3
-_GOOD, _BAD = ("good", "gut", "ok"), ("bad", "uncertain", "questionable", "schlecht", "unsicher")
 _A_STEP = "a finite number or a time such as 2026-03-01 08:00"
 
 
@@ -35,6 +34,7 @@ class Rows:
         action or reward does, which a final observation's row has."""
         self._tables, self._lenient, self.config = tables, lenient, config
         self.name = tables[0][0].name + " and the files beside it" * (len(tables) > 1)
+        self.has_tag_rows = tables[0][0].has_tag_rows
         self._file_starts: list[int] = []
         self.tasks: dict[str, int] = {}
         self.episodes: dict[str, int] = {}
@@ -53,7 +53,9 @@ class Rows:
         self._file_starts.append(offset := self._last_line)
         numbers, before = cells.Numbers(self.config.decimal, source.usual_decimal), self.count
         for lines, block in source.blocks(sorted({at for group in roles.values() for at in group})):
-            if self._lenient and self.count == before:
+            if source.has_tag_rows:
+                lines, block = at_own_times((lines, block), roles)
+            elif self._lenient and self.count == before:
                 lines, block = _without_units((lines, block), roles)
             if not len(lines):
                 continue
@@ -118,7 +120,8 @@ class Rows:
         index = bisect.bisect_left(self._file_starts, line) - 1
         source, roles = self._tables[index]
         column = f", column {source.header[roles[role][entry]].strip()}" if role in roles else ""
-        return f"{source.name}, row {line - self._file_starts[index]}{column}"
+        joined = "the time of " * source.has_tag_rows
+        return f"{source.name}, {joined}row {line - self._file_starts[index]}{column}"
 
     def episode_at(self, row: int) -> str:
         task = self.task_names[self.arrays["task"][row]]
@@ -174,19 +177,13 @@ class Rows:
 
     def _mark_bad(self, rows: slice, column: Any, where: cells.Where) -> None:
         """Quality is the last role, so the observations are there."""
-        texts, codes = cells.names(column, where, may_be_empty=True)
-        bad = np.array([x.casefold().startswith(_BAD) for x in texts])
-        odd = ~bad & [not x.casefold().startswith(_GOOD) and x != "" for x in texts]
-        self.arrays["obs"][rows][bad[codes]] = np.nan
-        self.holes += int(bad[codes].sum())
+        bad, odd = cells.bad_quality(column, where)
+        self.arrays["obs"][rows][bad] = np.nan
+        self.holes += int(bad.sum())
         if bad.any() and not self._first_bad:
-            self._first_bad = cells.described(column, int(bad[codes].argmax()), where)
+            self._first_bad = cells.described(column, int(bad.argmax()), where)
             self.first_hole = self.first_hole or self._first_bad
-        if odd.any() and not self._odd_quality:
-            self._odd_quality = [
-                f"{cells.described(column, int(odd[codes].argmax()), where)}, neither Good nor "
-                "Bad. Such rows are kept, so remove any that are bad."
-            ]
+        self._odd_quality = self._odd_quality or odd
 
     def _signal(
         self, role: str, entry: int, column: Any, where: cells.Where, numbers: cells.Numbers
@@ -221,12 +218,7 @@ class Rows:
                         f"{source.name} has {other} {role} columns, but {first.name} has {one}."
                     )
         observation, action = len(roles["obs"]), len(roles["action"])
-        needed = total * (4 * (3 * observation + action + 1) + 22 + _SORTING_BYTES)
-        if needed > (free := free_memory()):
-            raise UsageError(
-                f"{self.name}: {total:,} rows need {needed / 1e9:,.1f} GB of memory, and "
-                f"{free / 1e9:.1f} GB is free. Use fewer episodes or columns."
-            )
+        require_memory(self.name, total, 4 * (3 * observation + action + 1) + 22 + _SORTING_BYTES)
         kinds = {
             "line": np.dtype(np.uint32),
             "task": np.dtype(np.int32),

@@ -12,6 +12,7 @@ from jaxtyping import Int
 from beliefrl.envs.spaces import action_scaling, offsets
 from beliefrl.errors import UsageError
 from beliefrl.logs.table import LOGS_VERSION
+from beliefrl.machine import free_memory
 from beliefrl.settings.values import Count, read_value
 
 BLOCK_ROWS = 1 << 17
@@ -34,6 +35,16 @@ class Source:
     escapes_names: bool = False
     task: str | None = None
     """The name of its task, where no column has one."""
+    has_tag_rows: bool = False
+    """Whether each row was joined from several, of which it has the first one's number."""
+
+
+def require_memory(name: str, rows: int, row_bytes: int) -> None:
+    if (needed := rows * row_bytes) > (free := free_memory()):
+        raise UsageError(
+            f"{name}: {rows:,} rows need {needed / 1e9:,.1f} GB of memory, and "
+            f"{free / 1e9:.1f} GB is free. Use fewer episodes or columns."
+        )
 
 
 def without_blank_rows(block: Block, header: list[str]) -> Block:

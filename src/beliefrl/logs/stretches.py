@@ -14,6 +14,8 @@ _JITTER, _MOST_UNEVEN, _HOUR = 0.5, 0.2, 3600
 _FROZEN_ROWS, _MOST_REPEATS = 30, 0.05
 _MARKER = 30
 """A value this many usual ranges outside the usual range may stand for a missing one."""
+_ONE_PERIOD = "Export all units at one fixed period, that of the controller."
+_ONE_CLOCK = "Export all tags at the same times, and at one fixed period, that of the controller."
 
 
 def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[str]]:
@@ -38,6 +40,8 @@ def split_at_gaps(rows: Rows, config: DataConfig) -> tuple[Any, list[str], list[
             f"{rows.holes:,} cells hold no number or are marked as bad, and are taken as gaps. "
             f"The first: {rows.first_hole}."
         )
+    if rows.has_tag_rows and 2 * is_step.sum() < rows.count:
+        notes.append(_ONE_CLOCK)
     if not is_step.any():
         raise UsageError(" ".join([f"{rows.name} has no two whole rows in a row.", *notes]))
     ends = (is_step & ~np.roll(is_step, -1))[is_step]
@@ -110,7 +114,7 @@ def _one_period_apart(rows: Rows, same_unit: Bool[np.ndarray, " pair"]) -> tuple
         raise UsageError(
             f"{rows.place(row + 1, 'step')} comes {apart} after the row before, and most rows "
             f"{usual}. So do {uneven[odd.argmax()]:,} rows of {rows.task_names[odd.argmax()]!r}. "
-            "Export all units at one fixed period, that of the controller."
+            + (_ONE_CLOCK if rows.has_tag_rows else _ONE_PERIOD)
         )
     return period, even
 

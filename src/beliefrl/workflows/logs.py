@@ -12,7 +12,7 @@ from beliefrl.envs.spaces import Space, action_scaling
 from beliefrl.errors import warn
 from beliefrl.logs.advice import advise
 from beliefrl.logs.config import DataConfig
-from beliefrl.logs.fitting import infer_spec
+from beliefrl.logs.fitting import INFERRED, check_fit, infer_spec
 from beliefrl.logs.opening import NO_REWARD, Reward, read_with_rewards, require_rewards
 from beliefrl.logs.overlap import ambiguity_warning, overlap
 from beliefrl.logs.table import Logs
@@ -105,6 +105,7 @@ def data_info(
     settings = _data_config(config)
     logs = _read(data, settings, reward)
     spec = infer_spec(logs, settings)
+    check_fit(logs, spec, INFERRED, ~logs.held_out)
     returns = np.add.reduceat(logs.steps.reward, logs.borders[:-1], dtype=float)
     # A stretch counts by the windows in it.
     weights = logs.lengths / spec.trial_steps if logs.continuing else np.ones(len(returns))
