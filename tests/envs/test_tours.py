@@ -19,14 +19,17 @@ import beliefrl
 from beliefrl.cli.main import main
 from beliefrl.deploy.agent import Agent, load_stepwise
 from beliefrl.deploy.stepwise import Stepwise
+from beliefrl.envs import opengl
 from beliefrl.envs.host.vary import Varied
-from beliefrl.envs.tour import backends
 from beliefrl.envs.tour.camera import Camera
 from beliefrl.envs.tour.family import SightedTour, Tour, TourEnv
+from beliefrl.envs.tour.likeness import read_photos
 from beliefrl.envs.tour.planners import PLANNERS
 from beliefrl.envs.tour.rooms import Room
 from beliefrl.envs.tour.rules import EMPTY_SLOT
+from beliefrl.settings.tree import flatten
 from beliefrl.store.folder import Folder
+from beliefrl.workflows.tour import _rules
 
 EAST, WEST, UP = np.zeros(5), np.array([0, 0, 0, 1.0, 0]), np.array([0, 0, 0, 0, 1.0])
 HALL = """<mujoco><visual><headlight ambient=".6 .6 .6"/></visual><worldbody>
@@ -40,7 +43,7 @@ HALL = """<mujoco><visual><headlight ambient=".6 .6 .6"/></visual><worldbody>
 @pytest.fixture(scope="module")
 def backend():
     try:
-        return backends.find_backend()
+        return opengl.find_backend()
     except beliefrl.UsageError as error:
         if os.environ.get("BELIEFRL_TEST_EVERYTHING"):
             raise
@@ -84,6 +87,52 @@ def test_a_scene_looks_the_same_from_any_format(tmp_path, backend, name, texture
     assert (middles > 100).tolist() == np.eye(3, dtype=bool).tolist()
 
 
+def eastwards(tour, backend):
+    scene = tour.studio().own_scene
+    with closing(Camera(scene, backend, 16)) as camera:
+        return (camera.look(scene.box.view(EAST), 16)[8, 8] > 100).tolist()
+
+
+@pytest.mark.parametrize("way", ["vertices", "factor"])
+def test_gltf_colours_beside_a_material_are_kept(tmp_path, backend, way):
+    scene, red = hall(True), (255, 0, 0, 255)
+    for mesh in scene.geometry.values():
+        white = Image.new("RGB", (8, 8), "white")
+        tinted = {"baseColorTexture": white, "baseColorFactor": red} if way == "factor" else {}
+        material = trimesh.visual.material.PBRMaterial(**tinted, metallicFactor=0)
+        mesh.visual = trimesh.visual.TextureVisuals(np.full((8, 2), 0.5), material)
+        if way == "vertices":
+            mesh.visual.vertex_attributes["color"] = np.full((8, 4), red, np.uint8)
+    scene.export(file := str(tmp_path / "h.glb"))
+    assert eastwards(Tour(scene=file), backend) == [True, False, False]
+
+
+def test_a_wide_floor_leaves_a_near_wall_in_view(tmp_path, backend):
+    (file := tmp_path / "h.xml").write_text(HALL.replace('size="3 2 .1"/>', 'size="90 90 .1"/>'))
+    tour = Tour(scene=str(file), box=(2, -1, 1, 2.7, 1, 2))
+    assert eastwards(tour, backend) == [True, False, False]
+
+
+@pytest.mark.parametrize("as_setting", [False, True])
+def test_a_scenes_settings_hold_for_that_scene_alone(tmp_path, monkeypatch, as_setting):
+    monkeypatch.chdir(tmp_path)
+    trained = Tour(scene="flat.glb", up="z", scorer="m.onnx", scorer_mean=(0.5,))
+    record = mock.Mock(env_settings=flatten(trained, "env."))
+
+    def asked(scene, scorer):
+        changes = {"env.scorer": scorer} | ({"env.scene": scene} if as_setting else {})
+        rules = _rules(record, None if as_setting else scene, changes)
+        return rules.up, rules.scorer_mean
+
+    assert asked("flat.glb", "m.onnx") == ("z", (0.5,))
+    assert asked("other.glb", "other.onnx") == ("auto", (0.0,))
+
+
+def test_a_photo_of_16_bits_keeps_its_greys(tmp_path):
+    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(tmp_path / "grey.tif")
+    assert (read_photos(tmp_path, 4) == 100).all()
+
+
 def test_a_baseline_tours_an_stl_file_and_gives_poses_in_its_coordinates(tmp_path, backend, capsys):
     hall(y_up=True).export(str(file := tmp_path / "hall.stl"))
     command = f"tour --planner still --scene {file} --env.up y --env.box -1 1 -1 1 2 1 --tours 1"
@@ -121,9 +170,9 @@ def test_bad_scenes_are_refused_before_training(tmp_path, capsys, name, content,
 
 
 def test_a_machine_that_cannot_render_is_told_what_to_install(monkeypatch):
-    monkeypatch.setattr(backends, "_works", lambda name: False)
+    monkeypatch.setattr(opengl, "_works", lambda name: False)
     with pytest.raises(beliefrl.UsageError, match="libosmesa6"):
-        backends.find_backend()
+        opengl.find_backend()
 
 
 def test_closing_one_mujoco_environment_leaves_the_pictures_of_another(backend, monkeypatch):

@@ -91,7 +91,7 @@ def fit_classifier(old: Table, new: Table, inverse_penalty: float) -> Classifier
     return Classifier(model.coef_[0].astype(np.float32), np.array(model.intercept_[0], np.float32))
 
 
-class Adapted(NamedTuple):
+class FineTuned(NamedTuple):
     policy: WindowPolicy
     effective_share: float
     """The effective sample size of the reweighted replay, as a share of it."""
@@ -115,7 +115,7 @@ class Adapter:
         self._features = compile_program(self._features_of)
         self._weigh = compile_program(self._weights_of)
 
-    def __call__(self, trials: Trials, rng: np.random.Generator) -> Adapted:
+    def __call__(self, trials: Trials, rng: np.random.Generator) -> FineTuned:
         config, old, start = self.config, self._replay, self._state.networks
         now, size = Stage(0.0, config.noise), self._learner.config.td.batch_steps
         draw = partial(self._learner.draw, self._state)
@@ -141,9 +141,9 @@ class Adapter:
         policy = self._policy(networks, self._state.exploration)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy)):
             raise TrainingError("The adapted weights are not finite. Lower adapt.learning_rate.")
-        return Adapted(policy, float(share))
+        return FineTuned(policy, float(share))
 
-    def by_playing(self, play: Play, rng: np.random.Generator) -> Adapted:
+    def by_playing(self, play: Play, rng: np.random.Generator) -> FineTuned:
         """Adapts to the task that `play` plays, unless the original does better there."""
         config, explorer = self.config, self._policy(self._state.networks, self.config.noise)
         played = [play(explorer, draw_key(rng), False) for _ in range(config.trials)]
@@ -153,7 +153,8 @@ class Adapter:
             sum(float(play(policy, key, True).steps.reward.sum()) for key in keys)
             for policy in (self.original, adapted.policy)
         )
-        return adapted if after > before or not keys else Adapted(self.original, adapted[1], False)
+        kept = adapted._replace(policy=self.original, accepted=False)
+        return adapted if after > before or not keys else kept
 
     @property
     def original(self) -> WindowPolicy:

@@ -18,7 +18,7 @@ from beliefrl.envs.tour.flights import Flown
 from beliefrl.envs.tour.rules import Pose
 from beliefrl.envs.tour.scene import EXTRA, Picture, Scene
 from beliefrl.importing import import_extra
-from beliefrl.reporting.drawing import colour, style
+from beliefrl.reporting.drawing import as_png, colour, style
 from beliefrl.store.files import write_atomically
 
 POSES_VERSION = 1
@@ -39,8 +39,7 @@ def write_tours(
     write_atomically(folder / "poses.json", json.dumps(_poses(scene, flown, facts)).encode())
     with closing(Camera(scene, studio.backend, max(2 * side, _PLAN_SIDE))) as camera, style():
         for name, draw in (("sheet", _contact_sheet), ("plan", _plan)):
-            draw(camera, flown).savefig(buffer := io.BytesIO(), format="png", dpi=120)
-            write_atomically(folder / f"{name}.png", buffer.getvalue())
+            write_atomically(folder / f"{name}.png", as_png(draw(camera, flown)))
         for number, one in enumerate(flown if video != "none" else (), 1):
             pictures = (_picture(camera, pose, side) for pose in one.smoothed(_FRAMES_PER_STEP))
             content = _mp4(pictures, side) if video == "mp4" else _gif(pictures)
@@ -90,7 +89,8 @@ def _plan(camera: Camera, flown: Sequence[Flown]) -> Figure:
     axes.imshow(picture, extent=extent, alpha=0.75)
     axes.plot(*box.corners[[0, 1, 2, 3, 0], :2].T, "k--", linewidth=1, label="camera box")
     for number, one in enumerate(flown):
-        path, places = (box.place(x[:, :3])[:, :2].T for x in (one.smoothed(10), one.poses))
+        smooth = one.smoothed(_FRAMES_PER_STEP)
+        path, places = (box.place(x[:, :3])[:, :2].T for x in (smooth, one.poses))
         looks = np.array([box.view(pose).forward[:2] for pose in one.poses]).T
         label = f"Tour {number + 1}"
         axes.plot(*path, color=colour(number), linewidth=2.5, path_effects=halo, label=label)

@@ -28,7 +28,7 @@ from beliefrl.evaluation.scoring import (
 )
 from beliefrl.jax_options import with_our_options
 from beliefrl.logs.given_episodes import as_trial
-from beliefrl.methods.mql import Adapted, Adapter, require_adaptable
+from beliefrl.methods.mql import Adapter, FineTuned, require_adaptable
 from beliefrl.settings.files import gather_settings
 from beliefrl.settings.tree import flatten, override, section
 from beliefrl.settings.values import Natural, read_value
@@ -130,7 +130,7 @@ def adapted_to(
     method: GivenMethod | None,
     changes: Changes,
     rng: np.random.Generator,
-) -> Adapted:
+) -> FineTuned:
     """The run's last agent after practice on a family of one task, unless it got no better."""
     config, learner = rebuild_learner(record := folder.read_record(), method)
     adapter, _ = open_adapter(folder, record, learner, changes)
@@ -158,8 +158,7 @@ def score_adapted(
         )
         for using in (None, adapter)
     )
-    returns = [x.table["episode_returns"].sum(axis=1, keepdims=True) for x in (before, after)]
-    gains = returns[1] - returns[0]
+    gains = (after.returns - before.returns)[:, None]
     gain, margin = float(gains.mean()), float(margins(gains, 1)[0])
     adaptation = Adaptation(
         before=before.evaluation.trial_return,

@@ -194,10 +194,13 @@ def _rules(record: Record | None, scene: PathLike | None, changes: dict[str, Any
     if record and "env.view_size" not in settings:
         raise UsageError(f"This run was trained on {record.env_label}, not on tour.")
     if scene is not None:
-        settings = {name: x for name, x in settings.items() if name not in _ABOUT_THE_SCENE}
-        settings["env.scene"] = str(scene)
-    if changes.get("env.scorer", trained := settings.get("env.scorer")) != trained:
-        settings = {name: x for name, x in settings.items() if name not in _ABOUT_THE_SCORER}
+        changes = {"env.scene": str(scene)} | changes
+    for name, dependent in (("scene", _ABOUT_THE_SCENE), ("scorer", _ABOUT_THE_SCORER)):
+        if (key := f"env.{name}") in changes:
+            # Tour resolves paths as the run's were resolved.
+            asked = getattr(override(Tour(), {key: changes[key]}, "env."), name)
+            if asked != settings.get(key):
+                settings = {k: x for k, x in settings.items() if k not in dependent}
     return override(Tour(), settings | {"env.exclusions": "earlier"} | changes, "env.")
 
 

@@ -11,7 +11,7 @@ from jaxtyping import UInt8
 from PIL import Image, ImageDraw
 
 from beliefrl.envs.host.family import Recipe, TaskFamily
-from beliefrl.envs.tour.backends import find_backend
+from beliefrl.envs.opengl import find_backend
 from beliefrl.settings.values import Count, Range
 
 Picture = UInt8[np.ndarray, "height width 3"]

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from beliefrl.envs.tour.backends import gl_context
+from beliefrl.envs.opengl import gl_context
 from beliefrl.envs.tour.scene import EXTRA, Picture, Scene, View
 from beliefrl.importing import import_extra
 
 FIELD_DEGREES = 60
-_NEAREST, _FARTHEST, _SMALLEST_FONT = 0.004, 20, 50
+_NEAREST, _NEAREST_IN_BOX, _FARTHEST, _SMALLEST_FONT = 0.004, 0.02, 20, 50
 
 
 class Camera:
@@ -32,7 +32,9 @@ class Camera:
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
 
     def look(self, view: View, side: int) -> Picture:
-        near = _NEAREST * self._extent
+        # A wide floor must not push the near plane through the walls of a small box.
+        box = 2 * float(np.linalg.norm(self.scene.box.half)) or self._extent
+        near = min(_NEAREST * self._extent, _NEAREST_IN_BOX * box)
         return self._render(view, side, near, near * np.tan(np.radians(FIELD_DEGREES / 2)), False)
 
     def plan(self, side: int) -> tuple[Picture, tuple[float, float, float, float]]:

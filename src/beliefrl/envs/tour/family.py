@@ -11,7 +11,7 @@ from gymnasium import spaces
 from PIL import Image
 
 from beliefrl.envs.host.family import Recipe, TaskFamily
-from beliefrl.envs.tour.backends import find_backend
+from beliefrl.envs.opengl import find_backend
 from beliefrl.envs.tour.camera import Camera
 from beliefrl.envs.tour.rooms import Room, Style
 from beliefrl.envs.tour.rules import SLOTS, Action, Flight, Rules
@@ -57,8 +57,12 @@ class Tour(Rules, ScorerSettings, Recipe):
         if self.box is not None and len(self.box) != 6:
             raise UsageError(f"env.box must be six numbers, x y z x y z, got {len(self.box)}.")
         # A run must find its files from any working directory.
-        files = ["scene", "photos", *["scorer"] * self.scorer.lower().endswith(".onnx")]
-        for name in files + ["model"] * Path(self.model).expanduser().is_dir():
+        files = ["scene", "photos"]
+        if self.scorer.lower().endswith(".onnx"):
+            files.append("scorer")
+        if Path(self.model).expanduser().is_dir():
+            files.append("model")
+        for name in files:
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, str(Path(given).expanduser().resolve()))
         object.__setattr__(self, "scorer", absolute_reference(self.scorer))
@@ -145,7 +149,7 @@ class TourEnv(gymnasium.Env):
         self._side = max(self.rules.view_size, studio.scorer.side)
         self.camera = Camera(studio.scene_of(task), studio.backend, self._side)
         self._ends: list[np.ndarray] = []
-        self._start, self._new_task = np.zeros(5), False
+        self._start, self._new_task = np.zeros(5), True
         self.flight = Flight(np.zeros(5), np.zeros((1, 5)), np.zeros((0, 5)), np.ones(SLOTS))
         shown = self._observation(np.zeros((self._side, self._side, 3), np.uint8))
         parts: Any = {name: spaces.Box(-np.inf, np.inf, x.shape) for name, x in shown.items()}

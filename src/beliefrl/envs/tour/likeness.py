@@ -40,7 +40,11 @@ def read_photos(place: Path, side: int) -> Views:
     for file in files:
         try:
             with Image.open(file) as image:
-                upright = ImageOps.exif_transpose(image).convert("RGB")
+                upright = ImageOps.exif_transpose(image)
+                if upright.mode.startswith("I;16"):
+                    # Pillow's own conversion would clip it to white.
+                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+                upright = upright.convert("RGB")
         except (OSError, Image.DecompressionBombError) as error:
             raise UsageError(f"Cannot read the photo {file}: {error}") from error
         pictures.append(np.asarray(ImageOps.fit(upright, (side, side))))
@@ -65,14 +69,19 @@ def _features(name: str) -> Callable[[Views], Any]:
     except OSError:
         scales = _IMAGENET
     model = getattr(model, "vision_model", model).float().eval()
+    names = " ".join(name for name, _ in model.named_parameters())
+    has_class_token = "cls_token" in names or "class_embedding" in names
 
     def features(views: Views) -> Any:
         x = (views / 255 - scales["image_mean"]) / scales["image_std"]
         with torch.inference_mode():
             pixels = torch.from_numpy(np.moveaxis(x, -1, 1).astype(np.float32))
             hidden = model(pixel_values=pixels).last_hidden_state.numpy()
-        # A convolutional network's mean over places, or a transformer's class token.
-        pooled = hidden.mean(axis=(2, 3)) if hidden.ndim == 4 else hidden[:, 0]
+        # The class token, or else the mean over places.
+        if hidden.ndim == 4:
+            pooled = hidden.mean(axis=(2, 3))
+        else:
+            pooled = hidden[:, 0] if has_class_token else hidden.mean(axis=1)
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
     return features

@@ -80,12 +80,21 @@ def _surface(mesh: Any, upright: np.ndarray) -> Surface:
         return painted(triangles, np.full((len(triangles), 3), colours, np.uint8))
     material = visual.material
     image = getattr(material, "baseColorTexture", None) or getattr(material, "image", None)
+    # glTF multiplies a texture or the vertices' colours by a factor. Only its hue is taken, since
+    # some exporters write a dark grey where they mean none.
+    factor = getattr(material, "baseColorFactor", None)
+    tint = np.ones(3) if factor is None else factor[:3] / max(1, factor[:3].max())
     # Where a texture is missing, trimesh puts a grey one of two pixels a side.
     if image is None or visual.uv is None or image.size == (2, 2):
-        return painted(triangles, np.full((len(triangles), 3), material.main_color[:3], np.uint8))
+        colours = material.main_color[:3]
+        if (own := visual.vertex_attributes.get("color")) is not None:
+            scale = 255 / np.iinfo(own.dtype).max if own.dtype.kind == "u" else 255
+            colours = tint * scale * own[mesh.faces, :3].mean(axis=1)
+        return painted(triangles, np.full((len(triangles), 3), np.round(colours), np.uint8))
     image = image.convert("RGB")
     image.thumbnail((_LARGEST_TEXTURE, _LARGEST_TEXTURE))
-    return Surface(triangles, visual.uv[mesh.faces][..., :2] * [1, -1] + [0, 1], np.asarray(image))
+    texture = (np.asarray(image) * tint).round().astype(np.uint8)
+    return Surface(triangles, visual.uv[mesh.faces][..., :2] * [1, -1] + [0, 1], texture)
 
 
 def _bounds(path: Path, points: Float[np.ndarray, "point 3"]) -> Bounds:

@@ -8,13 +8,12 @@ import sys
 from functools import cache
 from typing import Any
 
-from beliefrl.envs.tour.scene import EXTRA
 from beliefrl.errors import UsageError
 from beliefrl.importing import import_extra
 
 # Software first: it gives the same pictures everywhere, and leaves a GPU to the learner.
 _BY_SYSTEM = {"linux": ("osmesa", "egl", "glfw"), "darwin": ("cgl", "glfw")}
-_PROBE_SECONDS = 60
+_PLATFORMS, _PROBE_SECONDS = ("osmesa", "egl"), 60
 _PROBE = """
 import mujoco
 context = mujoco.GLContext(8, 8)
@@ -29,12 +28,11 @@ def find_backend() -> str:
     known = _BY_SYSTEM.get(sys.platform, ("glfw",))
     if asked and asked not in known:
         raise UsageError(f"MUJOCO_GL is {asked!r}. Unset it, or use {' or '.join(known)}.")
-    import_extra("mujoco", EXTRA)
+    import_extra("mujoco", "tour")
     # PyOpenGL serves one platform in a process, and something may have chosen it already.
     taken = os.environ.get("PYOPENGL_PLATFORM", "").lower()
-    tried = (
-        (asked,) if asked else [x for x in known if taken in ("", x) or x not in ("osmesa", "egl")]
-    )
+    open_to_us = [x for x in known if x not in _PLATFORMS or taken in ("", x)]
+    tried = [asked] if asked else open_to_us
     for name in tried:
         if _works(name):
             return name
