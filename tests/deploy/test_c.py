@@ -43,3 +43,15 @@ def test_it_needs_only_libm_and_its_self_test_can_fail(folder):
     vectors.write_text(re.sub(r"(test_actions\[\] = \{\s+)", r"\g<1>1 + ", vectors.read_text()))
     with pytest.raises(AssertionError, match="FAILED at step 1 "):
         self_tested(folder)
+
+
+def test_an_export_says_that_it_has_no_alarm(tiny_run, tmp_path, capsys):
+    beliefrl.export(tiny_run, out=tmp_path / "c", format="c")
+    assert "no estimate or alarm. It has not been calibrated" in capsys.readouterr().err
+
+
+def test_its_certificate_names_the_compiler(folder, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-ffp-contract=off")
+    found = beliefrl.certify(folder, env="gridworld", episodes=100, progress=False)
+    version = run(folder, "cc", "--version").splitlines()[0]
+    assert found.played_on["compiler"] == f"cc -O2 -ffp-contract=off ({version})"

@@ -5,6 +5,7 @@ import runpy
 import shutil
 from typing import NamedTuple
 
+import c_programs
 import gauges
 import numpy as np
 import pytest
@@ -127,6 +128,15 @@ def test_an_export_says_the_same_also_past_the_trials_length(run, tmp_path):
     assert other["<b>make</b>"].value == task["<b>make</b>"]
     with pytest.raises(ValueError, match="estimates=False"):
         exported(estimates=False).estimate()
+
+
+def test_c_files_that_disagree_on_the_estimate_cannot_be_built(run, tmp_path):
+    folder = beliefrl.export(run, out=tmp_path / "c", format="c")
+    c_programs.run(folder, "gcc", "-c", "controller.c")
+    for size, complaint in ((0, "undefined reference"), (1, "is a size")):
+        sources = (f"-DCONTROLLER_EVIDENCE={size}", "self_test.c", "controller.o", "-lm")
+        with pytest.raises(AssertionError, match=complaint):
+            c_programs.run(folder, "gcc", *sources)
 
 
 def test_c_says_the_same_here_and_on_a_cortex_m4(run, tmp_path):

@@ -126,7 +126,12 @@ def test_from_a_dithered_table_it_beats_the_controller_and_knows_by_how_much(tmp
     assert "so hindsight learns from them" in said and "clearly better" in said
     assert real > 0.75 * 30 * loop_logs(0).steps.reward.mean()
     assert found.agent.low < real < found.agent.high and found.tasks == 4
-    assert "clearly better" in beliefrl.report(run).read_text()
+    page = beliefrl.report(run).read_text()
+    assert "clearly better" in page and "What it would have done" in page and "chatters" not in page
+    logged, agent = np.mean([row[1:] for row in found.replays["by_task"]], axis=0)
+    assert (logged, agent) == pytest.approx((found.logger.mean, found.agent.mean))
+    ((_, travel, _),), moves = found.replays["travel"], np.diff(loop_logs(0.05).steps.action[:, 0])
+    assert travel == pytest.approx(np.abs(moves).mean(), rel=0.3)
     assert "The lead is" in refusal(capsys, "evaluate", run.path)
     lows = pd.read_csv(run.path / "metrics.csv")["estimate/low"]
     assert found.lead.low == pytest.approx(lows.max(), rel=1e-4)

@@ -59,3 +59,10 @@ def test_a_policy_can_ignore_a_live_belief(grid):
 def test_entropy_may_vanish_only_late(grid, iteration, expected):
     entropy = np.where(np.arange(40) < iteration, 1.0, 1e-3)
     assert symptoms(grid, metrics=grid.metrics | {"policy/entropy": entropy}) == expected
+
+
+@pytest.mark.parametrize(("above", "expected"), [(0.1, True), (-0.1, False)])
+def test_a_return_is_called_below_random_only_if_its_interval_is(grid, above, expected):
+    references = {"random": grid.evaluation.interval[1] + above}
+    found = symptoms(grid, evaluation=dataclasses.replace(grid.evaluation, references=references))
+    assert ("It earns less than random actions" in found) == expected

@@ -1,4 +1,4 @@
-"""The hash that identifies a controller other than a run."""
+"""What identifies a controller other than a run: its hash, and for C its compiler."""
 
 import hashlib
 import os
@@ -7,12 +7,18 @@ from typing import Any
 
 import cloudpickle
 
-from beliefrl.deploy.c.running import SOURCES
+from beliefrl.deploy.c.running import SOURCES, describe_compiler
 from beliefrl.errors import UsageError
 from beliefrl.importing import describe_failure, import_object
 from beliefrl.store.sources import files_behind
 
 _OF_AN_EXPORT = ("act.onnx", "observe.onnx", *SOURCES, "agent.json")
+
+
+def built_with(given: Any) -> dict[str, str]:
+    """For a C export, how it is compiled."""
+    is_c = isinstance(given, str | os.PathLike) and Path(given, SOURCES[0]).expanduser().is_file()
+    return {"compiler": describe_compiler()} if is_c else {}
 
 
 def fingerprint(given: Any) -> str:

@@ -15,7 +15,6 @@ from beliefrl.deploy import calls
 from beliefrl.deploy.agent import load_estimator, load_stepwise
 from beliefrl.deploy.stepwise import Stepwise, StepwiseEstimator, describe_job
 from beliefrl.envs import spaces
-from beliefrl.envs.names import Names, names_of
 from beliefrl.envs.spec import Spec
 from beliefrl.errors import warn
 from beliefrl.estimation import readout
@@ -82,16 +81,17 @@ def export(
     from beliefrl.deploy.c.vectors import self_test
 
     estimator, estimate = load_estimator(run, agent)
+    record = Folder(run).read_record()
     if estimator is None:
+        if record.has_simulator and not record.distillation:
+            warn(f"This export has no estimate or alarm. {estimate['why_none']}")
         # The run's own reason may name its folder, which an export should not give away.
         estimate = {"why_none": "Its run had none when it was exported."}
     else:
         estimate["reading_size"] = jax.eval_shape(
             estimator.read, {"evidence": estimator.start}
         ).size
-    record = Folder(run).read_record()
-    own, usual = record.names, names_of(None, agent.spec)
-    names = Names(own.get("observations", usual.observations), own.get("actions", usual.actions))
+    names = record.column_names
     facts = {
         "format_version": runner.EXPORT_VERSION,
         "observation_space": agent.spec.observation_space,

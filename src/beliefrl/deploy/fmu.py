@@ -14,11 +14,11 @@ from beliefrl.deploy.c.cells import initialiser, literal
 from beliefrl.deploy.c.running import SOURCES, compile_library
 from beliefrl.deploy.c.sources import template
 from beliefrl.envs.names import Names
-from beliefrl.envs.spaces import categories, offsets
+from beliefrl.envs.spaces import categories, has_appended_mask, mask_entries, offsets
 from beliefrl.importing import import_extra
 
 FILE, _MODEL, _WRAPPER = "controller.fmu", "controller", "fmi2.c"
-_ALARM, _PAST_TRIAL = 2, 3
+_ALARM, _PAST_TRIAL, _SEEN, _ACTION = 2, 3, "Observation", "Action"
 
 
 class _Variable(NamedTuple):
@@ -55,12 +55,14 @@ def fmu_archive(texts: dict[str, str], facts: dict[str, Any], names: Names, step
 
 def _variables(facts: dict[str, Any], names: Names, step: float) -> Iterator[_Variable]:
     space, job, estimate = facts["observation_space"], facts["job"], facts["estimate"]
-    masks = (f"action_mask[{i}]" for i in range(len(categories(space)) - len(names.observations)))
-    seen = [*names.observations, *([] if space.get("padded") else masks)]
+    seen = dict(enumerate(names.observations))
+    if has_appended_mask(space):
+        entries = range(len(categories(space)))[mask_entries(space) or slice(0)]
+        seen |= {entry: f"action_mask[{index}]" for index, entry in enumerate(entries)}
     about = "Seconds between two actions, as in training. With 0, it acts at every step."
     yield _Variable("sample_time", "parameter", 0, about, start=step)
-    for place, (name, start) in enumerate(zip(seen, offsets(space), strict=False), 2):
-        yield _Variable(name, "input", place, "Observation", start=float(start))
+    for entry, name in seen.items():
+        yield _Variable(name, "input", 2 + entry, _SEEN, start=float(offsets(space)[entry]))
     if job["shows_reward"]:
         yield _Variable("reward", "input", 1, "The reward of the last action", start=0)
     yield _Variable("new_task", "input", 0, "Forget everything at this sample", "Boolean", "false")
@@ -69,7 +71,7 @@ def _variables(facts: dict[str, Any], names: Names, step: float) -> Iterator[_Va
         yield _Variable("episode_end", "input", 1, about, "Boolean", "false")
     first = 2 + len(categories(space))
     for place, name in enumerate(names.actions, first):
-        yield _Variable(name, "output", place, "Action")
+        yield _Variable(name, "output", place, _ACTION)
     if job["steps"]:
         about = "The trial has gone on for longer than any in training"
         yield _Variable("past_trial", "output", _PAST_TRIAL, about, "Boolean")
@@ -88,13 +90,9 @@ def _description(guid: str, variables: list[_Variable]) -> bytes:
     can = ("canHandleVariableCommunicationStepSize", "canNotUseMemoryManagementFunctions")
     simulation = add(root, "CoSimulation", dict.fromkeys(can, "true"), modelIdentifier=_MODEL)
     add(add(simulation, "SourceFiles"), "File", name=_WRAPPER)
-    listed, structure, taken = add(root, "ModelVariables"), add(root, "ModelStructure"), set()
+    listed, structure = add(root, "ModelVariables"), add(root, "ModelStructure")
     unknowns = [add(structure, name) for name in ("Outputs", "InitialUnknowns")]
-    for index, each in enumerate(variables, 1):
-        name = "".join(x if x.isprintable() else "_" for x in each.name) or "_"
-        while name in taken:
-            name += "_"
-        taken.add(name)
+    for index, (each, name) in enumerate(zip(variables, _unique_names(variables), strict=True), 1):
         changes = {"parameter": "fixed", "output": "discrete"}.get(each.causality, "continuous")
         facts = {"name": name, "valueReference": str(each.reference), "causality": each.causality}
         facts["variability"] = "discrete" if each.kind == "Boolean" else changes
@@ -104,3 +102,15 @@ def _description(guid: str, variables: list[_Variable]) -> bytes:
             add(parent, "Unknown", index=str(index))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "UTF-8", xml_declaration=True)
+
+
+def _unique_names(variables: list[_Variable]) -> list[str]:
+    """Where two clash, it is an observation or an action that gets a `_`."""
+    names: dict[_Variable, str] = {}
+    taken = set()
+    for each in sorted(variables, key=lambda x: x.about in (_SEEN, _ACTION)):
+        name = "".join(x if x.isprintable() else "_" for x in each.name) or "_"
+        while name in taken:
+            name += "_"
+        taken.add(names.setdefault(each, name))
+    return [names[each] for each in variables]

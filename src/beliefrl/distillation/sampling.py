@@ -10,11 +10,11 @@ from scipy import sparse
 
 from beliefrl.compiling import compile_program
 from beliefrl.core.collector import Collector, Request
-from beliefrl.core.randomness import draw_key
 from beliefrl.core.trials import Transition, Trials, loosely_padded
 from beliefrl.distillation.controller import Controller
 from beliefrl.distillation.learner import codes_of
 from beliefrl.envs.spec import Split
+from beliefrl.evaluation.scoring import independent_request
 from beliefrl.store.certificates import Example, Graph
 from beliefrl.verify.latent import LatentModel, Walks, packed
 from beliefrl.verify.properties import Property
@@ -41,13 +41,10 @@ class Sampler:
         self._encode = compile_program(encoded)
 
     def play(self, rng: np.random.Generator, count: int) -> Iterator[Played]:
-        controller, tasks = self._controller, self._collector.spec.task_count(self._split)
-        limit = self._collector.spec.trial_steps
+        controller, spec = self._controller, self._collector.spec
         for done in range(0, count, self._batch):
-            # Drawn with replacement, unlike in an evaluation: the limits need independence.
-            ids = rng.integers(tasks or 1, size=self._batch, dtype=np.int32)
-            request = Request(draw_key(rng), self._split, ids, deterministic=True, trimmed=True)
-            trials = loosely_padded(self._collector.collect(controller, request), limit)
+            request = independent_request(rng, spec, self._split, self._batch)
+            trials = loosely_padded(self._collector.collect(controller, request), spec.trial_steps)
             bits, rewards = (
                 x[: count - done] for x in jax.device_get(self._encode(controller, trials))
             )

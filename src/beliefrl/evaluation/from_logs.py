@@ -1,13 +1,19 @@
 """An agent's return beside its logger's, estimated from replays of held-out logs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import stdtrit
 
+from beliefrl.core.trials import Trials
+from beliefrl.envs.names import Names
+from beliefrl.envs.spaces import action_scaling
+from beliefrl.envs.spec import Spec
+
 CONFIDENCE = 0.9
+_SHOWN, _STEPS_SHOWN = 6, 400
 _MODEL_ERROR = 0.03
 """The standard error, as a share of the lead, that stands for what all models get wrong alike."""
 
@@ -28,11 +34,13 @@ class LoggedEstimate:
     lead: Bounded
     tasks: int
     """The held-out tasks, or stretches of time, that it rests on."""
+    replays: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the report shows of the replays. Its content may change in any release."""
 
     @staticmethod
     def of(facts: dict[str, Any]) -> "LoggedEstimate":
         bounded = {name: Bounded(*facts[name]) for name in ("agent", "logger", "lead")}
-        return LoggedEstimate(**bounded, tasks=facts["tasks"])
+        return LoggedEstimate(**bounded, tasks=facts["tasks"], replays=facts.get("replays", {}))
 
     def __str__(self) -> str:
         verdict = "The logs cannot tell which is better."
@@ -76,6 +84,38 @@ def estimate(held_out: Returns, trained_on: Returns) -> LoggedEstimate:
         lead=_bounded(agent - logger, theirs - others, doubt),
         tasks=len(logger),
     )
+
+
+def in_detail(
+    returns: Returns, logged: Trials, replayed: Trials, tasks: list[str], spec: Spec, names: Names
+) -> dict[str, Any]:
+    """For the report, in the logs' own units. `replayed` is under one of the models."""
+    centre, radius, *_ = action_scaling(spec.action_space)
+    actions = [centre + radius * np.asarray(x.steps.action, float) for x in (logged, replayed)]
+    valid, agent = np.asarray(logged.valid), returns.replayed.mean(axis=0)
+    follows = valid[:, 1:] & valid[:, :-1] & ~logged.steps.episode_end[:, :-1]
+    travel = [np.abs(np.diff(x, axis=1))[follows].sum(0) / max(1, follows.sum()) for x in actions]
+    # Pieces of one unit's log count as tasks, and have its name.
+    task_of, lead = np.array(tasks)[returns.tasks], agent - returns.logged
+
+    def example(row: int) -> dict[str, Any]:
+        steps, seen = np.flatnonzero(valid[row])[:_STEPS_SHOWN], names.observations[:_SHOWN]
+        signals = [np.asarray(x.steps.observation) for x in (logged, replayed)]
+        series = [
+            [name, *(x[row, steps, at].tolist() for x in pair)]
+            for group, pair in ((seen, signals), (names.actions[:_SHOWN], actions))
+            for at, name in enumerate(group)
+        ]
+        return {"task": str(task_of[row]), "lead": float(lead[row]), "series": series}
+
+    return {
+        "by_task": [
+            [name, *(float(x[task_of == name].mean()) for x in (returns.logged, agent))]
+            for name in dict.fromkeys(task_of.tolist())
+        ],
+        "travel": [*zip(names.actions, *(x.tolist() for x in travel), strict=True)],
+        "examples": [example(row) for row in np.argsort(lead)[[len(lead) // 2, 0]]],
+    }
 
 
 def _bounded(by_task: Any, by_other_task: Any, doubt: float) -> Bounded:

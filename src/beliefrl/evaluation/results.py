@@ -1,5 +1,6 @@
 """What an evaluation found."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,10 @@ from beliefrl.envs.spec import Split
 from beliefrl.evaluation import findings
 from beliefrl.evaluation.findings import Along, Comparison, Rate, WorstTask
 from beliefrl.text import aligned
+
+
+def is_below_random(evaluation: "Evaluation") -> bool:
+    return evaluation.interval[1] < evaluation.references.get("random", -math.inf)
 
 
 def reference_name(name: str) -> str:

@@ -134,12 +134,17 @@ def score(
 def independent_trials(
     collector: Collector, policy: Policy, split: Split, size: int, seed: int, stream: Stream
 ) -> Iterator[tuple[Request, Trials]]:
-    """Endless i.i.d. batches. Listed tasks are drawn with replacement, unlike in an evaluation."""
+    """Endless i.i.d. batches."""
     rng = generator(seed, stream)
     while True:
-        ids = rng.integers(collector.spec.task_count(split) or 1, size=size, dtype=np.int32)
-        request = Request(draw_key(rng), split, ids, deterministic=True, trimmed=True)
+        request = independent_request(rng, collector.spec, split, size)
         yield request, jax.device_get(collector.collect(policy, request)._replace(extras=None))
+
+
+def independent_request(rng: np.random.Generator, spec: Spec, split: Split, size: int) -> Request:
+    """Listed tasks are drawn with replacement, unlike in an evaluation."""
+    ids = rng.integers(spec.task_count(split) or 1, size=size, dtype=np.int32)
+    return Request(draw_key(rng), split, ids, deterministic=True, trimmed=True)
 
 
 def longest_episode(trials: Trials, spec: Spec) -> int:

@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from beliefrl.controllers.baselines import NO_ADAPTATION
 from beliefrl.envs.spec import References
-from beliefrl.evaluation.results import reference_name
+from beliefrl.evaluation.results import read_evaluation, reference_name
 from beliefrl.reporting.drawing import WIDTH, Picture, colour
 from beliefrl.reporting.source import RunData
 
@@ -43,6 +44,9 @@ def returns(runs: Sequence[RunData]) -> Picture:
         edges = np.arange(len(values) + 1) + 0.5
         by_episode.stairs(values, edges, baseline=None, **look)
         labels.append(f"{reference_name(name)} {sum(values):.4g}")
+    for index, (name, level) in enumerate(_baselines_of(runs).items(), len(runs)):
+        handles.append(curve.axhline(level, color=colour(index), linestyle="--", linewidth=1.2))
+        labels.append(f"{name} {level:.4g}")
     curve.set(xlabel="frames", ylabel="trial return", title="Learning curve")
     curve.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_episode.set(xlabel="episode of the trial", ylabel="return", title="Return by episode")
@@ -60,16 +64,31 @@ def returns(runs: Sequence[RunData]) -> Picture:
 
 def metrics(run: RunData, title: str, caption: str, prefixes: tuple[str, ...]) -> Picture | None:
     names = [name for prefix in prefixes for name in run.metrics if name.startswith(prefix)]
-    if not names:
+    return _panels(run, title, caption, {name: [name] for name in names})
+
+
+def held_out_losses(run: RunData) -> Picture | None:
+    terms = [x.removeprefix("logged/") for x in run.metrics if x.startswith("logged/")]
+    caption = (
+        "The losses on unmixed trials, of training tasks in blue and of held-out ones in orange. A "
+        "wide gap means too few tasks. They say nothing of how well the policy acts."
+    )
+    pairs = {term: [f"logged/{term}", f"held_out/{term}"] for term in terms}
+    return _panels(run, "Held-out tasks", caption, pairs)
+
+
+def _panels(run: RunData, title: str, caption: str, panels: dict[str, list[str]]) -> Picture | None:
+    if not panels:
         return None
-    columns = len(names) if len(names) <= 5 else 4
-    rows = math.ceil(len(names) / columns)
+    columns = len(panels) if len(panels) <= 5 else 4
+    rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(WIDTH, 1.9 * rows))
     # Fixed margins: an automatic layout would take most of the report's time.
     figure.subplots_adjust(0.06, 0.14 / rows, 0.98, 1 - 0.14 / rows, wspace=0.38, hspace=0.5)
-    for index, name in enumerate(names):
-        axes = figure.add_subplot(rows, columns, index + 1, title=name)
-        axes.plot(*_smoothed(run, name), color=colour(0), linewidth=1.2)
+    for index, (heading, names) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, index + 1, title=heading)
+        for line, name in enumerate(names):
+            axes.plot(*_smoothed(run, name), color=colour(line), linewidth=1.2)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.locator_params(nbins=3)
     return Picture(title, caption, figure)
@@ -89,6 +108,13 @@ def estimated_lead(run: RunData) -> Picture | None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     caption = "In replays of held-out logs, with its 90% interval. The highest lower end is chosen."
     return Picture("Estimated lead", caption, figure)
+
+
+def _baselines_of(runs: Sequence[RunData]) -> dict[str, float]:
+    """The returns of the user's own controllers, as calibration measured them."""
+    found = (read_evaluation(run.assessment["evaluation"]) for run in runs if run.assessment)
+    baselines = [x for each in found for x in each.baselines or ()]
+    return {x.name: x.trial_return for x in baselines if x.name != NO_ADAPTATION}
 
 
 def _references_of(run: RunData) -> References:

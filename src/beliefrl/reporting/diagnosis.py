@@ -12,6 +12,7 @@ from beliefrl.agents.ppo_policy import PPOPolicy
 from beliefrl.compiling import compile_program
 from beliefrl.core.policy import Percept, Policy
 from beliefrl.core.trials import Transition
+from beliefrl.evaluation.results import is_below_random
 from beliefrl.reporting.source import RunData
 
 # The entropy of a Gaussian with a standard deviation of 0.05.
@@ -26,6 +27,12 @@ def diagnose(run: RunData) -> Iterator[tuple[str, str]]:
             "No reward seen",
             "Every batch of training had the same return, so there was nothing to learn from. Make "
             "the reward easier to find: start nearer the goal, or pay for getting closer.",
+        )
+    if run.evaluation and is_below_random(run.evaluation):
+        yield (
+            "It earns less than random actions",
+            "Train for longer if the run was short. Otherwise run check-env on the simulator, and "
+            "then lower the learning rate.",
         )
     yield from _of_memory(run)
     if isinstance(run.policy, PPOPolicy):
@@ -81,6 +88,9 @@ def _of_actions(run: RunData) -> Iterator[tuple[str, str]]:
             "The policy stopped exploring in the first third of the run. Unless it had solved the "
             "family by then, raise ppo.entropy_weight or lower ppo.learning_rate.",
         )
+    if run.evaluation is None:
+        # The examples then have the logged controller's actions.
+        return
     spec, examples = run.record.spec, run.examples
     travel = np.abs(np.diff(examples.steps.action, axis=1))[examples.valid[:, 1:]]
     # Actions are in half ranges.

@@ -20,6 +20,7 @@ from beliefrl.reporting import (
     levels,
     mazes,
     questions,
+    replayed_logs,
     subtasks,
 )
 from beliefrl.reporting.comparing.gathering import gather, is_study
@@ -48,6 +49,8 @@ def report(*runs: PathLike, out: PathLike | None = None, method: GivenMethod | N
         out: An `.html` file; by default `report.html` in the first run's folder.
         method: The method again, for runs whose method is not built in.
     """
+    if any(isinstance(run, list | tuple) for run in runs):
+        raise UsageError("Give each run as an argument of its own: report(*runs).")
     if not runs:
         raise UsageError("Give at least one run to report on.")
     paths = [Path(run).expanduser() for run in runs]
@@ -162,6 +165,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
     if run.record.logs:
         yield _about_logs(run)
         yield html.picture(curves.estimated_lead(run))
+        yield from replayed_logs.section(run)
     if origin := run.record.init:
         yield html.note(f"Started from the agent of {origin['run']}.")
     if facts := run.record.adaptation:
@@ -194,11 +198,7 @@ def _run_section(run: RunData, folded: bool) -> Iterator[str]:
         "training's trials that violate it, with exploration noise, and its weight."
     )
     yield html.picture(curves.metrics(run, "Limits", caption, ("limit/",)))
-    caption = (
-        "The losses on unmixed trials, of training tasks and of held-out ones. A "
-        "wide gap means too few tasks. They say nothing of how well the policy acts."
-    )
-    yield html.picture(curves.metrics(run, "Held-out tasks", caption, ("logged/", "held_out/")))
+    yield html.picture(curves.held_out_losses(run))
     caption = "The codes in a batch, the schedules, and how often each label holds in training."
     yield html.picture(curves.metrics(run, "Codes in training", caption, ("latent/", "label/")))
     caption = (

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from beliefrl.controllers.baselines import NO_ADAPTATION
+from beliefrl.envs.spec import Spec
 from beliefrl.estimation.calibrating import LEFT_OUT
 from beliefrl.evaluation.findings import (
     Along,
@@ -34,7 +35,7 @@ def section(run: RunData) -> Iterator[str]:
         return
     evaluation, judged = read_evaluation(found["evaluation"]), found.get("estimate")
     answers = {
-        "Is it better?": _better(evaluation),
+        "Is it better?": _better(evaluation, run.record.spec),
         "Where does it fail?": _failing(evaluation),
         "How soon does it know its task?": _knowing(found),
     }
@@ -57,12 +58,12 @@ def section(run: RunData) -> Iterator[str]:
         yield html.picture(estimates.calibration(judged))
 
 
-def _better(evaluation: Evaluation) -> Iterator[str]:
+def _better(evaluation: Evaluation, spec: Spec) -> Iterator[str]:
+    span = "window of" if spec.continuing else "trial of at most"
     references = [f"{reference_name(k)} {x:.5g}" for k, x in evaluation.references.items()]
     yield (
-        "It earns {:.5g} in a trial (95% interval {:.5g} to {:.5g}). ".format(
-            evaluation.trial_return, *evaluation.interval
-        )
+        f"It earns {evaluation.trial_return:.5g} in a {span} {spec.trial_steps:,} steps "
+        + "(95% interval {:.5g} to {:.5g}). ".format(*evaluation.interval)
         + f"For reference: {', '.join(references)}." * bool(references)
     )
     others = evaluation.baselines or ()

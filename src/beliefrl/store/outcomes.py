@@ -47,6 +47,8 @@ class Outcome:
     teacher: str | None = None
     claims: list[dict[str, Any]] = field(default_factory=list)
     """The claims of a distilled controller's certificate."""
+    made_of: str = ""
+    """Its memory, and the classes of the user's own parts."""
 
     @staticmethod
     def of(
@@ -72,8 +74,16 @@ class Outcome:
             training_return=float(mean) if trained.count() else None,
             curve=[[frames[row], returns[row]] for row in np.flatnonzero(np.isfinite(returns))],
             settings=hashlib.sha256(described.encode()).hexdigest()[:12],
+            made_of=_made_of(record),
             **known,
         )
+
+
+def _made_of(record: Record) -> str:
+    cell = record.settings.get("encoder.cell", "")
+    # Beside a memory of the user's own, the setting stays at gru and is unused.
+    shown = [] if record.parts and cell == "gru" else [cell]
+    return ", ".join(filter(None, [*shown, *record.parts.values()]))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from beliefrl.agents.parts import ComposedConfig
+from beliefrl.envs.names import Names, names_of
 from beliefrl.envs.registry import default_env_settings
 from beliefrl.envs.spec import References, Spec
 from beliefrl.methods.registry import Command, find_built_in, is_built_in_method
@@ -59,6 +60,12 @@ class Record:
     @property
     def has_simulator(self) -> bool:
         return self.logs.get("simulator", True)
+
+    @property
+    def column_names(self) -> Names:
+        usual = names_of(None, self.spec)
+        seen = self.names.get("observations", usual.observations)
+        return Names(seen, self.names.get("actions", usual.actions))
 
     @property
     def built_in_method(self) -> Any:

@@ -1,5 +1,6 @@
 """The evaluation of a run with no simulator, by replays of its held-out logs."""
 
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -12,7 +13,7 @@ from beliefrl.core.method import ReplaysLogs
 from beliefrl.core.randomness import Stream, generator
 from beliefrl.core.trials import Trials
 from beliefrl.errors import warn
-from beliefrl.evaluation.from_logs import LoggedEstimate, Returns, estimate
+from beliefrl.evaluation.from_logs import LoggedEstimate, Returns, estimate, in_detail
 from beliefrl.logs.held_out import LEAST_HELD_OUT
 from beliefrl.logs.mixing import LoggedTrials
 from beliefrl.store.folder import Folder, Run
@@ -38,10 +39,11 @@ class OffPolicyEvaluator:
         count = int(np.clip(_STEPS // offline.training.length, 32, _MOST_TRIALS))
         rng = generator(setup.record.seed, Stream.MONITOR, 2)
         self._drawn = [(x, x.draw(rng, count, False)) for x in (offline.held_out, offline.training)]
+        self._names = setup.record.column_names
         self._replay = compile_program(learner.replayed)
 
     def __call__(self, state: PyTree) -> LoggedEstimate | None:
-        parts = []
+        parts, played = [], []
         for source, trials in self._drawn:
             real, judged = jax.device_get(self._replay(state, trials))
             if not all(np.isfinite(leaf).all() for leaf in judged.steps):
@@ -50,7 +52,12 @@ class OffPolicyEvaluator:
             kept = real.valid.any(axis=1)
             logged, *replayed = (self._returns(source, x)[kept] for x in (real, *models))
             parts.append(Returns(logged, np.array(replayed), real.task_id[kept]))
-        return estimate(*parts) if len(set(parts[0].tasks)) >= LEAST_HELD_OUT else None
+            played.append(jax.tree.map(itemgetter(kept), (real, models[0])))
+        if len(set(parts[0].tasks)) < LEAST_HELD_OUT:
+            return None
+        (real, replayed), tasks = played[0], self._drawn[0][0].names
+        replays = in_detail(parts[0], real, replayed, tasks, self._spec, self._names)
+        return replace(estimate(*parts), replays=replays)
 
     def _returns(self, source: LoggedTrials, trials: Trials) -> Float[np.ndarray, " trial"]:
         # The user's function knows penalties that the logs never met, and a model cannot.

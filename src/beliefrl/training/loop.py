@@ -15,6 +15,7 @@ from beliefrl.core.randomness import Stream, draw_key, generator
 from beliefrl.core.trials import Trials, real_trials
 from beliefrl.errors import BeliefRLError, TrainingError, warn
 from beliefrl.evaluation.plateau import Plateau
+from beliefrl.evaluation.results import Evaluation
 from beliefrl.jax_options import with_our_options
 from beliefrl.rl.replay import Replays
 from beliefrl.store.metrics import Row
@@ -50,6 +51,8 @@ class Training:
             self._anneal(self.progress.frames / setup.config.run.frames)
         self.batch: Trials | None = None
         """The next batch to learn from, once it is collected."""
+        self.evaluation: Evaluation | None = None
+        """The latest in this process."""
         self._monitor, self._started = Monitor(setup), time.monotonic() - self.progress.seconds
         self._phase_ends = [phase.until_frames for phase in setup.learner.phases]
         self._compiled: set[int] = set()
@@ -142,6 +145,7 @@ class Training:
         except Exception:
             self.save()
             raise
+        self.evaluation = evaluation
         self.spend({"evaluation": time.monotonic() - started})
         self._saver.keep_agent(
             self.setup.learner.policy(self.state), progress, evaluation, examples, estimate

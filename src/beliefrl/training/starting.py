@@ -8,6 +8,7 @@ from typing import Any
 
 from beliefrl.core.needs import reads_reward
 from beliefrl.errors import UsageError, warn
+from beliefrl.evaluation.results import is_below_random
 from beliefrl.jax_options import with_our_options
 from beliefrl.logs.opening import Reward
 from beliefrl.store.estimates import remember
@@ -139,3 +140,8 @@ def go_on(
         )
     elif record.logs:
         conclude(folder, record, display)
+    if not reason and (last := training.evaluation) and is_below_random(last):
+        display.say(
+            f"Its last evaluation, {last.trial_return:.5g}, is below the "
+            f"{last.references['random']:.5g} of random actions. Its report may say why."
+        )

@@ -53,6 +53,14 @@ def about_horizons(properties: Sequence[Property], spec: Spec, remedy: str) -> l
     ]
 
 
+def about_no_horizon(properties: Sequence[Property], spec: Spec) -> list[str]:
+    note = (
+        f"A property with no bound covers only the first {spec.trial_steps:,} steps after a start. "
+        "For more, give --steps."
+    )
+    return [note] * (spec.continuing and any(x.last is None for x in properties))
+
+
 def warnings(silent: list[str], clipped: int, varied: bool) -> list[str]:
     """`silent` are the properties' labels that never held."""
     found = [

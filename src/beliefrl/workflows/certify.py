@@ -219,6 +219,7 @@ def certify(
             warnings=(
                 *late,
                 *caveats.warnings(silent, audit.clipped, audit.varied),
+                *caveats.about_no_horizon(asked, spec),
                 *setup.warnings,
             ),
             played_on=played_on(flatten(setup.env, "env."), spec, setup.sources, system, split),

@@ -102,11 +102,7 @@ def certify_directly(subject: Subject, asked: Asked, shown: bool) -> Certificate
     silent = sorted({name for each in properties for name in each.labels} - fired)
     # Equal returns are common where each step pays the same, so they show nothing here.
     warnings = late + caveats.warnings(silent, clipped, varied=True)
-    if spec.continuing and any(x.last is None for x in properties):
-        warnings.append(
-            f"A property with no bound covers only the first {spec.trial_steps:,} steps after a "
-            "start. For more, give --steps."
-        )
+    warnings += caveats.about_no_horizon(properties, spec)
     if longest < spec.max_episode_steps and cut_short:
         warnings.append(f"The environment itself cut each episode off within {longest:,} steps.")
     return Certificate(
@@ -122,7 +118,8 @@ def certify_directly(subject: Subject, asked: Asked, shown: bool) -> Certificate
         ),
         assumptions=caveats.assumptions(ranges, subject.system, spec, asked.split, asked.seed),
         warnings=(*warnings, *(reader.warnings if reader else ()), *subject.warnings),
-        played_on=played_on(subject.env_settings, spec, sources, subject.system, asked.split),
+        played_on=played_on(subject.env_settings, spec, sources, subject.system, asked.split)
+        | subject.built_with(),
         checks=checks,
     )
 

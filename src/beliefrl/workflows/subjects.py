@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from beliefrl.collection.adapting import Adapted
 from beliefrl.controllers.baselines import players, states_of
 from beliefrl.controllers.finding import is_single_episode_export
-from beliefrl.controllers.fingerprints import fingerprint
+from beliefrl.controllers.fingerprints import built_with, fingerprint
 from beliefrl.core.collector import Collector
 from beliefrl.core.method import GivenMethod, RunConfig
 from beliefrl.core.policy import Branch, Branched, Policy
@@ -49,6 +49,7 @@ class Subject(NamedTuple):
     system: str
     """The name of the environment."""
     sources: Sources
+    built_with: Callable[[], dict[str, str]] = dict
 
 
 def alteration(
@@ -173,6 +174,7 @@ def of_controller(
         fingerprint=lambda: fingerprint(given),
         system=env_label(env),
         sources=env_sources(env, found, unaltered, collector),
+        built_with=lambda: built_with(given),
     )
 
 

@@ -27,14 +27,24 @@ def compiled(folder: Path) -> ctypes.CDLL:
 
 def compile_library(source: Path, library: Path, *flags: str) -> None:
     """With the compiler that CC names, and any CFLAGS."""
-    compiler = shlex.split(f"{os.environ.get('CC', 'cc')} -O2 {os.environ.get('CFLAGS', '')}")
-    command = [*compiler, "-shared", "-fPIC", *flags, "-o", str(library), str(source), "-lm"]
+    command = [*_compiler(), "-shared", "-fPIC", *flags, "-o", str(library), str(source), "-lm"]
     try:
         subprocess.run(command, check=True, capture_output=True, text=True)
     except OSError as error:
         raise UsageError(f"This needs a C compiler ({error}). Set CC.") from error
     except subprocess.CalledProcessError as error:
         raise UsageError(f"{source} does not compile: {error.stderr:.500}") from error
+
+
+def describe_compiler() -> str:
+    """The command and its version, since another may round differently."""
+    said = subprocess.run([*_compiler(), "--version"], capture_output=True, text=True).stdout
+    version = said.partition("\n")[0]
+    return f"{shlex.join(_compiler())} ({version})"
+
+
+def _compiler() -> list[str]:
+    return shlex.split(f"{os.environ.get('CC', 'cc')} -O2 {os.environ.get('CFLAGS', '')}")
 
 
 class CompiledAgent(AgentCalls):

@@ -12,7 +12,8 @@ from beliefrl.store.outcomes import Outcome
 
 def all_tables(compared: Comparison) -> dict[str, Table]:
     """The tables that have rows, by name."""
-    makers = (_aggregates, _returns, _improvement, _scales, _distilled, _certified, _search, _runs)
+    makers = [_aggregates, _returns, _improvement, _scales, _parts]
+    makers += [_distilled, _certified, _search, _runs]
     return {table.name: table for make in makers if (table := make(compared)).rows}
 
 
@@ -67,6 +68,14 @@ def _scales(compared: Comparison) -> Table:
     return Table(
         "scales", "What a score means", "Scores are linear in the trial return.", header, rows
     )
+
+
+def _parts(compared: Comparison) -> Table:
+    rows: list[list[Cell]] = [
+        [*key, runs[0].made_of] for key, runs in compared.cells.items() if runs[0].made_of
+    ]
+    caption = "Your own parts by their class, or encoder.cell, whose default depends on the family."
+    return Table("parts", "Memories and parts", caption, ["Environment", "Method", "Has"], rows)
 
 
 def _distilled(compared: Comparison) -> Table:

@@ -123,7 +123,12 @@ $estimate
 
 unsigned long controller_state_size(void) { return sizeof(controller_state); }
 
-void controller_new_task(controller_state *state)
+void(controller_new_task)(controller_state *state)
+{
+    CONTROLLER_START(state);
+}
+
+void CONTROLLER_START(controller_state *state)
 {
     state->phase = TO_ACT;
     state->steps_left = CONTROLLER_TRIAL_STEPS;

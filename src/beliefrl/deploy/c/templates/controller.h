@@ -18,7 +18,7 @@
 extern "C" {
 #endif
 
-/* Of the run's policy. A certificate of this folder has the hash of its files instead. */
+/* The hash of the run's policy. A certificate of this folder has that of its files instead. */
 #define CONTROLLER_HASH "$hash"
 #define CONTROLLER_OBSERVATIONS $observations
 $observation_names#define CONTROLLER_ACTIONS $actions
@@ -29,9 +29,11 @@ $action_names#define CONTROLLER_MEMORY $memory
 #define CONTROLLER_TRIAL_EPISODES $episodes
 #define CONTROLLER_TRIAL_STEPS $steps
 /* 0 if the agent has no alarm and no estimate: `beliefrl calibrate` gives its run both. Define it
- * as 0 to leave them out. */
+ * as 0 to leave them out, for every file that includes this one. */
 #ifndef CONTROLLER_EVIDENCE
 #define CONTROLLER_EVIDENCE $evidence
+#elif CONTROLLER_EVIDENCE != 0 && CONTROLLER_EVIDENCE != $evidence
+#error "CONTROLLER_EVIDENCE is a size. Define it as 0, or not at all."
 #endif
 
 enum {
@@ -56,6 +58,14 @@ typedef struct {
 unsigned long controller_state_size(void);
 /* Start a trial: forget everything. */
 void controller_new_task(controller_state *state);
+/* Files that disagree on CONTROLLER_EVIDENCE would overrun the state, so they fail to link. */
+#if CONTROLLER_EVIDENCE
+#define CONTROLLER_START controller_start_with_evidence
+#else
+#define CONTROLLER_START controller_start_without_evidence
+#endif
+void CONTROLLER_START(controller_state *state);
+#define controller_new_task(state) CONTROLLER_START(state)
 int controller_act(controller_state *state, const float *observation, float *action);
 /* Between act and observe, if another action was applied than act gave. */
 int controller_executed(controller_state *state, const float *action);

@@ -5,6 +5,7 @@
  */
 #include "controller.c"
 
+#include <float.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
@@ -136,6 +137,8 @@ fmi2Status fmi2SetReal(
     instance *self = c;
     for (size_t i = 0; i < count; i++) {
         if (at[i] >= ACTION) return say(self, fmi2Error, "Only an input can be set.");
+        if (at[i] == SAMPLE_TIME && !(from[i] >= 0 && from[i] <= DBL_MAX))
+            return say(self, fmi2Error, "sample_time must be finite, and not negative.");
         self->reals[at[i]] = from[i];
         self->has_new_inputs = 1;
     }
