@@ -138,19 +138,13 @@ def _returns(runs: list[Results], rooms: int = ROOMS) -> list[float]:
     return [mean(run["returns"][:rooms]) for run in runs]
 
 
-def _sight_table(results: Results, ours: list[Results], blind: list[Results]) -> str:
-    furnished = [results[f"pose{seed}"] for seed in FEW_SEEDS]
-    pairs = {"tour-v2": (ours, blind), "tour": ([results["agent"]], furnished)}
-    rows = []
-    for name, (sighted, control) in pairs.items():
-        both = _returns(sighted), _returns(control)
-        gap = lead(*both) if len(sighted) > 1 else f"{mean(both[0]) - mean(both[1]):+.1f}"
-        minutes = max(run["seconds"] for run in sighted) / 60
-        training = f"{sighted[0]['frames']:,} frames, {minutes:.0f} min"
-        share = f"{results['pose_share'][name]:.0%}"
-        rows.append([f"`{name}`", share, *(listed(x, ".1f") for x in both), gap, training])
-    header = ["Family", "Score's variance due to the pose", "Return a tour, each seed"]
-    return table([*header, "Without the image", "Lead of sight", "Training"], rows)
+def _sight_table(ours: list[Results], blind: list[Results]) -> str:
+    both = _returns(ours), _returns(blind)
+    minutes = max(run["seconds"] for run in ours) / 60
+    training = f"{ours[0]['frames']:,} frames, {minutes:.0f} min"
+    row = [*(listed(x, ".1f") for x in both), lead(*both), training]
+    header = ["Return a tour on `tour-v2`, each seed", "Without the image", "Lead of sight"]
+    return table([*header, "Training"], [row])
 
 
 def _pilot_table(results: Results, ours: list[Results], blind: list[Results]) -> str:
@@ -186,7 +180,11 @@ def render(results: Results) -> str:
     ]
     return "\n\n".join(
         [
-            _sight_table(results, ours, blind),
+            table(
+                ["Family", "Score's variance due to the pose"],
+                [[f"`{name}`", f"{share:.0%}"] for name, share in results["pose_share"].items()],
+            ),
+            _sight_table(ours, blind),
             _pilot_table(results, ours, blind),
             table(
                 [f"In `{SCENE.name}`", "As trained, each seed", "With `--adapt`", "Gain"],
@@ -198,14 +196,13 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    parts = {"pose_share": pose_share, "agent": partial(trained, "tour", 0, (), ROOMS)}
+    parts = {"pose_share": pose_share}
     parts |= {name: partial(baseline, name) for name in BASELINES}
     for seed in SEEDS:
         parts[f"seeing{seed}"] = partial(seeing, seed)
         parts[f"blind{seed}"] = partial(trained, "tour-v2", seed, BLIND, ROOMS)
     parts |= {f"adapting{seed}": partial(adapting, seed) for seed in ADAPTED_SEEDS}
     for seed in FEW_SEEDS:
-        parts[f"pose{seed}"] = partial(trained, "tour", seed, BLIND, ROOMS)
         for name, flags in TERMS.items():
             asked = ("tour", seed, (*SHORT, *flags), 24)
             parts[f"{name}{seed}"] = partial(trained, *asked)
