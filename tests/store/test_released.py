@@ -1,51 +1,34 @@
-"""What each release stored must open in every later one.
-
-Run this file at a release, with PYTHONPATH=tests, to add an archive of what it stores. Never
-change an old archive. Those in `released/added` were written later, by the same release's code.
-"""
+"""What each release stored must open in every later one. `releases.py` made the archives."""
 
 import hashlib
 import json
-import os
 import runpy
 import shutil
-import tempfile
-import zlib
-from importlib.metadata import version
-from pathlib import Path
 from zipfile import ZipFile
 
+import fmpy
 import numpy as np
 import pytest
-from helpers import TESTS, latest_checkpoint
-from safetensors.numpy import load_file
+from c_programs import self_tested
+from helpers import latest_checkpoint
+from releases import (
+    ARCHIVES,
+    SHORT_TOUR,
+    conduct,
+    controller_hash,
+    moved,
+    next_step,
+    regulated,
+    signals,
+    sums,
+)
 
 import beliefrl
-from beliefrl.deploy.agent import load_stepwise
-from beliefrl.envs.spaces import categories, vector_to_observation
-from beliefrl.logs.config import DataConfig
-from beliefrl.logs.reading import read_logs
-from beliefrl.methods.registry import built_in, find_method
+from beliefrl.methods.registry import built_in
 from beliefrl.reporting.comparing.gathering import gather
-from beliefrl.settings.tree import flatten
-from beliefrl.store.agents import policy_hash
 from beliefrl.store.files import load_arrays, save_tree
-from beliefrl.store.folder import Folder
-from beliefrl.training.setup import plan
 
-ARCHIVES = TESTS / "released"
-UNRELEASED = {"rl2-off-policy", "hindsight"} if version("beliefrl") == "0.1.0" else set()
-LOGS = ("logs.csv", "logs.parquet", "logs.npz")
-ENVS = dict.fromkeys(built_in(), "gridworld") | {"drqv2": "pixel-pendulum", "sdvt": "relay"}
-ENVS |= dict.fromkeys(("rl2", "ldm", "borel", "mql", "sac"), "semicircle")
-ENVS |= dict.fromkeys(("dqn", *built_in("distill")), "cartpole") | {"imitation": "gridworld"}
-# A student of an agent with memory carries that agent's encoder.
-TEACHERS = dict.fromkeys(built_in("distill"), "dqn") | {"imitation": "varibad"}
-SHORT = {"run.frames": 600, "run.trials_per_iteration": 4, "run.evaluations": 1}
-SHORT |= {"run.evaluation_trials": 4, "run.keep_checkpoints": 1, "run.workers": 0}
-STUDIES = {"study": "memoryless", "belief-study": "varibad"}
-SMALL = {"buffer_trials": 8, "capacity": 200, "minibatches": 2, "batch_steps": 8, "updates": 2}
-SMALL |= {"channels": 2, "trunk": 4, "width": 4, "hidden_size": 8}
+pytestmark = pytest.mark.slow
 
 
 def parts(archive):
@@ -65,7 +48,7 @@ def stored(kind):
     return [
         pytest.param(archive, name, id=f"{archive.stem}-{name}")
         for archive in sorted(ARCHIVES.glob("*.zip"))
-        for name in expectations(archive)[kind]
+        for name in expectations(archive).get(kind, ())
     ]
 
 
@@ -74,51 +57,6 @@ def release(archive, tmp_path):
     for part in parts(archive):
         shutil.unpack_archive(part, tmp_path)
     return tmp_path
-
-
-def conduct(agent, run):
-    """Its actions, and its belief if it has one, on a made-up trial."""
-    spec, rng, said = Folder(run).read_record().spec, np.random.default_rng(0), []
-    counts = np.array(categories(spec.observation_space))
-
-    def observation():
-        drawn = rng.random(len(counts))
-        vector = np.where(
-            counts, np.floor(drawn * counts), drawn * (255 if len(counts) > 99 else 1)
-        )
-        return vector_to_observation(spec.observation_space, vector)
-
-    agent.new_task(np.ones(spec.task_size) if run.name == "oracle" else None)
-    for step in range(12):
-        said += np.ravel(agent.act(observation())).tolist()
-        agent.observe(observation(), rng.normal(), step == 5)
-    return said + np.ravel(getattr(agent, "belief", None) or []).tolist()
-
-
-def sums(logs):
-    """Of every column, weighted by the row so that the order counts."""
-    read = read_logs(logs, DataConfig())
-    columns = (*read.steps, read.borders, read.episode_task, read.parameters)
-    return [float(np.sum(np.arange(1, len(x) + 1) @ np.float64(x))) for x in columns]
-
-
-def controller_hash(run):
-    return policy_hash(load_stepwise(run, None, None).policy)
-
-
-def next_step(release, name):
-    """Trains one more iteration. Returns each tensor's change: its length and four projections."""
-    run = beliefrl.Run(release / name)
-    before = load_file(latest_checkpoint(run))
-    beliefrl.resume(run, frames=run.frames + 1, progress=False, **moved(release, name))
-    changes = {}
-    for tensor, after in load_file(latest_checkpoint(run)).items():
-        change = np.ravel(np.float64(after) - before[tensor])
-        directions = np.random.default_rng(zlib.crc32(tensor.encode())).normal(
-            size=(4, change.size)
-        )
-        changes[tensor] = [float(np.linalg.norm(change)), *(directions @ change).tolist()]
-    return changes
 
 
 def assert_same_step(found, expected):
@@ -132,7 +70,7 @@ def assert_same_step(found, expected):
 def test_the_newest_release_kept_a_run_of_every_method():
     newest = max(ARCHIVES.glob("*.zip"), key=lambda x: [*map(int, x.stem.split("."))])
     for kind in ("runs", "hashes", "steps"):
-        assert expectations(newest)[kind].keys() >= {*built_in(), *built_in("distill")} - UNRELEASED
+        assert expectations(newest)[kind].keys() >= {*built_in(), *built_in("distill")}
 
 
 @pytest.mark.parametrize(("archive", "name"), stored("runs"))
@@ -146,7 +84,6 @@ def test_a_released_run_acts_as_it_did_and_its_training_state_opens(release, arc
         assert beliefrl.resume(run, progress=False, **moved(release, name)).frames == frames > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("archive", "name"), stored("runs"))
 def test_a_released_run_is_evaluated_reported_and_trained_further(release, archive, name):
     run = beliefrl.Run(release / name)
@@ -176,7 +113,6 @@ def test_released_logs_hold_the_same_steps(release, archive, name):
     assert sums(release / name) == pytest.approx(expectations(archive)["logs"][name], rel=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("*.zip")), ids=lambda x: x.stem)
 @pytest.mark.parametrize("name", ["varibad", "mql"])
 def test_a_released_run_is_given_an_estimate_and_acts_as_before(release, archive, name):
@@ -204,6 +140,59 @@ def test_a_released_certificate_is_still_that_of_its_controller(release, archive
     assert controller in beliefrl.report(release / name).read_text(encoding="utf-8")
     exported = beliefrl.export(release / name, out=release / "fresh") / "agent.json"
     assert json.loads(exported.read_text())["controller"] == controller
+
+
+@pytest.mark.parametrize(("archive", "name"), stored("plants"))
+def test_a_released_plant_run_regulates_and_trains_on_as_it_did(release, archive, name):
+    run, expected = release / name, expectations(archive)["plants"][name]
+    np.testing.assert_allclose(regulated(beliefrl.load(run)), expected["said"], 1e-3, 1e-4)
+    page = beliefrl.report(run).read_text(encoding="utf-8")
+    assert expected["certified"] in page and "Is it better?" in page
+    assert_same_step(next_step(release, name), expected["step"])
+
+
+@pytest.mark.parametrize(("archive", "name"), stored("plants"))
+def test_each_kind_of_released_export_regulates_as_its_run_did(release, archive, name):
+    said = expectations(archive)["plants"][name]["said"]
+    onnx, c, fmu = (release / f"{name}-{kind}" for kind in ("onnx", "c", "fmu"))
+    fresh = beliefrl.export(release / name, out=release / "fresh")
+    for runner in (shutil.copy(onnx / "agent.py", release), fresh / "agent.py"):
+        agent = runpy.run_path(shutil.copy(runner, onnx))["Agent"]()
+        np.testing.assert_allclose(regulated(agent), said, 5e-3, 1e-3)
+    assert "passed" in self_tested(c)
+    family = {"env": "gym:Pendulum-v1", "trials": 4}
+    family["config"] = {"env.continuing": True, "env.max_episode_steps": 20}
+    returns = [beliefrl.evaluate(x, **family).trial_return for x in (fresh, onnx, c, fmu)]
+    assert returns == pytest.approx(returns[:1] * 4, rel=1e-3)
+    start = {f"observation[{at}]": x for at, x in enumerate(signals()[0].tolist())}
+    played = fmpy.simulate_fmu(fmu / "controller.fmu", stop_time=1, start_values=start)
+    assert played["action"][0] == pytest.approx(said[0], abs=1e-4)
+
+
+@pytest.mark.parametrize(("archive", "name"), stored("historians"))
+def test_a_released_run_from_a_historian_keeps_its_estimate_and_trains_on(release, archive, name):
+    run = beliefrl.Run(release / name)
+    assert [*run.estimated_return.lead] == expectations(archive)["historians"][name]
+    assert "What it would have done" in beliefrl.report(run).read_text(encoding="utf-8")
+    more = {"frames": run.frames + 1, "data": release / "historian.csv", "progress": False}
+    assert beliefrl.resume(run, **more).frames >= more["frames"]
+
+
+@pytest.mark.parametrize("archive", [x for x in ARCHIVES.glob("*.zip") if x.stem != "0.1.0"])
+def test_scores_and_poses_are_still_written_with_all_that_they_had(release, archive):
+    """Only users' own programs read these."""
+    beliefrl.evaluate(release / "sdvt", trials=4, out=release / "scores-now")
+    asked = {"planner": "random", "tours": 1, "video": "none", "config": SHORT_TOUR}
+    beliefrl.tour(out=release / "tour-now", **asked)
+
+    def layout(suffix):
+        scores, tour = release / f"scores{suffix}", release / f"tour{suffix}"
+        found = {(k, x.dtype.kind, x.shape) for k, x in np.load(scores / "trials.npz").items()}
+        found |= {*(scores / "classes.csv").read_text().splitlines()[0].split(",")}
+        json.loads((tour / "poses.json").read_text(), object_hook=found.update)
+        return found
+
+    assert layout("-now") >= layout("") > {"position", "format_version", "success"}
 
 
 @pytest.mark.parametrize(("archive", "name"), stored("studies"))
@@ -240,80 +229,3 @@ def test_a_study_goes_on_after_settings_are_added(release, archive):
 
 def without(table, names):
     return {key: value for key, value in table.items() if key not in names}
-
-
-def moved(release, name):
-    if name in built_in("distill"):
-        return {"teacher": release / TEACHERS[name]}
-    return {"data": release / LOGS[1]} if name == "borel" else {}
-
-
-def tiny(definition, env):
-    spec = plan("memoryless", env, "default", 0, {"run.workers": 0}).record.spec
-    settings = {}
-    for name, value in flatten(definition.defaults(spec)).items():
-        if name.endswith("layers"):
-            settings[name] = [8]
-        elif value and (last := name.rpartition(".")[2]) in SMALL:
-            settings[name] = SMALL[last]
-    if env not in ("relay", "bandit"):
-        settings["env.max_episode_steps"] = 10
-    return settings | SHORT | ({"env.size": 24} if env == "pixel-pendulum" else {})
-
-
-def store_one_of_everything():
-    """In the working directory. Returns what later versions must find."""
-    quiet = {"progress": False}
-    few = {"run.trials_per_iteration": 4, "env.max_episode_steps": 10}
-    beliefrl.collect("semicircle", out=LOGS[1], tasks=4, frames=1600, config=few, **quiet)
-    for name in LOGS[::2]:
-        beliefrl.data_convert(LOGS[1], out=name)
-    for name, env in ENVS.items():
-        config = tiny(built_in("distill").get(name) or find_method(name), env)
-        if name in built_in("distill"):
-            given = {"teacher": TEACHERS[name], "objective": name}
-            beliefrl.distill(env, out=name, config=config, **given, **quiet)
-        else:
-            given = {"borel": {"data": LOGS[1]}, "bimrl": {"preset": "full"}}.get(name, {})
-            beliefrl.train(name, env, out=name, config=config, **given, **quiet)
-    path = np.linspace([0, 0], [1, 0], 11)
-    walk = {"observations": path, "actions": 10 * np.diff(path, axis=0), "rewards": np.zeros(10)}
-    beliefrl.adapt("mql", [walk], out="adapted")
-    certificate = beliefrl.certify("imitation", episodes=200, **quiet)
-    exported = runpy.run_path(str(beliefrl.export("rl2", out="export") / "agent.py"))["Agent"]()
-    return {
-        "runs": {x: conduct(beliefrl.load(x), Path(x)) for x in (*ENVS, "adapted")},
-        "logs": {name: sums(name) for name in LOGS},
-        "exports": {"export": conduct(exported, Path("rl2"))},
-        "certificates": {"imitation": certificate.controller},
-        "studies": {name: store_study(name, method) for name, method in STUDIES.items()},
-        **pins(),
-    }
-
-
-def store_study(name, method):
-    settings = "".join(f"{k} = {v}\n" for k, v in tiny(find_method(method), "bandit").items())
-    lists = f'methods = ["{method}"]\nenvs = ["bandit"]\nseeds = [0, 1]\n'
-    Path(f"{name}.toml").write_text(f"{lists}[settings]\n{settings}")
-    study = beliefrl.study(f"{name}.toml", out=name, progress=False)
-    for page in Path(name).glob("report*"):
-        shutil.rmtree(page) if page.is_dir() else page.unlink()
-    return study.results
-
-
-def pins():
-    """Both depend on the order of leaves, which no stored name or shape reveals."""
-    steps = {}
-    for name in ENVS:
-        with tempfile.TemporaryDirectory() as copy:
-            steps[name] = next_step(Path(shutil.copytree(".", copy, dirs_exist_ok=True)), name)
-    return {"hashes": {x: controller_hash(x) for x in (*ENVS, "adapted")}, "steps": steps}
-
-
-if __name__ == "__main__":
-    archive = ARCHIVES.resolve() / f"{beliefrl.__version__}.zip"
-    assert not archive.exists(), "Raise the version first."
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        Path("expected.json").write_text(json.dumps(store_one_of_everything()))
-        shutil.make_archive(str(archive).removesuffix(".zip"), "zip")
