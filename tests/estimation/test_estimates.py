@@ -17,6 +17,8 @@ from scipy import stats
 import beliefrl
 from beliefrl.envs.parameters import find_parameters, plain, with_value, within_limit
 from beliefrl.estimation.alarm import Alarm, fit_alarm, with_threshold
+from beliefrl.reporting import curves
+from beliefrl.reporting.source import RunData
 from beliefrl.store.estimates import remembered
 from beliefrl.store.folder import Folder
 
@@ -222,6 +224,18 @@ def test_parameters_are_found_and_changed_by_the_users_names():
         changed = with_value(units[0], found[name].path, value)
         assert found[name].of(plain(changed)) == value != found[name].of(plain(units[0]))
         assert type(changed) is Unit and type(changed.pair) is Pair
+
+
+def test_the_learning_curve_has_a_line_at_the_baseline_s_return(run):
+    (fixed,) = beliefrl.evaluate(run, baseline="gauges:fixed", trials=2000).baselines
+    figure = curves.returns([RunData.read(run, None)]).figure
+    legend = figure.legends[0]
+    (label,) = (x.get_text() for x in legend.get_texts() if x.get_text().startswith(fixed.name))
+    level = float(label.split()[-1])
+    assert level == pytest.approx(fixed.trial_return, rel=0.1)
+    assert any(
+        list(x.get_ydata()) == pytest.approx([level] * 2, 1e-3) for x in figure.axes[0].lines
+    )
 
 
 def test_an_edited_assessment_or_calibration_is_refused(run, tmp_path):

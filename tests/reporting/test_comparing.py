@@ -14,6 +14,7 @@ from scipy import stats
 import beliefrl
 from beliefrl.reporting.comparing import statistics
 from beliefrl.reporting.comparing.scores import Comparison
+from beliefrl.reporting.comparing.tables import all_tables
 from beliefrl.store.folder import Folder
 from beliefrl.store.outcomes import Outcome, Results
 
@@ -144,6 +145,22 @@ def test_names_stay_text_in_every_format(tmp_path):
     for name in ("aggregates", "profiles", "improvement", "curves"):
         assert (folder / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("cell", "parts", "named"),
+    [("gru", {}, "gru"), ("linear", {"a": "Term"}, "linear, Term"), ("gru", {"a": "Own"}, "Own")],
+)
+def test_a_comparison_names_each_method_s_memory_and_parts(tiny_run, cell, parts, named):
+    folder = Folder(tiny_run)
+    record = folder.read_record()
+    record = dataclasses.replace(
+        record, settings=record.settings | {"encoder.cell": cell}, parts=parts
+    )
+    known = {"env": "e", "method": "a", "protocol": outcome().protocol}
+    found = Outcome.of(folder, record, outcome().evaluation, **known)
+    rows = all_tables(Comparison(Results(outcomes=[found])))["parts"].rows
+    assert [row[2] for row in rows] == [named]
 
 
 def test_many_single_runs_are_compared_by_the_settings_that_differ(tmp_path, tiny_run, capsys):
