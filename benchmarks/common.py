@@ -177,7 +177,7 @@ def main(
             measured = parts[part](Path(scratch))
         print(part, json.dumps(measured, default=float), flush=True)
         results = json.loads(file.read_text()) if file.exists() else {}
-        results |= {part: measured, "machine": _machine()}
+        results |= {part: measured, "machines": results.get("machines", {}) | {part: _machine()}}
         rounded = json.loads(
             json.dumps(results, default=float), parse_float=lambda text: float(f"{float(text):.6g}")
         )
@@ -190,15 +190,19 @@ def main(
     opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->"
     (page,) = (page for page in (ROOT / "docs").rglob("*.md") if opening in page.read_text())
     before, rest = page.read_text().split(opening)
-    block = f"{render(results)}\n\nMeasured on {results['machine']}.\n"
+    block = f"{render(results)}\n\n{_footer(results['machines'].values())}\n"
     page.write_text(before + opening + block + closing + rest.split(closing)[1])
     print(block)
 
 
-def _machine() -> str:
+def _machine() -> list[object]:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return (
-        f"{len(CORES)} core{'s' * (len(CORES) > 1)} "
-        f"({model[1] if model else platform.machine()}), no GPU, "
-        f"Python {platform.python_version()}, JAX {version('jax')}"
+    software = f"Python {platform.python_version()}, JAX {version('jax')}"
+    return [len(CORES), model[1] if model else platform.machine(), software]
+
+
+def _footer(machines: Iterable[Sequence[object]]) -> str:
+    cores, models, software = (
+        " or ".join(sorted(set(map(str, column)))) for column in zip(*machines, strict=True)
     )
+    return f"Measured on {cores} core{'s' * (cores != '1')} ({models}), no GPU, {software}."
