@@ -273,7 +273,7 @@ def test_a_stable_baselines_file_teaches_with_a_warning(tmp_path, capsys):
         ({"labels": {"far": "obs[1] > 0"}}, "there are 1 entries"),
         ({"objective": "gan"}, "Unknown objective"),
         ({"evaluation_env": "cartpole"}, "must be the same"),
-        ({"env": "gym:CliffWalking-v1"}, "no time limit"),
+        ({"env": "gym:Blackjack-v1"}, "no time limit"),
     ],
 )
 def test_a_distillation_that_cannot_work_leaves_nothing(changes, cause, tiny_run, tmp_path):

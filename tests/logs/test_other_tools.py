@@ -104,6 +104,8 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_writer_gives_the_same_logs(tmp_path, clean, name):
+    if name == "view.parquet":
+        pytest.importorskip("pyarrow", "21", reason="An older one cannot write it.")
     WRITERS[name](tmp_path / name)
     assert read(tmp_path / name).fingerprint() == clean.fingerprint()
 
