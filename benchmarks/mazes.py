@@ -1,4 +1,4 @@
-"""BIMRL on MiniGrid: success on new layouts, what each part adds, and the full model's speed."""
+"""BIMRL on MiniGrid: success on new layouts, and what its parts add."""
 
 import json
 from functools import partial
@@ -20,7 +20,7 @@ from benchmarks.common import (
     with_margin,
 )
 
-SEEDS, TRIALS, ABLATION_FRAMES = range(3), 128, 300_000
+SEEDS, TRIALS, FRAMES = range(3), 128, 300_000
 N2, N4, N6, KEY, MEMORY = (
     "MultiRoom-N2-S4-v0",
     "MultiRoom-N4-S5-v1",
@@ -28,14 +28,9 @@ N2, N4, N6, KEY, MEMORY = (
     "KeyCorridorS3R1-v0",
     "MemoryS7-v0",
 )
-FULL = ("--preset", "full")
-ABLATIONS = {
-    "Every part (`--preset full`)": FULL,
-    "No bonus": (*FULL, "--bonus.kind", "none"),
-    "No memory": (*FULL, "--recall.episodic", "false", "--recall.hebbian", "none"),
-    "No multi-step heads": (*FULL, "--lookahead.steps", 0),
-    "GRUs for the modular cells": (*FULL, "--core.cell", "gru"),
-    "The bonus alone (the default)": (),
+VARIANTS = {
+    "The default: BeBold's bonus alone": (),
+    "Every part (`--preset full`)": ("--preset", "full"),
     "The default with curiosity": ("--bonus.kind", "curiosity"),
     "The default with attention vision": ("--policy.vision", "attention"),
 }
@@ -85,14 +80,14 @@ def sparse(name: str, frames: int, scratch: Path) -> Results:
     return dict(zip(methods, seeds(scratch, *jobs), strict=True))
 
 
-def ablations(names: list[str], scratch: Path) -> Results:
-    jobs = [("bimrl", N4, "--frames", ABLATION_FRAMES, *ABLATIONS[name]) for name in names]
-    return dict(zip(names, seeds(scratch, *jobs), strict=True))
+def variants(scratch: Path) -> Results:
+    jobs = [("bimrl", N4, "--frames", FRAMES, *flags) for flags in VARIANTS.values()]
+    return dict(zip(VARIANTS, seeds(scratch, *jobs), strict=True))
 
 
 def paper(scratch: Path) -> Results:
     """On one core, beside the same with the published bonus swapped for ours."""
-    flags = ("--preset", "paper+reduced", "--frames", ABLATION_FRAMES)
+    flags = ("--preset", "paper+reduced", "--frames", FRAMES)
     ours = ("--bonus.kind", "bebold", "--bonus.raw-units", "false", "--bonus.weight", 1)
     jobs = {"published": flags, "bebold": (*flags, *ours)}
     done = side_by_side(lambda x, cores: run(scratch / x, cores, "bimrl", N4, *jobs[x]), jobs)
@@ -126,27 +121,23 @@ def _figures(results: Results) -> str:
     return table(["On new layouts", "Success, each seed", "Frames", "Slowest"], rows)
 
 
-def _ablations(results: Results) -> str:
-    runs = {name: x for i in range(4) for name, x in results[f"ablations{i}"].items()}
-    returns = {name: [x["training_return"] for x in runs[name]] for name in ABLATIONS}
-    full, rows = next(iter(ABLATIONS)), []
+def _variants(runs: Results) -> str:
+    returns = {name: [x["training_return"] for x in runs[name]] for name in VARIANTS}
+    default, rows = next(iter(VARIANTS)), []
     for name, values in returns.items():
-        change = lead(values, returns[full], "+.2f")
+        change = lead(values, returns[default], "+.2f")
         minutes = max(x["seconds"] for x in runs[name]) / 60
         scores = (listed(_success(runs[name]), ".2f"), with_margin(values, ".2f"))
-        rows.append([name, *scores, change * (name != full), f"{minutes:.1f} min"])
+        rows.append([name, *scores, change * (name != default), f"{minutes:.1f} min"])
     header = ["Success, each seed", "Mean return in training", "Change (95% interval)", "Slowest"]
-    return table([f"{N4}, {ABLATION_FRAMES:,} frames", *header], rows)
+    return table([f"{N4}, {FRAMES:,} frames", *header], rows)
 
 
 def render(results: Results) -> str:
-    return f"{_figures(results)}\n\n{_ablations(results)}"
+    return f"{_figures(results)}\n\n{_variants(results['variants'])}"
 
 
 if __name__ == "__main__":
     parts = {"easy": easy, "rooms": partial(sparse, N4, 400_000)}
     parts |= {"keys": partial(sparse, KEY, 250_000), "six_rooms": six_rooms, "paper": paper}
-    parts |= {
-        f"ablations{i}": partial(ablations, [*ABLATIONS][2 * i : 2 * i + 2]) for i in range(4)
-    }
-    main("mazes", parts, render)
+    main("mazes", parts | {"variants": variants}, render)
