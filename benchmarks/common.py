@@ -24,6 +24,7 @@ from scipy import stats
 ROOT = Path(__file__).parents[1]
 CORES = sorted(os.sched_getaffinity(0))[:2]
 BELIEFRL = (sys.executable, "-m", "beliefrl")
+RESULTS = ROOT / "benchmarks" / "results"
 STUDIES = ROOT / "benchmarks" / "study_files"
 NO_SIMULATOR = object()
 Results = dict[str, Any]
@@ -161,6 +162,12 @@ def listed(values: Iterable[float], form: str) -> str:
     return ", ".join(format(value, form) for value in values)
 
 
+def stored(name: str) -> Results:
+    """What that benchmark has measured so far."""
+    file = RESULTS / f"{name}.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
 def main(
     name: str,
     parts: Mapping[str, Callable[[Path], Any]],
@@ -170,21 +177,18 @@ def main(
     """Measure the parts asked for, keep their results, and rewrite the marked block in the docs."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--only", nargs="*", choices=list(parts), default=list(parts))
-    file = ROOT / "benchmarks" / "results" / f"{name}.json"
-    results = {}
     for part in parser.parse_args().only:
         with tempfile.TemporaryDirectory() as scratch:
             measured = parts[part](Path(scratch))
         print(part, json.dumps(measured, default=float), flush=True)
-        results = json.loads(file.read_text()) if file.exists() else {}
+        results = stored(name)
         results |= {part: measured, "machines": results.get("machines", {}) | {part: _machine()}}
         rounded = json.loads(
             json.dumps(results, default=float), parse_float=lambda text: float(f"{float(text):.6g}")
         )
-        file.parent.mkdir(exist_ok=True)
         entries = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items())
-        file.write_text("{\n" + ",\n".join(entries) + "\n}\n")
-    results = json.loads(file.read_text())
+        (RESULTS / f"{name}.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
+    results = stored(name)
     if missing := set(needed or parts) - results.keys():
         sys.exit(f"The table is written once these are measured too: {', '.join(missing)}")
     opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->"

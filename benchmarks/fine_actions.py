@@ -1,11 +1,10 @@
 """How much of its lead on a PI the motor's agent keeps when it is distilled."""
 
-import json
 from pathlib import Path
 from statistics import mean
 
 import beliefrl
-from benchmarks.common import ROOT, Results, lead, listed, main, table
+from benchmarks.common import Results, lead, listed, main, stored, table
 from benchmarks.families.loops import Motor
 from benchmarks.tuned_pi import PI
 
@@ -15,7 +14,7 @@ STUDENTS = {"Quantised (the default)": {}, "7 learned bits": {"latent.bits": 7}}
 
 def measure(scratch: Path) -> Results:
     family = beliefrl.TaskFamily(Motor, Motor.draw, episodes_per_trial=1, max_episode_steps=100)
-    plants = json.loads((ROOT / "benchmarks" / "results" / "plants.json").read_text())
+    plants = stored("plants")
 
     def earned(controller: object, **options: str) -> float:
         return beliefrl.evaluate(controller, env=family, trials=TRIALS, **options).trial_return

@@ -1,6 +1,5 @@
 """Learning from a historian's table of one fixed PI, with no simulator and no settings."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import pandas as pd
 
 import beliefrl
 from benchmarks import plants, tuned_pi
-from benchmarks.common import BELIEFRL, ROOT, Results, execute, main, side_by_side, table
+from benchmarks.common import BELIEFRL, Results, execute, main, side_by_side, stored, table
 from benchmarks.families.loops import Loop, Motor
 
 PLANTS = (*plants.PLANTS, "exchanger")
@@ -45,9 +44,8 @@ class Dithered(tuned_pi.PI):
 
 def peers() -> Results:
     """The tuned PIs and the online agents."""
-    files = [ROOT / "benchmarks" / "results" / f"{x}.json" for x in ("historians", "plants")]
-    own, others = (json.loads(x.read_text()) if x.exists() else {} for x in files)
-    return others | {
+    own = stored("historians")
+    return stored("plants") | {
         "exchanger_pi": own.get("exchanger_pi"),
         "exchanger": own.get("exchanger_online"),
     }

@@ -1,7 +1,6 @@
 """MQL on cheetah-vel, and its adaptation to tasks outside the training range."""
 
 import dataclasses
-import json
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -14,9 +13,9 @@ from beliefrl.envs.host.vary import Varied
 from beliefrl.store.metrics import read_columns
 from benchmarks.common import (
     CORES,
-    ROOT,
     Results,
     main,
+    stored,
     table,
     train_and_evaluate,
     with_margin,
@@ -79,7 +78,7 @@ def render(results: Results) -> str:
         return [results[name] for seed in SEEDS if (name := f"{part}{seed}") in results]
 
     runs = measured("cheetah")
-    theirs = json.loads((ROOT / "benchmarks" / "results" / "untuned.json").read_text())["cheetah"]
+    theirs = stored("untuned")["cheetah"]
     (_, ours), (level, varibad) = _returns(runs), _returns(theirs)
     minutes = max(run["seconds"] for run in runs) / 60
     figures = [

@@ -22,6 +22,7 @@ from benchmarks.common import (
     execute,
     main,
     side_by_side,
+    stored,
     table,
 )
 
@@ -83,7 +84,7 @@ def _try(
         return _to_goal(command, name, cores=cores, limit=limit, cache=Path(folder))
 
 
-def search(peer: str, name: str) -> list[Results]:
+def search(peer: str, name: str, scratch: Path) -> list[Results]:
     """Each round changes three settings of the best so far, and plays a seed on each core."""
     rng, choices, tried = random.Random(0), CHOICES[peer], []
     settings = {key: values[0] for key, values in choices.items()}
@@ -109,7 +110,7 @@ def _seconds(runs: list[Results]) -> float:
 
 def race(peer: str, name: str, scratch: Path) -> Results:
     """The sides take turns. A compiled family is played again with the cache that was left."""
-    tried, runs = search(peer, name), {}
+    tried, runs = stored("races")[f"search_{peer}_{name}"], {}
     env = name if name == "gridworld" else f"benchmarks.families:{name}"
     for seed in SEEDS:
         for cache in ("cold", "warm")[: 1 + (env == name)]:
@@ -122,7 +123,7 @@ def race(peer: str, name: str, scratch: Path) -> Results:
                 folder = scratch / f"{side}{seed}"
                 done = _to_goal(command, name, cores=CORES, limit=LIMIT, cache=folder)
                 runs.setdefault(cache, {}).setdefault(side, []).append(done)
-    return {"search": tried, "runs": runs}
+    return runs
 
 
 def render(results: Results) -> str:
@@ -133,7 +134,7 @@ def render(results: Results) -> str:
 
     rows = []
     for peer, name in ENTRIES:
-        for cache, sides in results[f"{peer}_{name}"]["runs"].items():
+        for cache, sides in results[f"{peer}_{name}"].items():
             ratio = _seconds(sides["theirs"]) / _seconds(sides["ours"])
             rows.append(
                 [
@@ -148,4 +149,6 @@ def render(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    main("races", {f"{peer}_{name}": partial(race, peer, name) for peer, name in ENTRIES}, render)
+    parts = {f"search_{peer}_{name}": partial(search, peer, name) for peer, name in ENTRIES}
+    parts |= {f"{peer}_{name}": partial(race, peer, name) for peer, name in ENTRIES}
+    main("races", parts, render)
