@@ -1,4 +1,4 @@
-"""Tables as plain text."""
+"""Tables and numbers as plain text."""
 
 from collections.abc import Sequence
 
@@ -12,3 +12,8 @@ def aligned(rows: Sequence[Sequence[str]], to_left: Sequence[bool] | None = None
         for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)
+
+
+def with_margin(value: float, low: float) -> str:
+    """A signed mean, and how far its interval reaches below it, to two digits."""
+    return f"{value:+.4g} ± {float(f'{value - low:.2g}'):g}"

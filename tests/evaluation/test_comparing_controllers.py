@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import gauges
 import numpy as np
@@ -42,6 +43,11 @@ def test_a_comparison_is_paired_and_its_interval_is_students(tmp_path):
     for worst in found.worst_tasks:
         again = sum(reward for _, reward in play(Averaging(), Gauge(worst.task), worst.seed))
         assert again == pytest.approx(worst.trial_return, rel=1e-4)
+
+
+def test_a_nameless_baseline_and_wide_margins_print_plainly():
+    text = str(beliefrl.evaluate(Averaging, env=family, baseline=lambda _: [150.0], trials=64))
+    assert "Lead on baseline" in text and re.search(r"± \d\d0\b", text) and "e+" not in text
 
 
 def test_the_command_sweeps_past_the_range_and_gives_labels_by_task(capsys, tmp_path):

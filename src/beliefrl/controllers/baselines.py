@@ -84,7 +84,7 @@ def without_adaptation(policy: Policy) -> list[Player]:
 
 def _name(given: Any) -> str:
     if not isinstance(given, str | os.PathLike):
-        return getattr(given, "__name__", type(given).__name__)
+        return getattr(given, "__name__", type(given).__name__).replace("<lambda>", "baseline")
     path = Path(given).expanduser()
     return path.resolve().name if path.exists() else os.fspath(given).rpartition(":")[2]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from beliefrl.text import aligned
+from beliefrl.text import aligned, with_margin
 
 Interval = tuple[float, float]
 _MOST_PRINTED, _WIDEST_TASK = 4, 90
@@ -103,10 +103,7 @@ def slice_table(along: Along, baselines: list[str]) -> list[list[str]]:
     labels = list(along.slices[0].labels)
     rows = [[along.name, "Trials", "Return", *(f"Lead on {x}" for x in baselines), *labels]]
     for each in along.slices:
-        leads = [
-            f"{x.difference:+.4g} ± {x.difference - x.difference_interval[0]:.2g}"
-            for x in each.baselines
-        ]
+        leads = [with_margin(x.difference, x.difference_interval[0]) for x in each.baselines]
         rates = [f"{each.labels[name].share:.1%}" for name in labels]
         leads = leads or [""] * len(baselines)
         rows.append([each.title, str(each.trials), f"{each.trial_return:.5g}", *leads, *rates])

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 
 from beliefrl.evaluation.findings import Comparison
 from beliefrl.evaluation.from_logs import LoggedEstimate
+from beliefrl.text import with_margin
 
 
 class Display:
@@ -75,8 +76,8 @@ class Display:
                 *estimate.lead
             )
         for each in baselines:
-            margin = each.difference - each.difference_interval[0]
-            result += f", {each.difference:+.3g} ± {margin:.2g} against {each.name}"
+            lead = with_margin(each.difference, each.difference_interval[0])
+            result += f", {lead} against {each.name}"
         self.describe(escape(result))
         seconds = self._bar.tasks[0].time_remaining if frames < self._total else None
         left = "" if seconds is None else f" ({timedelta(seconds=round(seconds))} left)"
