@@ -1,5 +1,6 @@
 """What a run's pace follows: the steps that trials take, the overlap, and the plateau."""
 
+import gc
 import json
 import shutil
 from contextlib import closing
@@ -13,6 +14,7 @@ from helpers import Doors, assert_same_run, latest_checkpoint, request, same
 from safetensors.numpy import load_file
 
 import beliefrl
+from beliefrl.agents.on_policy import OnPolicyState
 from beliefrl.collection import compiled
 from beliefrl.collection.padding import Padding, multiple
 from beliefrl.core.trials import with_length
@@ -176,6 +178,17 @@ def test_overlap_and_the_plateau_resume_exactly_with_any_workers(flat, tmp_path,
         assert not run.finished
         beliefrl.resume(run, progress=False)
     assert_same_run(whole, run)
+
+
+def test_a_run_leaves_none_of_its_states_in_memory(flat, tmp_path):
+    def states():
+        gc.collect()
+        found = (x for x in gc.get_objects() if isinstance(x, OnPolicyState))
+        return sum(not isinstance(jax.tree.leaves(x)[0], jax.core.Tracer) for x in found)
+
+    before = states()
+    flat[1](tmp_path / "run", progress=False)
+    assert states() == before
 
 
 def test_a_failure_beside_an_update_is_named_and_that_update_is_kept(flat, tmp_path, monkeypatch):

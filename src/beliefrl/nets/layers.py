@@ -1,6 +1,5 @@
 """Dense layers that accept any leading axes."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -27,8 +26,9 @@ class Module(eqx.Module):
 
     def replace(self, **fields: Any) -> Self:
         assert fields.keys() <= {x.name for x in dataclasses.fields(self)}, fields.keys()
-        changed = copy.copy(self)
-        vars(changed).update(fields)
+        # Not copy.copy: Equinox would hold that copy for ever, as one that is still initialising.
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self) | fields)
         return changed
 
 
