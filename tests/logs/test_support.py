@@ -48,6 +48,18 @@ def test_no_kind_of_controller_passes_for_a_dither(controller):
     assert ("different controllers" in " ".join(advice.reasons)) == ("gains" in controller)
 
 
+@pytest.mark.parametrize("change", ["learning", "drift", "less dither"])
+def test_a_controller_that_learned_is_not_taken_for_a_fixed_one_with_a_dither(change):
+    """The 40 units' logs stand for 4 tasks of 10 episodes."""
+    stage = np.arange(40) % 10 / 9
+    logs = loop_logs(0.05 if change == "drift" else 0.1 - 0.08 * stage, units=40, steps=100)
+    trend = np.repeat(stage, 100) * (change != "less dither")
+    reward = np.float32(trend + np.random.default_rng(0).normal(size=4000))
+    tasks = {"episode_task": np.arange(40) // 10, "tasks": list("abcd"), "held_out": stage[:4] < 0}
+    logs = dataclasses.replace(logs, steps=logs.steps._replace(reward=reward), facts={}, **tasks)
+    assert judged(logs, advise).one_controller == (change != "learning")
+
+
 def test_the_noise_of_an_action_s_sensor_is_no_dither():
     logs = loop_logs(0)
     logs.steps.action[:, 0] += np.random.default_rng(2).normal(0, 0.1, len(logs.steps.action))

@@ -54,11 +54,8 @@ def advise(logs: Logs, spec: Spec, shared: float | None = None) -> Advice:
     improves, reasons, settings = _for_hindsight(support, logs, spec)
     is_shared = support.alike and not (support.told_task or support.rewards_differ)
     is_dithered = not any(spec.action_categories) and max(support.variation) < 2 * _MOST_DITHER
-    if (
-        continuing
-        or (narrow and not (support.told_task and own_goals))
-        or (is_shared and is_dithered)
-    ):
+    seems_fixed = (narrow and not (support.told_task and own_goals)) or (is_shared and is_dithered)
+    if continuing or (seems_fixed and not support.learned):
         return Advice(True, improves, reasons, settings, {"td.conservative": 1.0})
     reasons = [f"{_variation(support, spec)}, which is enough to compare them."]
     for_borel: dict[str, Any] = {}

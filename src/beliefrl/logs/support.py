@@ -32,6 +32,8 @@ class Support:
     """Whether one controller explains all tasks about as well as one for each."""
     told_task: bool = False
     """Whether an episode's first action depends on the task, beyond what the observation shows."""
+    learned: bool = False
+    """Whether a task's late episodes pay clearly more than its early ones, with less surprise."""
     felt: bool = True
     """Whether the plant answers to that part. It does not to the noise of a valve's sensor."""
     held_actions: bool = False
@@ -72,6 +74,10 @@ class _Sample(NamedTuple):
         ] * actions
         return np.hstack([x.reshape(len(x), -1) for x in parts])
 
+    def before_action(self, lags: int) -> Matrix:
+        earlier = self.actions[:, 1 : lags + 1].reshape(len(self.rows), -1)
+        return np.hstack([self.past(lags, actions=False), earlier])
+
 
 @threadpool_limits.wrap(1)
 def measure(logs: Logs, spec: Spec) -> Support | None:
@@ -92,7 +98,10 @@ def measure(logs: Logs, spec: Spec) -> Support | None:
     support = _about_controller(logs, spec, sample, min(most, _LAGS[0]))
     if most and not any((*spec.action_categories, *spec.observation_categories)):
         support = _about_signals(support, sample, most)
-    if logs.continuing or spec.continuing or len(tasks) < 2:
+    if logs.continuing or spec.continuing:
+        return support
+    support = replace(support, learned=_has_learned(logs, sample, episodes, min(most, _LAGS[0])))
+    if len(tasks) < 2:
         return support
     return _about_tasks(support, logs, spec, _sample(logs, episodes, 0, rng), episodes)
 
@@ -142,9 +151,7 @@ def _spread(errors: Float[np.ndarray, " row"]) -> float:
 def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Support:
     _, radius, low, high = action_scaling(spec.action_space)
     taken, size = logs.steps.action[sample.rows].astype(float), sample.observations.shape[2]
-    x = np.hstack(
-        [sample.past(lags, actions=False), sample.actions[:, 1 : lags + 1].reshape(len(taken), -1)]
-    )
+    x = sample.before_action(lags)
     # Trees find a law sooner where the latest changes are at hand.
     recent = np.hstack(
         [x[:, :size], -np.diff(sample.observations[:, :3], axis=1).reshape(len(x), -1)]
@@ -190,6 +197,22 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
         held_actions=held,
         late_actions=bool(late),
     )
+
+
+def _has_learned(logs: Logs, sample: _Sample, episodes: Any, lags: int) -> bool:
+    """Both signs are needed: a plant's drift changes returns, and a dither may be turned off."""
+    tasks = logs.episode_task[episodes]
+    each = [episodes[tasks == task] for task in np.unique(tasks)]
+    early = np.concatenate([x[: len(x) // 4] for x in each])
+    late = np.concatenate([x[len(x) - len(x) // 4 :] for x in each])
+    returns = np.add.reduceat(logs.steps.reward, logs.borders[:-1], dtype=float)
+    gains = returns[late] - returns[early]
+    first, last = (np.isin(logs.episodes_of(sample.rows), x) for x in (early, late))
+    if len(gains) < 2 or not (first.any() and last.any()):
+        return False
+    left = residuals(sample.before_action(lags), sample.actions[:, 0])
+    pays_more = gains.mean() > _SURE * gains.std() / len(gains) ** 0.5
+    return bool(pays_more and left[first].std() > 1.2 * left[last].std())
 
 
 def _is_felt(logs: Logs, rows: Any, surprises: Float[np.ndarray, " row"]) -> bool:
