@@ -205,9 +205,9 @@ def _has_learned(logs: Logs, sample: _Sample, episodes: Any, lags: int) -> bool:
     each = [episodes[tasks == task] for task in np.unique(tasks)]
     early = np.concatenate([x[: len(x) // 4] for x in each])
     late = np.concatenate([x[len(x) - len(x) // 4 :] for x in each])
-    returns = np.add.reduceat(logs.steps.reward, logs.borders[:-1], dtype=float)
+    returns, sampled = logs.returns(), logs.episodes_of(sample.rows)
     gains = returns[late] - returns[early]
-    first, last = (np.isin(logs.episodes_of(sample.rows), x) for x in (early, late))
+    first, last = np.isin(sampled, early), np.isin(sampled, late)
     if len(gains) < 2 or not (first.any() and last.any()):
         return False
     left = residuals(sample.before_action(lags), sample.actions[:, 0])

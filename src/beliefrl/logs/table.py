@@ -54,6 +54,9 @@ class Logs:
     def first_episodes(self) -> Int[np.ndarray, " task_plus_1"]:
         return np.searchsorted(self.episode_task, np.arange(len(self.tasks) + 1))
 
+    def returns(self) -> Float[np.ndarray, " episode"]:
+        return np.add.reduceat(self.steps.reward, self.borders[:-1], dtype=float)
+
     def episodes_of(self, steps: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch"]:
         return np.searchsorted(self.borders, steps, "right") - 1
 

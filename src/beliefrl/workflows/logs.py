@@ -106,7 +106,7 @@ def data_info(
     logs = _read(data, settings, reward)
     spec = infer_spec(logs, settings)
     check_fit(logs, spec, INFERRED, ~logs.held_out)
-    returns = np.add.reduceat(logs.steps.reward, logs.borders[:-1], dtype=float)
+    returns = logs.returns()
     # A stretch counts by the windows in it.
     weights = logs.lengths / spec.trial_steps if logs.continuing else np.ones(len(returns))
     first, shared = logs.first_episodes, None if logs.continuing else overlap(logs)
