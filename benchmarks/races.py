@@ -7,6 +7,7 @@ import json
 import math
 import os
 import random
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -110,7 +111,9 @@ def _seconds(runs: list[Results]) -> float:
 
 def race(peer: str, name: str, scratch: Path) -> Results:
     """The sides take turns. A compiled family is played again with the cache that was left."""
-    tried, runs = stored("races")[f"search_{peer}_{name}"], {}
+    if not (tried := stored("races").get(f"search_{peer}_{name}")):
+        sys.exit(f"Measure search_{peer}_{name} first.")
+    runs: Results = {}
     env = name if name == "gridworld" else f"benchmarks.families:{name}"
     for seed in SEEDS:
         for cache in ("cold", "warm")[: 1 + (env == name)]:

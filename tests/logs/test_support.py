@@ -48,16 +48,26 @@ def test_no_kind_of_controller_passes_for_a_dither(controller):
     assert ("different controllers" in " ".join(advice.reasons)) == ("gains" in controller)
 
 
-@pytest.mark.parametrize("change", ["learning", "drift", "less dither"])
-def test_a_controller_that_learned_is_not_taken_for_a_fixed_one_with_a_dither(change):
+def changing_logs(change, order=range(10)):
     """The 40 units' logs stand for 4 tasks of 10 episodes."""
-    stage = np.arange(40) % 10 / 9
+    stage = np.tile(order, 4) / 9
     logs = loop_logs(0.05 if change == "drift" else 0.1 - 0.08 * stage, units=40, steps=100)
     trend = np.repeat(stage, 100) * (change != "less dither")
     reward = np.float32(trend + np.random.default_rng(0).normal(size=4000))
     tasks = {"episode_task": np.arange(40) // 10, "tasks": list("abcd"), "held_out": stage[:4] < 0}
-    logs = dataclasses.replace(logs, steps=logs.steps._replace(reward=reward), facts={}, **tasks)
-    assert judged(logs, advise).one_controller == (change != "learning")
+    return dataclasses.replace(logs, steps=logs.steps._replace(reward=reward), facts={}, **tasks)
+
+
+@pytest.mark.parametrize("change", ["learning", "drift", "less dither"])
+def test_a_controller_that_learned_is_not_taken_for_a_fixed_one_with_a_dither(change):
+    assert judged(changing_logs(change), advise).one_controller == (change != "learning")
+
+
+@pytest.mark.parametrize("change", ["learning", "drift", "less dither"])
+def test_a_learner_s_shuffled_episodes_draw_a_caution(change):
+    advice = judged(changing_logs(change, [4, 7, 0, 9, 2, 5, 8, 1, 6, 3]), advise)
+    assert advice.one_controller
+    assert ("out of order" in str(advice.reasons)) == (change == "learning")
 
 
 def test_the_noise_of_an_action_s_sensor_is_no_dither():

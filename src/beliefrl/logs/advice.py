@@ -20,6 +20,11 @@ _DITHER = (
     "To improve on it, log it with a dither: add random noise of about 5% of the range to each "
     "action, and log the action as it was applied."
 )
+_SHUFFLED = (
+    "Actions vary less in the episodes that pay more, as if a controller was learning and its "
+    "episodes are out of order. If so, an agent that keeps near them may do badly: number the "
+    "episodes in order, or train borel with --data.judge false."
+)
 
 
 class Advice(NamedTuple):
@@ -56,6 +61,7 @@ def advise(logs: Logs, spec: Spec, shared: float | None = None) -> Advice:
     is_dithered = not any(spec.action_categories) and max(support.variation) < 2 * _MOST_DITHER
     seems_fixed = (narrow and not (support.told_task and own_goals)) or (is_shared and is_dithered)
     if continuing or (seems_fixed and not support.learned):
+        reasons += [_SHUFFLED] * support.may_have_learned
         return Advice(True, improves, reasons, settings, {"td.conservative": 1.0})
     reasons = [f"{_variation(support, spec)}, which is enough to compare them."]
     for_borel: dict[str, Any] = {}

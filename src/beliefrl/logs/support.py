@@ -34,6 +34,8 @@ class Support:
     """Whether an episode's first action depends on the task, beyond what the observation shows."""
     learned: bool = False
     """Whether a task's late episodes pay clearly more than its early ones, with less surprise."""
+    may_have_learned: bool = False
+    """The same with the episodes in the order of their returns, as their own may be lost."""
     felt: bool = True
     """Whether the plant answers to that part. It does not to the noise of a valve's sensor."""
     held_actions: bool = False
@@ -100,7 +102,13 @@ def measure(logs: Logs, spec: Spec) -> Support | None:
         support = _about_signals(support, sample, most)
     if logs.continuing or spec.continuing:
         return support
-    support = replace(support, learned=_has_learned(logs, sample, episodes, min(most, _LAGS[0])))
+    returns = logs.returns()
+    surprises = residuals(sample.before_action(min(most, _LAGS[0])), sample.actions[:, 0])
+    learned, may_have_learned = (
+        _has_learned(logs, order, returns, sample.rows, surprises)
+        for order in (episodes, episodes[np.argsort(returns[episodes], kind="stable")])
+    )
+    support = replace(support, learned=learned, may_have_learned=may_have_learned)
     if len(tasks) < 2:
         return support
     return _about_tasks(support, logs, spec, _sample(logs, episodes, 0, rng), episodes)
@@ -199,20 +207,18 @@ def _about_controller(logs: Logs, spec: Spec, sample: _Sample, lags: int) -> Sup
     )
 
 
-def _has_learned(logs: Logs, sample: _Sample, episodes: Any, lags: int) -> bool:
+def _has_learned(logs: Logs, episodes: Any, returns: Any, rows: Any, surprises: Matrix) -> bool:
     """Both signs are needed: a plant's drift changes returns, and a dither may be turned off."""
     tasks = logs.episode_task[episodes]
     each = [episodes[tasks == task] for task in np.unique(tasks)]
     early = np.concatenate([x[: len(x) // 4] for x in each])
     late = np.concatenate([x[len(x) - len(x) // 4 :] for x in each])
-    returns, sampled = logs.returns(), logs.episodes_of(sample.rows)
-    gains = returns[late] - returns[early]
+    gains, sampled = returns[late] - returns[early], logs.episodes_of(rows)
     first, last = np.isin(sampled, early), np.isin(sampled, late)
     if len(gains) < 2 or not (first.any() and last.any()):
         return False
-    left = residuals(sample.before_action(lags), sample.actions[:, 0])
     pays_more = gains.mean() > _SURE * gains.std() / len(gains) ** 0.5
-    return bool(pays_more and left[first].std() > 1.2 * left[last].std())
+    return bool(pays_more and surprises[first].std() > 1.2 * surprises[last].std())
 
 
 def _is_felt(logs: Logs, rows: Any, surprises: Float[np.ndarray, " row"]) -> bool:
