@@ -102,10 +102,11 @@ def ml45(scratch: Path) -> Results:
     out, batch = scratch / "run", 50_000
     flags = ("--preset", "paper", "--env.variants", 1, "--run.workers", 2, "--frames", batch)
     flags += ("--run.evaluations", 1, "--run.evaluation-trials", 5)
+    flags += ("--no-calibrate",)
     peaks = {"start": _peak_gb("train", "sdvt", "metaworld:ML45", "--out", out, *flags)}
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         buffer = pool.apply(_fill_buffer, [max(Folder(out).checkpoints().values())])
-    peaks["resume and train"] = _peak_gb("resume", out, "--frames", 2 * batch)
+    peaks["resume, train and calibrate"] = _peak_gb("resume", out, "--frames", 2 * batch)
     asked = ("--split", "both", "--protocol", "sdvt", "--trials", 2)
     peaks["evaluate"] = _peak_gb("evaluate", out, *asked)
     assert _progress(out)["frames"] >= 2 * batch

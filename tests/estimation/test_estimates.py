@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import c_programs
 import gauges
+import jax
 import numpy as np
 import pytest
 from c_programs import InC, on_a_cortex_m4, self_tested
@@ -16,6 +17,7 @@ from scipy import stats
 
 import beliefrl
 from beliefrl.envs.parameters import find_parameters, plain, with_value, within_limit
+from beliefrl.estimation import fitting
 from beliefrl.estimation.alarm import Alarm, fit_alarm, with_threshold
 from beliefrl.reporting import curves
 from beliefrl.reporting.source import RunData
@@ -206,6 +208,19 @@ class Unit:
     table: np.ndarray
     serial: str
     broken: bool
+
+
+def test_fitting_queues_no_round_behind_another(run, tmp_path, monkeypatch):
+    """Each waiting round holds its batches, which are gigabytes on long trials."""
+    program, ready = fitting._round(), []
+
+    def watched(parts, *others):
+        ready.append(all(x.is_ready() for x in jax.tree.leaves(parts)))
+        return program(parts, *others)
+
+    monkeypatch.setattr(fitting, "_round", lambda: watched)
+    beliefrl.calibrate(shutil.copytree(run, tmp_path / "run"), trials=600, progress=False)
+    assert len(ready) > 2 and all(ready[1:])
 
 
 def test_parameters_are_found_and_changed_by_the_users_names():

@@ -60,6 +60,8 @@ def fit(
         times = (shares * (valid.sum(axis=-1, keepdims=True) + 1)).astype(np.int32)
         rate = np.float32(_RATE * min(1, 1.5 * (1 - (index + 0.5) / rounds)))
         true = jax.tree.map(itemgetter(np.take_along_axis(which, times, axis=-1)), targets)
+        # One round ahead at most, or the batches of all rounds would pile up.
+        jax.block_until_ready(parts)
         parts, state = _round()(parts, state, scales, priors, (steps, valid, true, times), rate)
     return jax.tree.map(_halved, parts["model"])
 
