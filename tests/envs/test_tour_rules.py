@@ -175,3 +175,19 @@ def test_likeness_with_a_model_from_a_folder(tmp_path):
     assert itself == pytest.approx(8, abs=1e-4) and black < 7.99
     with pytest.raises(UsageError, match="Cannot load the image model"):
         ScorerSettings("likeness", model=str(tmp_path), **settings).open_scorer()
+
+
+@pytest.mark.slow
+def test_likeness_reads_all_of_a_view_with_a_transformer_that_has_no_class_token(tmp_path):
+    """Swin's first token sees only its own corner, in which these two views agree."""
+    transformers = pytest.importorskip("transformers")
+    transformers.set_seed(0)
+    sizes = {"image_size": 32, "embed_dim": 16, "depths": [1], "num_heads": [1], "window_size": 2}
+    transformers.SwinModel(transformers.SwinConfig(**sizes)).save_pretrained(tmp_path / "net")
+    other = 255 - VIEWS[0]
+    other[:8, :8] = VIEWS[0][:8, :8]
+    Image.fromarray(VIEWS[0]).save(tmp_path / "photo.png")
+    settings = {"photos": str(tmp_path / "photo.png"), "scorer_size": 32}
+    scorer = ScorerSettings("likeness", model=str(tmp_path / "net"), **settings).open_scorer()
+    itself, unlike = scorer(np.array([VIEWS[0], other]))
+    assert itself == pytest.approx(8, abs=1e-4) and unlike < 7
