@@ -21,13 +21,13 @@ quick-tests: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # The slow tests that guard our promises: conformance, released files, the docs' examples, users' parts,
-# FMUs, limits, learning from one controller, and no false alarm on well-known environments.
+# FMUs, limits, calibration, learning from one controller, and no false alarm on well-known environments.
 promises: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow \
 		tests/methods/test_conformance.py tests/store/test_released.py tests/test_docs.py \
 		tests/deploy tests/envs/test_own_state.py tests/methods/test_parts.py \
 		tests/envs/test_fmu.py tests/training/test_limits.py \
-		tests/methods/test_hindsight.py tests/training/test_init.py
+		tests/methods/test_hindsight.py tests/training/test_init.py tests/estimation
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist worksteal --slow -m slow

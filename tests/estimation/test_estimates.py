@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 from typing import NamedTuple
+from unittest import mock
 
 import c_programs
 import gauges
@@ -190,6 +191,19 @@ def test_training_ends_with_it_and_another_checkpoint_says_why_it_has_none(tiny_
     assert "no adaptation" in beliefrl.report(tmp_path / "run").read_text()
     with pytest.raises(beliefrl.UsageError, match="for another of its agents"):
         beliefrl.load(tmp_path / "run", checkpoint=4800).estimate()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", ["save_assessment", "save_estimate"])
+def test_resume_finishes_a_calibration_that_was_cut_off(tiny_run, tmp_path, write):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    with calibrating():
+        cut = mock.patch(f"beliefrl.training.calibration.{write}", side_effect=SystemExit)
+        with cut, pytest.raises(SystemExit):
+            beliefrl.resume(run, progress=False)
+        beliefrl.resume(run, progress=False)
+    assert "goal" in beliefrl.load(run).estimate()
+    assert RunData.read(beliefrl.Run(run), None).assessment is not None
 
 
 class Kind(enum.Enum):

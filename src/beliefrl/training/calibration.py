@@ -96,8 +96,9 @@ def _calibrated(
     about = ("why_none", "left_out", "false_alarms", "trials")
     assessment |= {"frames": frames, "steps": spec.trial_steps}
     assessment |= {name: estimate.facts.get(name) for name in about}
-    save_estimate(folder, policy, estimate)
     save_assessment(folder, assessment)
+    # Last, since `resume` takes it as the sign that calibration is done.
+    save_estimate(folder, policy, estimate)
     return assessment
 
 
