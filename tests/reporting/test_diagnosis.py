@@ -9,6 +9,8 @@ import beliefrl
 from beliefrl.reporting.diagnosis import diagnose
 from beliefrl.reporting.source import RunData
 
+BEST = {"run.default_agent": "best"}
+
 
 def symptoms(run, **changes):
     return [name for name, _ in diagnose(dataclasses.replace(run, **changes))]
@@ -66,3 +68,22 @@ def test_a_return_is_called_below_random_only_if_its_interval_is(grid, above, ex
     references = {"random": grid.evaluation.interval[1] + above}
     found = symptoms(grid, evaluation=dataclasses.replace(grid.evaluation, references=references))
     assert ("It earns less than random actions" in found) == expected
+
+
+@pytest.mark.parametrize(
+    ("returns", "margin", "expected"),
+    [
+        ([-900, -280, -440], 100, True),
+        ([-900, -280, -400], 100, False),
+        ([-900, -440, -280], 0, False),
+        ([-900, -280, -285], 0, False),
+        ([-900, -280, -440], np.nan, False),
+    ],
+)
+def test_a_relapse_is_a_fall_of_some_size_beyond_chance(grid, returns, margin, expected):
+    returns = np.insert(np.array(returns, float), [0, 2, 3], np.nan)
+    metrics = {"frames": np.arange(6.0), "eval/return": returns, "eval/high": returns + margin}
+    assert symptoms(grid, metrics=metrics) == ["An earlier agent was better"] * expected
+    for change in ({"limits": {"require": ["x"]}}, {"settings": grid.record.settings | BEST}):
+        record = dataclasses.replace(grid.record, **change)
+        assert symptoms(grid, metrics=metrics, record=record) == []

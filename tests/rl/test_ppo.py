@@ -74,6 +74,21 @@ def test_ppo_starts_at_ratio_one_and_trains_the_encoder_only_where_it_should(
     assert same(after.policy.belief_model, state.policy.belief_model) != encoder_moves
 
 
+@pytest.mark.parametrize(
+    ("detached", "inputs", "head_moves"),
+    [(False, "belief memory", True), (True, "belief sample memory", False), (True, "belief", True)],
+)
+def test_a_detached_belief_is_left_to_the_elbo_while_ppo_trains_the_memory(
+    detached, inputs, head_moves
+):
+    settings = {"belief.learning_rate": 1e-50, "belief.detached": detached, "policy.inputs": inputs}
+    learner, state, trials = prepared("varibad", Doors(), settings)
+    before = state.policy.belief_model
+    after = jax.jit(learner.update)(state, trials, KEY)[0].policy.belief_model
+    assert not same(after.history, before.history)
+    assert same(after.posterior, before.posterior) != head_moves
+
+
 @pytest.mark.parametrize(("method", "crosses"), [("varibad", True), ("memoryless", False)])
 def test_a_reward_in_episode_two_reaches_episode_one_only_with_memory(method, crosses):
     learner, state, trials = prepared(method, "gridworld", RAW)

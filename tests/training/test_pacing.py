@@ -168,6 +168,17 @@ def test_a_run_anneals_and_stops_on_a_plateau_says_so_and_goes_on_for_more(flat,
     assert json.loads((run.path / "run.json").read_text())["settings"]["run.stop"] == "frames"
 
 
+def test_a_run_that_ends_below_its_best_names_that_agent(flat, tmp_path, monkeypatch, capsys):
+    run = beliefrl.Run(shutil.copytree(flat[0], tmp_path / "run"), flat[0].env)
+    beliefrl.resume(run, calibrate=False)
+    assert "clearly below" not in capsys.readouterr().err
+    best, step = run.frames, Lever.step
+    monkeypatch.setattr(Lever, "step", lambda self, action: step(self, -2))
+    beliefrl.resume(run, frames=best + 192, calibrate=False)
+    said = " ".join(capsys.readouterr().err.split())
+    assert "clearly below" in said and f"at {best:,} frames" in said and "--checkpoint best" in said
+
+
 def test_overlap_and_the_plateau_resume_exactly_with_any_workers(flat, tmp_path, monkeypatch):
     whole, train = flat
     calls, last = iter(range(10**6)), whole.frames // 192

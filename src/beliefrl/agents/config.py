@@ -193,6 +193,11 @@ class OnPolicyConfig(AgentConfig):
         return self.encoder is not None and (self.belief is None or self.belief.policy_gradient)
 
     @property
+    def detaches_belief(self) -> bool:
+        reads_encoder = "memory" in self.policy.inputs and self.memory is None
+        return reads_encoder and self.belief is not None and self.belief.detached
+
+    @property
     def is_recurrent(self) -> bool:
         """Whether the policy's loss is backpropagated through time."""
         return self.policy_trains_encoder or self.memory is not None

@@ -122,11 +122,17 @@ def for_memory(spec: Spec) -> Settings:
 
 
 def for_belief(spec: Spec) -> Settings:
-    """For VariBAD. With many joints, the policy's gradient unsettles the memory on some seeds."""
-    if is_maze(spec) or spec.continuing or not _has_many_joints(spec):
-        return for_memory(spec)
-    own = {"belief.policy_gradient": False, "belief.updates": 4, "belief.batch_trials": 8}
-    return {**for_memory(spec), **own}
+    """For VariBAD, whose encoder has two losses."""
+    settings = for_memory(spec)
+    if is_maze(spec) or spec.continuing or any(spec.action_categories):
+        return settings
+    if _has_many_joints(spec):
+        # The policy's gradient unsettles the memory on some seeds.
+        own = {"belief.policy_gradient": False, "belief.updates": 4, "belief.batch_trials": 8}
+        return {**settings, **own}
+    # In long trials PPO bends the belief to its own use, the ELBO pulls it back outside the trust
+    # region, and the return swings. In short ones that gradient helps a little.
+    return {**settings, "belief.detached": True} if spec.trial_steps > _SHORT_TRIAL else settings
 
 
 def plant_encoder(spec: Spec) -> dict[str, Any]:

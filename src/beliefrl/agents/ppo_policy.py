@@ -16,6 +16,7 @@ from beliefrl.envs.spaces import action_scaling, scaled_limits
 from beliefrl.envs.spec import Spec
 from beliefrl.nets.actor_critic import ActorCritic
 from beliefrl.nets.distributions import Distribution
+from beliefrl.nets.inputs import FROM_BELIEF
 from beliefrl.nets.keyed import KeyedMemory, Slots
 from beliefrl.nets.layers import parameter
 from beliefrl.nets.normaliser import Inputs
@@ -144,6 +145,8 @@ class PPOPolicy(ContextPolicy):
         current = self.with_params(params)
         memory, losses = current.unrolled(trials, behaviour=self)
         inputs = self.scaled(current.inputs_along(trials, memory))
+        if self.config.detaches_belief:
+            inputs |= {k: jax.lax.stop_gradient(inputs[k]) for k in FROM_BELIEF if k in inputs}
         return *current.decide(inputs, current.slots_along(trials)), losses
 
     def slots_along(self, trials: Trials, after: bool = False) -> Slots | None:

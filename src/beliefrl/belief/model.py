@@ -67,6 +67,9 @@ class BeliefConfig:
     """Frames during which only the belief model learns."""
     policy_gradient: bool = False
     """Let the policy's loss train the encoder too."""
+    detached: Rare[bool] = False
+    """Where the policy also reads the encoder's memory, its loss goes only that way, and leaves the
+    belief to the ELBO."""
 
 
 class Draw(NamedTuple):

@@ -19,7 +19,8 @@ InputName = Literal[
 ]
 SITUATION = ("state", "clock")
 """The inputs that say nothing about the task. The others are the context."""
-FROM_ENCODER = ("belief", "sample", "composition", "reward_map", "memory", "readout")
+FROM_BELIEF = ("belief", "sample", "composition", "reward_map", "readout")
+FROM_ENCODER = (*FROM_BELIEF, "memory")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from beliefrl.agents.ppo_policy import PPOPolicy
 from beliefrl.compiling import compile_program
 from beliefrl.core.policy import Percept, Policy
 from beliefrl.core.trials import Transition
+from beliefrl.evaluation.relapse import relapse
 from beliefrl.evaluation.results import is_below_random
 from beliefrl.reporting.source import RunData
 
@@ -34,6 +35,8 @@ def diagnose(run: RunData) -> Iterator[tuple[str, str]]:
             "Train for longer if the run was short. Otherwise run check-env on the simulator, and "
             "then lower the learning rate.",
         )
+    if run.record.relies_on_last_return and (fall := relapse(run.metrics)):
+        yield "An earlier agent was better", fall
     yield from _of_memory(run)
     if isinstance(run.policy, PPOPolicy):
         yield from _of_actions(run)

@@ -62,6 +62,11 @@ class Record:
         return self.logs.get("simulator", True)
 
     @property
+    def relies_on_last_return(self) -> bool:
+        """Whether it loads its last agent, and that had no limit to give up some return for."""
+        return self.settings.get("run.default_agent") != "best" and not self.limits
+
+    @property
     def column_names(self) -> Names:
         usual = names_of(None, self.spec)
         seen = self.names.get("observations", usual.observations)

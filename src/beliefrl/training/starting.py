@@ -2,17 +2,20 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from beliefrl.core.needs import reads_reward
 from beliefrl.errors import UsageError, warn
+from beliefrl.evaluation.relapse import relapse
 from beliefrl.evaluation.results import is_below_random
 from beliefrl.jax_options import with_our_options
 from beliefrl.logs.opening import Reward
 from beliefrl.store.estimates import remember
+from beliefrl.store.files import DamagedFile
 from beliefrl.store.folder import Folder, PathLike
+from beliefrl.store.metrics import read_columns
 from beliefrl.training.checkpoints import Restored, Saver, discard_after, restore
 from beliefrl.training.display import Display
 from beliefrl.training.estimating import conclude
@@ -145,3 +148,8 @@ def go_on(
             f"Its last evaluation, {last.trial_return:.5g}, is below the "
             f"{last.references['random']:.5g} of random actions. Its report may say why."
         )
+    if not reason and record.relies_on_last_return:
+        # A table that someone has edited must not cost a finished run its calibration.
+        with suppress(DamagedFile):
+            if fall := relapse(read_columns(folder.metrics_file)):
+                display.say(fall)
