@@ -21,7 +21,9 @@ from beliefrl.core.trials import with_length
 from beliefrl.errors import EnvironmentFailure
 from beliefrl.evaluation import plateau
 from beliefrl.evaluation.plateau import Plateau
+from beliefrl.nets.distributions import Gaussian
 from beliefrl.rl import ppo
+from beliefrl.rl.optimiser import adam_state
 from beliefrl.rl.orthogonal import orthogonalised
 from beliefrl.store.metrics import read_columns
 from beliefrl.training import stopping
@@ -232,6 +234,21 @@ def test_the_decoupled_gradient_is_that_of_the_present_policy():
 
     exact = jax.grad(lambda x: jax.nn.softmax(x) @ advantage)(logits)
     np.testing.assert_allclose(jax.grad(surrogate)(logits), exact, atol=1e-6)
+
+
+def test_an_action_that_the_present_policy_rules_out_does_not_overflow_the_ratio():
+    def evaluate(params, inputs):
+        return Gaussian(params["mean"] + inputs, np.full((2, 1), -4.0)), np.zeros(2), {}
+
+    params, zeros, action = {"mean": np.zeros((1, 1), np.float32)}, np.zeros(2), np.zeros((2, 1))
+    batch = ppo.Batch(action, action, np.full(2, 3.0), zeros, np.ones(2), zeros, np.ones(2, bool))
+    batch = jax.device_put(ppo.decoupled(batch, np.array([3.0, -200.0])))
+    config = ppo.PPOConfig(epochs=1, minibatches=1)
+    params, _, metrics = ppo.improve(
+        config, evaluate, params, adam_state(params), batch, 0.0, jax.random.key(0)
+    )
+    assert np.isfinite([params["mean"].sum(), *metrics.values()]).all()
+    assert metrics["loss/policy"] == pytest.approx(-np.exp(1 - np.log(2 * np.pi) / 2) / 2)
 
 
 def test_an_orthogonalised_step_keeps_its_singular_vectors_and_evens_their_values():

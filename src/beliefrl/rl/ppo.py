@@ -21,6 +21,7 @@ from beliefrl.rl.policy_gradient import Steps, masked_mean, masked_variance
 from beliefrl.settings.values import Common, Count, Fraction, NonNegative, Positive, Range, Rare
 
 _MOST_WEIGHT, _FEW_MINIBATCHES, _SMALL_MINIBATCH = 2.0, 4, 750
+_MOST_LOG_RATIO = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +224,9 @@ def improve(
         mini: Batch = jax.tree.map(lambda leaf: leaf[rows], batch)
         distribution, value, further = evaluate(params, mini.inputs)
         log_ratio = jnp.where(mini.valid, distribution.log_prob(mini.action) - mini.log_prob, 0)
+        # A policy with little noise can all but rule out an earlier one's action. Such a step has
+        # no weight, but its ratio could overflow, and zero times that is NaN.
+        log_ratio = jnp.minimum(log_ratio, _MOST_LOG_RATIO)
         if config.value_loss == "squared":
             value_error = (value - mini.target) ** 2 / 2
         else:
