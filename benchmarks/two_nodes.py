@@ -29,6 +29,7 @@ def study_with_a_kill(file: str, out: str, seconds: float) -> beliefrl.Study:
             while not killed and not over.wait(0.05):
                 killed.extend(filter(_holds_a_run, raylet.children()))
             time.sleep(seconds)
+            killed[:] = filter(_holds_a_run, raylet.children())
             for process in (raylet, *killed):
                 process.kill()
 
@@ -39,7 +40,7 @@ def study_with_a_kill(file: str, out: str, seconds: float) -> beliefrl.Study:
             threading.Thread(target=kill, args=[raylet], daemon=True).start()
             study = beliefrl.study(file, out=out, ray=nodes.address, progress=False)
             if not killed:
-                raise RuntimeError("The second node never held a run.")
+                raise RuntimeError("The second node held no run when it was killed.")
             return study
         finally:
             over.set()
