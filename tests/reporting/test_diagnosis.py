@@ -78,6 +78,7 @@ def test_a_return_is_called_below_random_only_if_its_interval_is(grid, above, ex
         ([-900, -440, -280], 0, False),
         ([-900, -280, -285], 0, False),
         ([-900, -280, -440], np.nan, False),
+        ([np.nan] * 3, 0, False),
     ],
 )
 def test_a_relapse_is_a_fall_of_some_size_beyond_chance(grid, returns, margin, expected):

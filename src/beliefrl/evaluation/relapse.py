@@ -14,7 +14,9 @@ def relapse(metrics: Mapping[str, Float[np.ndarray, " iteration"]]) -> str | Non
     if not {"frames", "eval/return", "eval/high"} <= metrics.keys():
         return None
     returns, margins = metrics["eval/return"], metrics["eval/high"] - metrics["eval/return"]
-    best, last = np.nanargmax(returns), np.flatnonzero(~np.isnan(returns))[-1]
+    if not len(evaluated := np.flatnonzero(~np.isnan(returns))):
+        return None
+    best, last = np.nanargmax(returns), evaluated[-1]
     # Where trials hardly differ, any fall is beyond the intervals, so it must also be of some size.
     gain = returns[best] - np.nanmin([returns, metrics.get("train/return", returns)])
     least = max(math.hypot(margins[best], margins[last]), _OF_THE_GAIN * gain)
