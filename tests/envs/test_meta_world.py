@@ -3,10 +3,9 @@ import pytest
 from helpers import refusal
 
 from beliefrl.collection.padding import Padding
-from beliefrl.distillation.vae import Turn
 from beliefrl.envs.host import meta_world
 from beliefrl.envs.host.meta_world import Arm, MetaWorld
-from beliefrl.training.iterating import Iteration
+from beliefrl.training.iterating import Iteration, SeedStep
 from beliefrl.training.setup import plan
 from beliefrl.training.trial_sources import Players
 
@@ -68,8 +67,10 @@ def test_only_training_classes_are_trained_on_and_each_trial_keeps_its_task(monk
     state = setup.learner.init(np.random.default_rng(0))
     resets.clear()
     for iteration in range(2):
-        turn = Turn(Players.of(setup.learner, state), np.random.default_rng(iteration), Padding())
-        Iteration(setup, state, 1).collect(0, [turn])
+        step = SeedStep(
+            Players.of(setup.learner, state), np.random.default_rng(iteration), Padding(), None
+        )
+        Iteration(setup, state, 1).collect(0, [step])
     names = [variant.name for variant, _ in resets]
     assert len(names) == 40 and len(set(names)) == 10 and not set(names) & HELD_OUT["ML10"]
     assert len(set(resets)) == 10

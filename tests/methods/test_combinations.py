@@ -71,7 +71,7 @@ def test_it_fits_or_is_refused_for_the_reason_that_list_gives(env, method):
     definition = built_in()[method]
     spec, needs = described(env, RunConfig.image_size).spec, definition.summary.partition("[")[2]
     unmet = [word for need, (has, word) in NEEDS.items() if need in needs and not has(env, spec)]
-    given = {"collectors": lambda family, run: described(env, run.image_size)}
+    given = {"collectors": lambda family, run, masks: described(env, run.image_size)}
     given["logs_to_come"] = definition.from_logs
     if not unmet:
         trace_an_iteration(plan(method, env, "default", 0, {}, **given))

@@ -56,7 +56,7 @@ def test_a_candidate_whose_process_is_killed_once_still_counts(searched, tmp_pat
     with file.with_name("line.py").open("a") as source:
         source.write(
             "import sys\n"
-            f"if sys.argv[0] == '-c' and os.getpid() != {os.getpid()}:\n"
+            f"if sys.argv[0].endswith('processes.py') and os.getpid() != {os.getpid()}:\n"
             f"    if not os.path.exists(mark := '{tmp_path}/killed'):\n"
             "        os.mkdir(mark)\n"
             "        os.kill(os.getpid(), 9)\n"

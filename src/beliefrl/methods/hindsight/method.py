@@ -96,7 +96,7 @@ class HindsightConfig(OnPolicyConfig):
             return
         dither = self.improvement.dither
         size, others = len(spec.observation_categories), self.model.replayed + self.model.derived
-        if any(spec.action_categories) or any(spec.observation_categories):
+        if not _can_model(spec):
             raise UsageError(
                 "The model needs real actions and observations. Set model.frames to 0."
             )
@@ -281,6 +281,10 @@ def _in_batches(trials: Trials, size: int) -> Trials:
     return in_batches(trials, max(1, len(trials.valid) // size), size)
 
 
+def _can_model(spec: Spec) -> bool:
+    return not any(spec.action_categories) and not any(spec.observation_categories)
+
+
 def defaults(spec: Spec) -> HindsightConfig:
     steps = spec.trial_steps * (_WINDOWS if spec.continuing else 1)
     batch = int(np.clip(3200 // steps, 8, 64))
@@ -292,7 +296,7 @@ def defaults(spec: Spec) -> HindsightConfig:
         run=RunConfig(frames=10 * frames, trials_per_iteration=trials, evaluation_trials=128),
         policy=policy_defaults(spec, *inputs),
         encoder=encoder,
-        model=ModelConfig(frames=4 * frames, batch_trials=batch // 2),
+        model=ModelConfig(frames=4 * frames * _can_model(spec), batch_trials=batch // 2),
         imitation=ImitationConfig(frames=frames // 2, batch_trials=batch),
         improvement=ImprovementConfig(batch_trials=batch),
     )
