@@ -118,6 +118,11 @@ class Spec:
         return len(set(self.classes_of(split)))
 
 
+def is_all_real(spec: Spec) -> bool:
+    """Whether no entry of an action or an observation is discrete."""
+    return not any((*spec.action_categories, *spec.observation_categories))
+
+
 def check_spaces(observations: Space, actions: Space) -> None:
     for name, space in (("observation", observations), ("action", actions)):
         if (size := _features(space)) > MOST_FEATURES:

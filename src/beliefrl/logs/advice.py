@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beliefrl.envs.spaces import action_scaling
-from beliefrl.envs.spec import Spec
+from beliefrl.envs.spec import Spec, is_all_real
 from beliefrl.logs.control_law import recover
 from beliefrl.logs.fitting import MOST_STATES
 from beliefrl.logs.overlap import ambiguity_warning, overlap
@@ -102,7 +102,7 @@ def _for_hindsight(
             f"{', '.join(np.array(names)[still])} never changes in the logs, so the agent does not "
             "know what to do if it does."
         )
-    is_real = not any((*spec.action_categories, *spec.observation_categories))
+    is_real = is_all_real(spec)
     if is_real and _limits_are_guessed(logs, spec):
         reasons.append(
             "The agent keeps within the logged actions, which seem never to have met their limits. "

@@ -143,7 +143,7 @@ class Folder:
 
     def read_shown_agent(self, read: Callable[[Path], Result]) -> Result:
         """Reads the best agent if the run loads that by default, or else the latest evaluated."""
-        is_best = self.read_record().settings.get("run.default_agent") == "best"
+        is_best = self.read_record().default_agent == "best"
         return self.read_agent(None if is_best else LATEST, read)
 
     def choose_agent(self, checkpoint: str | int | None) -> Path:
@@ -153,7 +153,7 @@ class Folder:
     def _choose_agent(self, checkpoint: str | int | None) -> Path:
         kept = self.evaluated_agents()
         if is_default := checkpoint is None:
-            default = self.read_record().settings.get("run.default_agent", "last")
+            default = self.read_record().default_agent
             checkpoint = default if kept else "last"
         choice = str(checkpoint)
         if choice == "last" and self.last_agent_file.exists():

@@ -62,9 +62,13 @@ class Record:
         return self.logs.get("simulator", True)
 
     @property
+    def default_agent(self) -> str:
+        return self.settings.get("run.default_agent", "last")
+
+    @property
     def relies_on_last_return(self) -> bool:
         """Whether it loads its last agent, and that had no limit to give up some return for."""
-        return self.settings.get("run.default_agent") != "best" and not self.limits
+        return self.default_agent != "best" and not self.limits
 
     @property
     def column_names(self) -> Names:

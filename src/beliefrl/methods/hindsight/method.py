@@ -15,7 +15,7 @@ from beliefrl.agents.learner import AgentLearner
 from beliefrl.agents.ppo_policy import PPOPolicy
 from beliefrl.core.method import Method, Metrics, Phase, RunConfig, Traits
 from beliefrl.core.trials import Trials, in_batches
-from beliefrl.envs.spec import Spec
+from beliefrl.envs.spec import Spec, is_all_real
 from beliefrl.errors import UsageError
 from beliefrl.logs.control_law import LawConfig
 from beliefrl.methods.hindsight.law import KeptLaw
@@ -96,7 +96,7 @@ class HindsightConfig(OnPolicyConfig):
             return
         dither = self.improvement.dither
         size, others = len(spec.observation_categories), self.model.replayed + self.model.derived
-        if not _can_model(spec):
+        if not is_all_real(spec):
             raise UsageError(
                 "The model needs real actions and observations. Set model.frames to 0."
             )
@@ -281,10 +281,6 @@ def _in_batches(trials: Trials, size: int) -> Trials:
     return in_batches(trials, max(1, len(trials.valid) // size), size)
 
 
-def _can_model(spec: Spec) -> bool:
-    return not any(spec.action_categories) and not any(spec.observation_categories)
-
-
 def defaults(spec: Spec) -> HindsightConfig:
     steps = spec.trial_steps * (_WINDOWS if spec.continuing else 1)
     batch = int(np.clip(3200 // steps, 8, 64))
@@ -296,7 +292,7 @@ def defaults(spec: Spec) -> HindsightConfig:
         run=RunConfig(frames=10 * frames, trials_per_iteration=trials, evaluation_trials=128),
         policy=policy_defaults(spec, *inputs),
         encoder=encoder,
-        model=ModelConfig(frames=4 * frames * _can_model(spec), batch_trials=batch // 2),
+        model=ModelConfig(frames=4 * frames * is_all_real(spec), batch_trials=batch // 2),
         imitation=ImitationConfig(frames=frames // 2, batch_trials=batch),
         improvement=ImprovementConfig(batch_trials=batch),
     )
